@@ -103,9 +103,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> T
 
 
 def _read_pages(cache: Tensor, page_table: Tensor, dtype: torch.dtype) -> Tensor:
-    # Eight bytes at a time.
-    pages = cache.view(torch.int64).transpose(0, 1)[:, page_table].view(cache.dtype)
-    return pages.flatten(2, 3).transpose(0, 1).to(dtype)
+    # Eight bytes at a time, and straight into the order that the products read.
+    kv_heads = torch.arange(cache.shape[1], device=cache.device)[:, None]
+    return cache.view(torch.int64)[page_table[:, None], kv_heads].view(cache.dtype).flatten(2, 3).to(dtype)
 
 
 def _visible(q: Tensor, ends: Tensor) -> Tensor:
