@@ -30,6 +30,7 @@ class Wire(NamedTuple):
     latency_ps: float = 0.0
     port_ps: float = 0.0
     pair_ps: float = 0.0
+    endpoint_ps: float = 0.0
 
 
 def _wire(fabric: Fabric, gpus: int, spans_leaves: bool) -> Wire:
@@ -45,7 +46,7 @@ def _wire(fabric: Fabric, gpus: int, spans_leaves: bool) -> Wire:
         links += 2 * spans_leaves
         port_ps *= layout.gpus_per_nic * (max(1, layout.oversubscription or 1) if spans_leaves else 1)
     latency_ps = links * fabric.link.latency_ps + (links - 1) * fabric.switch.latency_ps
-    return Wire(latency_ps + 2 * fabric.endpoint.latency_ps, port_ps, pair_ps)
+    return Wire(latency_ps + 2 * fabric.endpoint.latency_ps, port_ps, pair_ps, fabric.endpoint.latency_ps)
 
 
 def wires_of(gpus: tuple[int, ...], topology: Topology) -> tuple[Wire, Wire]:
@@ -165,7 +166,10 @@ def estimate(load: Load, size_bytes: float, protocol: Protocol, wires: tuple[Wir
     chunks = 1
     if load.max_chunks > 1:
         step_bytes = size_bytes * max(max(on) for on, _ in load.steps)
-        chunks = 1 << max(1, min(load.max_chunks, int(step_bytes / protocol.chunk_bytes))).bit_length() - 1
+        # A chunk that leaves in less than its endpoint's latency cannot hide that of the next.
+        endpoint_ps = (network if load.network_steps else fabric).endpoint_ps
+        most = min(load.max_chunks, step_bytes / protocol.chunk_bytes, wire_ps(load.total) / max(1, endpoint_ps))
+        chunks = 1 << max(1, int(most)).bit_length() - 1
     # The first chunk passes through every step, and the others follow at the busiest link's pace.
     moving_ps = (sum(wire_ps(on) * count for on, count in load.steps) + (chunks - 1) * wire_ps(load.total)) / chunks
     steps, trips = sum(count for _, count in load.steps), _TRIPS[protocol.signal]
@@ -180,6 +184,10 @@ def estimate(load: Load, size_bytes: float, protocol: Protocol, wires: tuple[Wir
     if protocol.copy_rate_Bps:
         tail_ps += max(0, size_bytes * load.handled * PS_PER_S / protocol.copy_rate_Bps - moving_ps)
     if protocol.reduce_rate_Bps:
-        last_bytes = size_bytes * load.last
-        tail_ps += min(last_bytes, protocol.buffer_bytes or last_bytes) * PS_PER_S / protocol.reduce_rate_Bps
+        last_bytes, byte_ps = size_bytes * load.last, PS_PER_S / protocol.reduce_rate_Bps
+        if protocol.buffer_bytes:
+            tail_ps += min(last_bytes, protocol.buffer_bytes) * byte_ps
+        else:
+            # A pipeline puts each chunk in place while the next arrives.
+            tail_ps += max(last_bytes * byte_ps / chunks, last_bytes * byte_ps - moving_ps)
     return Estimate(setup_ps + sync_ps + tail_ps + latency_ps + moving_ps, chunks, setup_ps, sync_ps, round(tail_ps))

@@ -72,6 +72,7 @@ class Protocol(Spec):
     # The kernel moves data no faster than this, its own share included. It overlaps with the wire.
     copy_rate_Bps: Rate | None = None
     # What the last step brings, up to a `buffer`, is then added or copied into place at this rate.
+    # With no `buffer`, a pipeline does so chunk by chunk.
     reduce_rate_Bps: Rate | None = None
     buffer_bytes: Size | None = None
     # A pipeline cuts no step finer than this.

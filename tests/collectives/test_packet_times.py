@@ -168,6 +168,30 @@ def test_a_pipelined_chain_takes_one_hops_time():
     assert found_ps == pytest.approx((7 * 1 + (chunks + 6) * 10) * US, rel=0.01)
 
 
+@pytest.mark.parametrize(("rate", "copying_us"), [("2 GB/s", 5), ("0.5 GB/s", 1280 - 700)])
+def test_a_pipeline_puts_chunks_in_place_as_they_come(rate, copying_us):
+    """Only the last chunk's copy shows, unless copying is slower than the wire."""
+    found_ps = time_ps(bare(8), one_protocol(chunk="10 kB", reduce_rate=rate), "broadcast", "ring", 8, 640_000)
+    assert found_ps == pytest.approx((7 + 700 + copying_us) * US, rel=0.01)
+
+
+def test_chunks_are_long_enough_to_hide_a_slow_endpoint():
+    system = bare(4, endpoint={"train": "0 B", "latency": "10 us"})
+    # 8 chunks of 16 us. With 128 chunks of 1 us, each pair would wait 10 us.
+    found_ps = time_ps(system, one_protocol(chunk="1 kB"), "broadcast", "ring", 4, 128_000)
+    assert found_ps == pytest.approx((3 * 21 + (8 + 2) * 16) * US, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["roce-256", "sue-256", "ualink-256", "nvlink-256"])
+@pytest.mark.parametrize("size_bytes", [2**14, 2**20, 2**22])
+def test_no_algorithm_beats_auto(name, size_bytes):
+    times_ps = [
+        time_ps(hardware(name), library("custom"), "all_reduce", algorithm, 8, size_bytes)
+        for algorithm in ("auto", "one-shot", "two-shot", "ring", "in-switch")
+    ]
+    assert times_ps[0] <= 1.02 * min(times_ps)
+
+
 @pytest.mark.parametrize("algorithm", ["auto", "ring", "two-shot", "in-switch"])
 def test_the_topology_shows_in_the_answer(algorithm):
     def all_reduce_ps(size_bytes, **changes):
