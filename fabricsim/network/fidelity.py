@@ -1,7 +1,7 @@
 """Choosing the network that a run uses."""
 
 from collections.abc import Generator, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import simpy
 
@@ -23,29 +23,37 @@ def make_network(env: simpy.Environment, hardware: Hardware, library: Library, o
     return FastNetwork(env, Schedule(hardware, library, BUDGET_HOPS), options)
 
 
+class Timings(NamedTuple):
+    costs: list[Cost]
+    warnings: list[str]
+    audit: dict[str, Any] | None
+
+
 def time_operations(
     hardware: Hardware,
     library: Library,
     operations: Iterable[Operation],
     options: RunOptions,
     budget_hops: int = BUDGET_HOPS,
-) -> tuple[list[Cost], dict[str, Any]]:
-    """Each operation alone from time 0, with the system's errors and faults; and the sections that go with them."""
-    schedule, costs = Schedule(hardware, library, budget_hops), []
+) -> Timings:
+    """Each operation alone from time 0, with the system's errors and faults."""
+    schedule, runs = Schedule(hardware, library, budget_hops), []
     audit = Audit(schedule.sound)
     for number, operation in enumerate(operations):
         env, seed = simpy.Environment(), (options.seed + number * 2**32) % 2**63
         if options.fidelity == "packet":
-            costs.append(_time_alone(env, PacketNetwork(env, hardware, library, seed), operation))
+            runs.append(_time_alone(env, PacketNetwork(env, hardware, library, seed), operation))
             continue
         schedule.rewind()
-        costs.append(_time_alone(env, FastNetwork(env, schedule, RunOptions(seed=seed)), operation))
+        runs.append(_time_alone(env, FastNetwork(env, schedule, RunOptions(seed=seed)), operation))
         profile = schedule.sound.exact(operation)
         audit.watch(profile, 1)
-    return costs, {"audit": audit.report()[0]} if options.audit and options.fidelity != "packet" else {}
+    warnings = list(dict.fromkeys(warning for _, each in runs for warning in each))
+    audited = options.audit and options.fidelity != "packet"
+    return Timings([cost for cost, _ in runs], warnings, audit.report()[0] if audited else None)
 
 
-def _time_alone(env: simpy.Environment, network: Network, operation: Operation) -> Cost:
+def _time_alone(env: simpy.Environment, network: Network, operation: Operation) -> tuple[Cost, list[str]]:
     call, ends_ps = network.open(operation), []
 
     def run() -> Generator[simpy.Event, Any, None]:
@@ -54,5 +62,6 @@ def _time_alone(env: simpy.Environment, network: Network, operation: Operation) 
 
     env.process(run())
     env.run()
-    totals = network.finish(max(ends_ps, default=0))[0]
-    return Cost(call.algorithm, ends_ps[0], min(ends_ps[0], call.library_ps), totals.payload_bytes, totals.wire_bytes)
+    totals, _, warnings = network.finish(max(ends_ps, default=0))
+    library_ps = min(ends_ps[0], call.library_ps)
+    return Cost(call.algorithm, ends_ps[0], library_ps, totals.payload_bytes, totals.wire_bytes), warnings

@@ -99,7 +99,7 @@ def measure(
             f"--algorithm: '{algorithm}' cannot run {op} here; {suggest(algorithm, ['auto', *possible])}{hint}"
         )
     hardware, operations = Hardware(system), [point.on(gpus) for point in points]
-    costs, sections = time_operations(hardware, library, operations, options)
+    costs, run_warnings, audit = time_operations(hardware, library, operations, options)
     rows = []
     for point, operation, cost in zip(points, operations, costs, strict=True):
         time_s, library_s = cost.time_ps / PS_PER_S, cost.library_ps / PS_PER_S
@@ -108,8 +108,8 @@ def measure(
         tokens = point.routing.tokens if point.routing else None
         busbw_Bps = algbw_Bps * bus_factor(op, ranks)
         rows.append(BandwidthRow(point.total_bytes, time_s, algbw_Bps, busbw_Bps, *names, library_s, tokens))
-    warnings = [*filter(None, [topology.caveat]), *hardware.warnings]
+    warnings = [*filter(None, [topology.caveat]), *hardware.warnings, *run_warnings]
     if idle := topology.gpus - ranks:
         warnings.append(f"{idle} of the {topology.gpus} GPUs are idle")
     fidelity = options.fidelity or "fast"
-    return Bandwidth(topology.name, op, ranks, library.name, fidelity, rows, warnings, sections.get("audit"))
+    return Bandwidth(topology.name, op, ranks, library.name, fidelity, rows, warnings, audit)

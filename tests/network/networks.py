@@ -38,7 +38,7 @@ def send(src, dst, size_bytes, **more):
 
 
 def alone(hardware, operation, fidelity="fast", budget_hops=BUDGET_HOPS, library=IDEAL):
-    return time_operations(hardware, library, [operation], RunOptions(fidelity), budget_hops)[0][0]
+    return time_operations(hardware, library, [operation], RunOptions(fidelity), budget_hops).costs[0]
 
 
 def simulate(hardware, *processes, fidelity="fast", seed=0, library=IDEAL):

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from network.networks import MIB, STUDY, US, alone, at, plain, send, simulate, study
 
+import fabricsim as fs
 from fabricsim.collectives.operation import ExpertRouting, Operation
+from fabricsim.network.fast import incast
 from fabricsim.network.fast.bundles import Bundles
 from fabricsim.packet.hardware import Hardware
 from fabricsim.spec.scenario import load_system
@@ -44,6 +46,29 @@ def test_a_long_ring_is_extended_from_a_few_rounds():
 def test_skewed_experts(name, op, skew, seed):
     operation = Operation(op, GPUS, 7392, routing=ExpertRouting(100, 8, 64, skew, seed))
     assert_close(study(name), operation, 0.05, budget_hops=20_000)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        Operation("dispatch", GPUS, 7392, routing=ExpertRouting(1000, 2, 64, 1.5, 3)),
+        Operation("gather", GPUS[:4], 64 * MIB),
+    ],
+)
+def test_a_hot_receiver_pays_for_dcqcn(operation):
+    without = study("roce-256", transport__congestion_control="none")
+    assert alone(study("roce-256"), operation, "packet").time_ps > 1.2 * alone(without, operation).time_ps
+    assert_close(study("roce-256", link__ber=0), operation, 0.05, budget_hops=2_000)
+
+
+def test_a_hot_receiver_draws_a_warning_only_if_it_is_too_large_to_run_whole(monkeypatch):
+    def warns():
+        result = fs.collective("roce-256", op="gather", sizes="128 MiB", set={"gpus": 4})
+        return any("DCQCN" in warning for warning in result.warnings)
+
+    assert not warns()
+    monkeypatch.setattr(incast, "RUN_PACKETS", 1000)
+    assert warns()
 
 
 def test_recorded_traffic_of_one_shape_shares_its_runs():

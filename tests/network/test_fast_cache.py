@@ -1,5 +1,7 @@
+import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -59,6 +61,17 @@ def test_a_damaged_entry_is_made_again(folder, damage):
         path.write_bytes(damage(good))
     assert alone(plain(), OPERATION) == expected
     assert stored == {path: path.read_bytes() for path in entries(folder)} != {}
+
+
+def test_entries_unused_for_a_month_are_deleted_and_nothing_else(folder):
+    ages_days = {f"{'a' * 12}/{'0' * 32}": 31, f"{'a' * 12}/{'1' * 32}": 29, f"{'a' * 12}/notes": 99, "mine/data": 99}
+    for name in ages_days:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    for name, days in (ages_days | {".": 2}).items():
+        os.utime(folder / name, (time.time() - days * 86_400,) * 2)
+    alone(plain(), OPERATION)
+    assert [(folder / name).exists() for name in ages_days] == [False, True, True, True]
 
 
 def test_a_folder_that_cannot_be_written_only_costs_time(folder):

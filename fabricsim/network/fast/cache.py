@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -25,6 +26,10 @@ _DECIDING_CODE = (
     *(f"network/fast/{name}.py" for name in ("bundles", "probe", "shortening", "thinning")),
 )
 _CHECKSUM_BYTES = 32
+_DAY_S = 86_400
+_KEPT_DAYS = 30
+# The folder may be one of the user's own, so only names that are made here are ever deleted.
+_ENTRIES = "[0-9a-f]" * 12 + "/" + "[0-9a-f]" * 32
 
 
 @functools.cache
@@ -58,6 +63,18 @@ def digest(*parts: object) -> str:
     return found.hexdigest()[:32]
 
 
+def _prune(folder: Path) -> None:
+    """Delete entries that have long been unused, at most once a day. The folder's own time says when."""
+    now_s = time.time()
+    if folder.stat().st_mtime > now_s - _DAY_S:
+        return
+    os.utime(folder)
+    for path in list(folder.glob(_ENTRIES)):
+        status = path.stat()
+        if max(status.st_atime, status.st_mtime) < now_s - _KEPT_DAYS * _DAY_S:
+            path.unlink()
+
+
 def cached(key: str, compute: Callable[[], Floats]) -> Floats:
     """A damaged entry is computed again, and a folder that cannot be written only costs time."""
     folder = Path(os.environ.get("FABRICSIM_FAST_CACHE") or cache_folder() / "fast")
@@ -71,6 +88,8 @@ def cached(key: str, compute: Callable[[], Floats]) -> Floats:
         if stored[:_CHECKSUM_BYTES] == checksum(stored[_CHECKSUM_BYTES:]):
             return np.frombuffer(stored, "<f8", offset=_CHECKSUM_BYTES)
     values = compute().astype("<f8")
+    with contextlib.suppress(OSError):
+        _prune(folder)
     with contextlib.suppress(InputError):
         write_atomically(path, checksum(values.tobytes()) + values.tobytes())
     return values

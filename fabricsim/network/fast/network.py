@@ -12,20 +12,14 @@ from fabricsim.network.fast.epochs import Schedule
 from fabricsim.network.fast.state import FastState
 from fabricsim.network.fast.steps import FastSteps
 from fabricsim.network.interface import Cost, Work
-from fabricsim.packet.core import state
 from fabricsim.results.result import Columns, NetworkTotals
 from fabricsim.spec.fabric import Fabric
 from fabricsim.spec.options import RunOptions
-from fabricsim.spec.units import PS_PER_S
 
 
 def _reacts_to_queues(fabric: Fabric) -> bool:
     control = getattr(fabric.transport, "congestion_control", None)
     return fabric.flow_control.kind != "credit" or (control is not None and control.kind != "none")
-
-
-def _sets_off_dcqcn(fabric: state.Fabric, backlog_ps: float) -> bool:
-    return fabric.congestion_control == state.DCQCN and backlog_ps * fabric.line_Bps / PS_PER_S > fabric.ecn_max_bytes
 
 
 class FastNetwork:
@@ -61,9 +55,9 @@ class FastNetwork:
                 "operations competed for links, and the fast fidelity leaves out what pauses and congestion control "
                 "then cost; check with --fidelity packet"
             )
-        if any(_sets_off_dcqcn(sizing.fabric, self._profiles.backlog_ps) for sizing in schedule.hardware.sizings):
+        if self._profiles.incasts.was_estimated:
             warnings.append(
-                "a hot receiver's queue sets off DCQCN, whose cost the fast fidelity can understate; check with --audit"
+                "a hot receiver's queue sets off DCQCN, whose cost the fast fidelity can misjudge; check with --audit"
             )
         if self._audit:
             self._sections["audit"], line = self._audit.report()

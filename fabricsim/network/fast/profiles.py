@@ -14,6 +14,7 @@ from fabricsim.collectives.plan import Plan
 from fabricsim.collectives.planner import make_plan
 from fabricsim.network.fast.bundles import Bundles
 from fabricsim.network.fast.cache import cached, code_version, digest
+from fabricsim.network.fast.incast import Incasts
 from fabricsim.network.fast.probe import DELIVERED, PAYLOAD, WIRE, Probe, Sample
 from fabricsim.network.fast.shortening import Trial
 from fabricsim.network.fast.traffic import Traffic, tally
@@ -28,14 +29,15 @@ _OWN_RUN_SIZES = 64
 _REMEMBERED = 4096
 _CACHED_DRAW_MEMBERS = 64
 _MOST_STEPS = 40
+_NO_BUDGET_HOPS = 2**60
 
 
 class Rung:
     """One plan that is measured."""
 
-    def __init__(self, profiles: "Profiles", plan: Plan, home: tuple[int, ...], traffic_class: str) -> None:
-        hardware = profiles.probe.hardware
-        self.trial = Trial(profiles.probe, plan, home, traffic_class, profiles.budget_hops)
+    def __init__(self, probe: Probe, plan: Plan, home: tuple[int, ...], traffic_class: str, budget_hops: int) -> None:
+        hardware = probe.hardware
+        self.trial = Trial(probe, plan, home, traffic_class, budget_hops)
         self.traffic = Traffic(tally(plan, home, hardware), home, hardware)
 
 
@@ -87,37 +89,39 @@ class Profiles:
         self.probe, self.library, self.budget_hops = probe, library, budget_hops
         self.exact = functools.lru_cache(_REMEMBERED)(lambda operation: self._noted(self._exact(operation)))
         self.typical = functools.lru_cache(_REMEMBERED)(lambda operation: self._noted(self._typical(operation)))
-        # The most by which any operation's busiest receiver falls behind its senders.
-        self.backlog_ps = 0.0
+        self.incasts = Incasts(probe.hardware)
         self._home = functools.cache(lambda gpus: gpus if probe.topology.faults else probe.bundles.home(gpus))
         self._ladders: dict[object, Ladder] = {}
         self._own_rungs: dict[object, dict[int, Rung]] = {}
 
     def _noted(self, profile: Profile) -> Profile:
-        traffic = profile.traffic or profile.rung.traffic
-        self.backlog_ps = max(self.backlog_ps, traffic.receiving_ps.max() - traffic.sending_ps.max())
+        at_home = replace(profile.operation, gpus=profile.rung.trial.gpus)
+        self.incasts.note(at_home, profile.traffic or profile.rung.traffic)
         return profile
 
     def _exact(self, operation: Operation) -> Profile:
         """For operations that run once or a few times: their own size and routing count."""
         home = self._home(operation.gpus)
-        choice = self._choose(replace(operation, gpus=home))
-        if operation.routing is None and operation.bytes_between is None:
-            rungs = self._own_rungs.setdefault((replace(operation, gpus=home, size_bytes=0), choice.key), {})
+        at_home, routing = replace(operation, gpus=home), operation.routing
+        choice = self._choose(at_home)
+        if routing is None and operation.bytes_between is None:
+            rungs = self._own_rungs.setdefault((replace(at_home, size_bytes=0), choice.key), {})
             if operation.size_bytes not in rungs:
                 if len(rungs) >= _OWN_RUN_SIZES:
                     return self.typical(operation)
-                rungs[operation.size_bytes] = self._rung(replace(operation, gpus=home), choice)
+                rung = self._rung(at_home, choice)
+                whole = self.incasts.afford(at_home, rung.traffic)
+                rungs[operation.size_bytes] = self._rung(at_home, choice, whole=True) if whole else rung
             rung = rungs[operation.size_bytes]
             return Profile(operation, choice, rung.trial.sample, rung)
-        at_home, routing = replace(operation, gpus=home), operation.routing
         if routing is None or operation.bytes_between is not None:
             own = self._rung(at_home, choice)
             traffic = own.traffic
         else:
             own, traffic = None, self._drawn_traffic(at_home, choice)
-        if traffic.packets <= _OWN_RUN_PACKETS:
-            own = own or self._rung(at_home, choice)
+        whole = self.incasts.afford(at_home, traffic)
+        if whole or traffic.packets <= _OWN_RUN_PACKETS:
+            own = own if own and not whole else self._rung(at_home, choice, whole)
             return Profile(operation, choice, own.trial.sample, own, traffic)
         if own:
             ladder, step, lowest = self._ladder_like(own, operation, choice), 0, -_MOST_STEPS
@@ -162,9 +166,10 @@ class Profiles:
     def _choose(self, operation: Operation) -> Choice:
         return choose(operation, self.library, self.probe.topology)
 
-    def _rung(self, operation: Operation, choice: Choice) -> Rung:
+    def _rung(self, operation: Operation, choice: Choice, whole: bool = False) -> Rung:
         plan = make_plan(operation, self.library, self.probe.topology, choice)
-        return Rung(self, plan, operation.gpus, operation.traffic_class)
+        budget_hops = _NO_BUDGET_HOPS if whole else self.budget_hops
+        return Rung(self.probe, plan, operation.gpus, operation.traffic_class, budget_hops)
 
     def _ladder(self, operation: Operation, choice: Choice) -> Ladder:
         """Rung `n` has 2^n bytes, or that many tokens; rung -1 has none."""
@@ -186,7 +191,9 @@ class Profiles:
         key = (operation.name, trial.gpus, operation.traffic_class, choice.key, own.traffic.shape)
         if key not in self._ladders:
             self._ladders[key] = functools.cache(
-                lambda step: Rung(self, trial.plan.shortened(2.0**step), trial.gpus, operation.traffic_class)
+                lambda step: Rung(
+                    self.probe, trial.plan.shortened(2.0**step), trial.gpus, operation.traffic_class, self.budget_hops
+                )
             )
         return self._ladders[key]
 

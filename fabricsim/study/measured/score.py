@@ -39,7 +39,7 @@ def predict(cases: Sequence[Case], options: RunOptions) -> list[Prediction]:
             log.info("simulated %d of %d series", number, len(cases))
         if hardware is None or hardware.topology is not case.system.topology:
             hardware = Hardware(case.system)
-        series, (costs, _) = case.series, time_operations(hardware, case.library, case.operations, options)
+        series, costs = case.series, time_operations(hardware, case.library, case.operations, options).costs
         for point, time_s, cost in zip(series.points, series.times_s, costs, strict=True):
             what = (series.name, scope_of(case, point), series.op, series.ranks, point.total_bytes)
             found.append(Prediction(*what, cost.algorithm, time_s, cost.time_ps / PS_PER_S))
