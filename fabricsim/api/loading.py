@@ -1,13 +1,13 @@
 """Reading a saved result again."""
 
-import json
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from fabricsim.results.result import FORMAT, Columns
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import check_format, read_text
+from fabricsim.spec.json_files import read_stored
+from fabricsim.spec.presets import home_expanded, is_file, is_folder
 
 MAX_FILE_BYTES = 2**30
 
@@ -24,18 +24,7 @@ _VIEWS = {
     "predictions": "validation.Validation",
     "rows": "collectives.Bandwidth",
 }
-_FIX = "give a folder written by --out or save(), or a file of --json output"
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        data = json.loads(read_text(path, MAX_FILE_BYTES))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not valid JSON ({error}); {_FIX}") from None
-    if not isinstance(data, dict) or "format" not in data:
-        raise InputError(f"{path}: format: missing, so this is not a fabricsim result; {_FIX}")
-    check_format(path, data["format"], FORMAT)
-    return data
+_EXPECTED = "a folder written by --out or save(), or a file of --json output"
 
 
 def _read_table(folder: Path, name: str) -> Columns:
@@ -53,17 +42,18 @@ def _read_table(folder: Path, name: str) -> Columns:
 
 def load(path: str | Path) -> Any:
     """The result in a folder that `save` or `--out` wrote. A JSON file alone loads too, without its tables."""
-    path = Path(path).expanduser()
-    file = path / "result.json" if path.is_dir() else path
-    data = _read_json(file)
+    path = home_expanded(path)
+    file = path / "result.json" if is_folder(path) else path
+    data = read_stored(file, MAX_FILE_BYTES, FORMAT, _EXPECTED)
     home = next((home for key, home in _VIEWS.items() if key in data), None)
     if home is None:
-        raise InputError(f"{file}: not a fabricsim result; {_FIX}")
+        raise InputError(f"{file}: not a fabricsim result; give {_EXPECTED}")
     module, _, name = home.partition(".")
     try:
         view = getattr(import_module(f"fabricsim.api.{module}"), name).from_dict(data)
-        if (path / "tables.json").is_file():
-            view._restore_tables({name: _read_table(path, name) for name in _read_json(path / "tables.json")["tables"]})
+        if is_file(index := path / "tables.json"):
+            names = read_stored(index, MAX_FILE_BYTES, FORMAT, _EXPECTED)["tables"]
+            view._restore_tables({name: _read_table(path, name) for name in names})
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:

@@ -11,7 +11,7 @@ from fabricsim.report.tables import Table
 from fabricsim.spec.base import validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
-from fabricsim.spec.files import check_writable
+from fabricsim.spec.files import check_output
 from fabricsim.spec.presets import home_expanded
 from fabricsim.spec.scenario import load_workload
 from fabricsim.spec.topology import MAX_GPUS
@@ -22,7 +22,6 @@ from fabricsim.traces.files import load_trace
 from fabricsim.traces.format import MAX_BYTES, CollectiveName, Experts
 from fabricsim.traces.importing import Imported, import_files
 from fabricsim.traces.recording import DTYPE_BYTES, Supplied, dtype_named
-from fabricsim.traces.streams import is_folder
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
@@ -126,11 +125,7 @@ def import_trace(
         if count is not None and not 1 <= count <= MAX_GPUS:
             raise InputError(f"{option}: {count} is out of range; give 1 to {MAX_GPUS}")
     supplied = Supplied(dtype and dtype_named(str(dtype)), _sizes(size), ranks, group_size, _experts(experts))
-    output = home_expanded(output)
-    if is_folder(output):
-        raise InputError(f"{output}: is a folder; name the trace's file, as in {output / 'run.trace.json'}")
-    check_writable(output.parent)
-    return ImportedTrace(**vars(import_files(paths, output, supplied, host_gaps)))
+    return ImportedTrace(**vars(import_files(paths, check_output(output), supplied, host_gaps)))
 
 
 def export_trace(trace: str | Path, folder: str | Path, *, encoding: str = "et") -> Exported:

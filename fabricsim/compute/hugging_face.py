@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from fabricsim.compute.files import read_json
 from fabricsim.spec.document import MAX_FILE_BYTES, Document
 from fabricsim.spec.errors import InputError
+from fabricsim.spec.json_files import read_json
 from fabricsim.spec.units import Count, Index
 
 # Keys of layers that are neither attention nor a gated MLP, or of attention that reads only a chosen part of the cache.
@@ -77,7 +77,8 @@ def _window(config: _Config, layers: int) -> dict[str, int]:
 
 
 def read_config(path: Path) -> Document:
-    data = read_json(path, MAX_FILE_BYTES, "a Hugging Face config.json")
+    # Transformers writes Infinity into some keys that are not read here.
+    data = read_json(path, MAX_FILE_BYTES, "a Hugging Face config.json", finite=False)
     # Multimodal models keep their language model one level down.
     config = _Config(path, data | data["text_config"] if isinstance(data.get("text_config"), dict) else data)
     if key := next((key for key in _UNSUPPORTED if config.data.get(key)), None):

@@ -20,10 +20,8 @@ from fabricsim.spec.units import PS_PER_S, format_time
 from fabricsim.spec.workload import Replay
 from fabricsim.traces.files import load_trace
 from fabricsim.traces.format import Kernel, Trace
+from fabricsim.traces.limits import too_long_to_replay
 
-# Over all programs, and over all ranks. Ranks that share a program share its kernels' cost.
-MAX_OPS, MAX_STEPS = 20_000_000, 500_000_000
-MAX_TALKS = 20_000_000
 # The clock is 64 bits of picoseconds.
 MAX_TIME_NS = 10**15
 
@@ -143,13 +141,8 @@ def _check_fit(scenario: Scenario, trace: Trace) -> list[str]:
         )
     blocks = [(len(program.ranks), block) for program in trace.programs for block in program.blocks]
     talks = sum(ranks * b.repeat * sum(not isinstance(op, Kernel) for op in b.ops) for ranks, b in blocks)
-    for count, what, limit in (
-        (sum(block.repeat * len(block.ops) for _, block in blocks), "ops in its programs", MAX_OPS),
-        (trace.steps, "ops over all ranks", MAX_STEPS),
-        (talks, "collectives and transfers over all ranks", MAX_TALKS),
-    ):
-        if count > limit:
-            raise error("trace", f"runs {count:,} {what}, past the limit of {limit:,}; replay fewer steps or ranks")
+    if problem := too_long_to_replay(sum(b.repeat * len(b.ops) for _, b in blocks), trace.steps, talks):
+        raise error("trace", f"{problem}; replay fewer steps or ranks")
     if sum(b.repeat * sum(op.gap_ns + getattr(op, "time_ns", 0) for op in b.ops) for _, b in blocks) > MAX_TIME_NS:
         raise error("trace", f"its times add up to over {MAX_TIME_NS // 10**9:,} s; check their unit, or replay less")
     warnings = [f"the trace: {note}" for note in trace.source.assumed]

@@ -39,6 +39,12 @@ def _choices(annotation: Any) -> list[Any]:
     return list(arguments) if get_origin(annotation) is Literal else [c for each in arguments for c in _choices(each)]
 
 
+class Stored(BaseModel):
+    """A part of a JSON file that fabricsim writes. Its keys name their units, and its values are bare numbers."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
 class KeyProblem(ValueError):
     """Raised by a model's validator to blame one of its keys (dotted) rather than the whole mapping."""
 

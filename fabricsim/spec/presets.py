@@ -45,6 +45,13 @@ def is_file(path: Path) -> bool:
         return False
 
 
+def is_folder(path: Path) -> bool:
+    try:
+        return path.is_dir()
+    except (OSError, ValueError):
+        return False
+
+
 def find(kind: str, name: str | Path, beside: Path | None = None) -> Path:
     """The file that `name` means: a path (relative to `beside`), or else a preset. Raises LookupError."""
     path = (beside or Path()) / home_expanded(name)

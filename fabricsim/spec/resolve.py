@@ -9,6 +9,7 @@ from typing import Any
 from fabricsim.spec import presets
 from fabricsim.spec.document import Document, Key, leaves, parse_value, read_document
 from fabricsim.spec.errors import InputError
+from fabricsim.spec.files import check_format
 from fabricsim.spec.merge import WHOLE_MAPPINGS, merge, spell_out
 
 FORMAT = 1
@@ -116,9 +117,7 @@ def _load_named(kind: str, name: Any, by: Document, key: Key, folder: Path, chai
 
 
 def _inherit(kind: str, document: Document, folder: Path, chain: tuple[Path, ...]) -> Document:
-    version = document.data.pop("format", FORMAT)
-    if str(version) not in (str(FORMAT), f"{FORMAT}.0"):
-        raise document.error("format", f"this release reads format {FORMAT}, not {version}; upgrade fabricsim")
+    check_format(document.place(("format",)), document.data.pop("format", FORMAT), FORMAT)
     sources = document.data.pop("sources", None) or {}
     if not isinstance(sources, dict):
         raise document.error("sources", "expected a mapping from dotted keys to where their values come from")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from fabricsim.spec.content import count_word, holds_more
 from fabricsim.spec.errors import InputError
 from fabricsim.traces import chakra_proto as proto
 from fabricsim.traces.recording import (
@@ -28,7 +29,7 @@ from fabricsim.traces.recording import (
     whole_number,
     whole_numbers,
 )
-from fabricsim.traces.streams import JsonStream, chunks
+from fabricsim.traces.streams import MAX_STREAM_BYTES, JsonStream
 
 MAX_NODES = 2_000_000
 
@@ -49,10 +50,17 @@ class _Node(NamedTuple):
     facts: Communication | None
 
 
+def _too_many(path: Path) -> InputError:
+    return InputError(f"{path}: holds more than the limit of {MAX_NODES:,} nodes; record fewer steps")
+
+
 def read_protobuf(path: Path) -> Recording:
     recording = Recording(path)
     try:
-        messages = proto.read_messages(chunks(path))
+        # The metadata is a message too, and about two bytes give the length of each.
+        if holds_more(path, MAX_NODES + 1, ((len(frame) + 2, 1) for frame in proto.read_frames(path))):
+            raise _too_many(path)
+        messages = proto.read_messages(path)
         metadata = next(messages, None)
         _describe(recording, proto.attributes(metadata) if metadata else {})
         _add_nodes(recording, map(_protobuf_fields, messages))
@@ -63,6 +71,9 @@ def read_protobuf(path: Path) -> Recording:
 
 def read_json(file: JsonStream, header: dict[str, Any], prefix: str) -> Recording:
     recording = Recording(file.path)
+    id_key = '"Id"' if "Id" in mapped(next(file.items(prefix), None)) else '"id"'
+    if holds_more(file.path, MAX_NODES, count_word(file.path, MAX_STREAM_BYTES, id_key)):
+        raise _too_many(file.path)
     _add_nodes(recording, (_json_fields(mapped(item)) for item in file.items(prefix, ("ngpus",))))
     _describe(recording, header if "ngpus" in header else header | {"ngpus": file.top_level("ngpus")})
     return recording
@@ -181,7 +192,7 @@ def _add_nodes(recording: Recording, all_fields: Iterable[dict[str, Any]]) -> No
             raise InputError(f"{recording.path}: node {fields.get('id')}: each node needs a number of its own as `id`")
         nodes[node_id] = _node(recording, fields)
         if len(nodes) > MAX_NODES:
-            raise InputError(f"{recording.path}: holds more than the limit of {MAX_NODES:,} nodes; record fewer steps")
+            raise _too_many(recording.path)
     if not nodes:
         raise InputError(f"{recording.path}: holds no nodes; give a Chakra trace of at least one")
     # In a trace from PyTorch, which has CPU ops, a control dependency names the caller and orders nothing.

@@ -12,8 +12,9 @@ from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.files import write_atomically
 from fabricsim.traces import chakra_proto as proto
 from fabricsim.traces.format import Collective, Kernel, Op, Program, Trace
-from fabricsim.traces.recording import MAX_OPS
 
+# Over all ranks, since each has a file of its own.
+MAX_OPS = 20_000_000
 ENCODINGS = ("et", "json")
 GROUPS_FILE = "comm_groups.json"
 

@@ -2,13 +2,16 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, proto
 from google.protobuf.message import DecodeError
 
-from fabricsim.traces.streams import MAX_ITEM_BYTES
+from fabricsim.spec.content import chunks
+from fabricsim.traces.streams import MAX_ITEM_BYTES, MAX_STREAM_BYTES
 
 METADATA_NODE, COMP_NODE, SEND_NODE, RECV_NODE, COLLECTIVE_NODE = 1, 4, 5, 6, 7
 COMM_TYPES = {0: "all_reduce", 1: "reduce", 2: "all_gather", 3: "gather", 4: "scatter", 5: "broadcast"}
@@ -68,26 +71,35 @@ def set_attributes(message: Any, values: Mapping[str, bool | int | str]) -> None
         message.attr.add(name=name, **{field: value.encode(errors="replace") if isinstance(value, str) else value})
 
 
-def read_messages(chunks: Iterable[bytes]) -> Iterator[Any]:
-    """The metadata, then the nodes. Each follows its length as a varint. Raises DecodeError."""
-    kind, data = GlobalMetadata, bytearray()
-    for chunk in chunks:
-        data += chunk
-        at = 0
+def read_frames(path: Path) -> Iterator[bytes]:
+    """The bytes of each message, which follows its length as a varint. Raises DecodeError."""
+    data = b""
+    for chunk in chunks(path, MAX_STREAM_BYTES):
+        data, at = data + chunk, 0
         while length := _LENGTH.match(data, at):
-            size = sum((byte & 127) << 7 * place for place, byte in enumerate(length[0]))
+            size = _varint(length[0])
             if size > MAX_ITEM_BYTES:
                 raise DecodeError("a message is too long")
             if length.end() + size > len(data):
                 break
             at = length.end() + size
-            yield kind.FromString(bytes(data[at - size : at]))
-            kind = Node
-        del data[:at]
+            yield data[at - size : at]
+        data = data[at:]
         if len(data) > 2 * MAX_ITEM_BYTES:
             break
     if data:
         raise DecodeError("cut short")
+
+
+@lru_cache(maxsize=4096)
+def _varint(code: bytes) -> int:
+    return sum((byte & 127) << 7 * place for place, byte in enumerate(code))
+
+
+def read_messages(path: Path) -> Iterator[Any]:
+    """The metadata, then the nodes. Raises DecodeError."""
+    for number, frame in enumerate(read_frames(path)):
+        yield (Node if number else GlobalMetadata).FromString(frame)
 
 
 def framed(message: Any) -> bytes:

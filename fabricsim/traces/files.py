@@ -8,41 +8,26 @@ from pathlib import Path
 from typing import Any
 
 from fabricsim.spec.base import validate
+from fabricsim.spec.content import count_word, holds_more
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import check_format, write_atomically
+from fabricsim.spec.files import write_atomically
+from fabricsim.spec.json_files import read_stored
+from fabricsim.spec.recognise import NEEDS_IMPORT, recognise
 from fabricsim.traces.format import FORMAT, Trace
-from fabricsim.traces.streams import chunks, text_chunks
+from fabricsim.traces.limits import MAX_FILE_BYTES, MAX_OPS
 
-MAX_FILE_BYTES = 2**30
-
-_FIX = "give a trace from `fabricsim capture` or `fabricsim import`"
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping = dict(pairs)
-    if len(mapping) < len(pairs):
-        repeated = next(key for (key, _), kept in zip(pairs, [*mapping, None], strict=False) if key != kept)
-        raise ValueError(f"the key '{repeated}' is given twice")
-    return mapping
+_EXPECTED = "a trace from `fabricsim capture` or `fabricsim import`"
 
 
 def load_trace(path: Path) -> Trace:
-    # Meet the limits before anything is held in memory.
-    for number, chunk in enumerate(chunks(path, MAX_FILE_BYTES)):
-        if number == 0 and b'"traceEvents"' in chunk and b'"programs"' not in chunk:
-            raise InputError(f"{path}: this is a profiler trace; convert it with `fabricsim import`")
-    try:
-        data = json.loads("".join(text_chunks(path)), object_pairs_hook=_unique_keys)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}:{error.lineno}: not valid JSON ({error.msg}); {_FIX}") from None
-    except ValueError as error:
-        raise InputError(f"{path}: {error}; {_FIX}") from None
-    except RecursionError:
-        raise InputError(f"{path}: nested too deeply to be a trace; {_FIX}") from None
-    if not isinstance(data, dict) or "format" not in data:
-        raise InputError(f"{path}: format: missing, so this is not a fabricsim trace; {_FIX}")
-    check_format(path, data["format"], FORMAT)
+    if recognise(path) == "profile":
+        raise InputError(f"{path}: {NEEDS_IMPORT}")
+    if holds_more(path, MAX_OPS, count_word(path, MAX_FILE_BYTES, '"kind"')):
+        raise InputError(f"{path}: holds more than the limit of {MAX_OPS:,} ops; record fewer steps")
+    data = read_stored(path, MAX_FILE_BYTES, FORMAT, _EXPECTED)
+    if "programs" not in data:
+        raise InputError(f"{path}: programs: missing, so this is not a trace; give {_EXPECTED}")
     return validate(Trace, Document(str(path), data))
 
 

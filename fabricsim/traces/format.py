@@ -7,9 +7,9 @@ stream run in order, and `after` names ops on other streams.
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
 
-from fabricsim.spec.base import KeyProblem
+from fabricsim.spec.base import KeyProblem, Stored
 from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.spec.units import Count, Index, Number
 
@@ -53,11 +53,7 @@ Nanoseconds = Annotated[Number, Field(le=MAX_TIME_NS)]
 Bytes = Annotated[Index, Field(le=MAX_BYTES)]
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
-
-
-class Source(_Part):
+class Source(Stored):
     """Where the times were measured."""
 
     gpu: str | None = None
@@ -74,7 +70,7 @@ class Source(_Part):
         return [str(note) for note in notes] if isinstance(notes, list) else []
 
 
-class _Op(_Part):
+class _Op(Stored):
     name: str = ""
     # `after` refers to the op that last ran with that `id`, in this block or an earlier one.
     id: str | None = None
@@ -93,7 +89,7 @@ class Kernel(_Op):
     implementation: str | None = None
 
 
-class Experts(_Part):
+class Experts(Stored):
     """Each of a rank's `tokens` goes to `top_k` of `count` experts, which are spread evenly over the group."""
 
     tokens: Index = Field(le=2**20)
@@ -150,18 +146,18 @@ class Transfer(_Op):
 Op = Annotated[Kernel | Collective | Transfer, Field(discriminator="kind")]
 
 
-class Block(_Part):
+class Block(Stored):
     name: str = ""
     repeat: Count = Field(default=1, le=10**6)
     ops: tuple[Op, ...] = Field(fail_fast=True)
 
 
-class Program(_Part):
+class Program(Stored):
     ranks: Ranks
     blocks: tuple[Block, ...] = Field(fail_fast=True)
 
 
-class Trace(_Part):
+class Trace(Stored):
     format: Literal[1]
     ranks: Count = Field(le=MAX_GPUS)
     source: Source = Source()

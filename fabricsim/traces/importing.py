@@ -12,12 +12,15 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from fabricsim.spec.content import text_chunks
 from fabricsim.spec.errors import InputError
+from fabricsim.spec.presets import is_folder
 from fabricsim.traces import chakra, chakra_proto
 from fabricsim.traces.chakra_export import GROUPS_FILE
 from fabricsim.traces.files import write_trace
 from fabricsim.traces.format import FORMAT, format_ranks
 from fabricsim.traces.job import Job
+from fabricsim.traces.limits import MAX_FILE_BYTES, too_long_to_replay
 from fabricsim.traces.profiler import read_profiler_trace
 from fabricsim.traces.ranks import Disagreement, assemble, peer_of
 from fabricsim.traces.recording import (
@@ -31,7 +34,7 @@ from fabricsim.traces.recording import (
     Recording,
     Supplied,
 )
-from fabricsim.traces.streams import JsonStream, chunks, is_folder, text_chunks
+from fabricsim.traces.streams import MAX_STREAM_BYTES, JsonStream
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +65,7 @@ class Imported:
 
 def _starts_as_chakra(path: Path) -> bool:
     try:
-        messages = chakra_proto.read_messages(chunks(path))
+        messages = chakra_proto.read_messages(path)
         metadata, node = next(messages, None), next(messages, None)
     except (DecodeError, UnicodeDecodeError):
         return False
@@ -72,7 +75,7 @@ def _starts_as_chakra(path: Path) -> bool:
 def read_recording(path: Path) -> Recording:
     if _starts_as_chakra(path):
         return chakra.read_protobuf(path)
-    if next(text_chunks(path), "").lstrip().startswith(("{", "[")):
+    if next(text_chunks(path, MAX_STREAM_BYTES), "").lstrip().startswith(("{", "[")):
         file = JsonStream(path)
         header, key = file.head()
         if key == "nodes":
@@ -207,6 +210,17 @@ def _warnings(job: Job, host_gaps: bool) -> list[str]:
     return [note + f" ({count} times)" * (count > 1) for note, count in notes.items()]
 
 
+def _beyond_replay(job: Job, output: Path) -> list[str]:
+    """Said now, since a replay would learn it only after minutes of loading."""
+    sizes = [(len(job.copies[rank]), recording) for rank, recording in job.recordings.items()]
+    steps = sum(ranks * len(recording.names) for ranks, recording in sizes)
+    talks = sum(ranks * len(recording.communications) for ranks, recording in sizes)
+    problem = too_long_to_replay(max(len(recording.names) for _, recording in sizes), steps, talks)
+    if output.stat().st_size > MAX_FILE_BYTES:
+        problem = f"is larger than the limit of {MAX_FILE_BYTES:,} bytes for a replay"
+    return [f"the trace {problem}; profile fewer steps"] if problem else []
+
+
 def import_files(paths: Sequence[Path], output: Path, supplied: Supplied, host_gaps: bool) -> Imported:
     skipped: list[str] = []
     recordings = _read_all(paths, output, skipped)
@@ -240,5 +254,5 @@ def import_files(paths: Sequence[Path], output: Path, supplied: Supplied, host_g
             }
             for place, facts in lowest.communications.items()
         ],
-        warnings=[*skipped, *warnings],
+        warnings=[*skipped, *warnings, *_beyond_replay(job, output)],
     )

@@ -1,5 +1,6 @@
 """One pass over a PyTorch profiler (Kineto) trace, keeping only what a replay needs."""
 
+import re
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -7,19 +8,20 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from fabricsim.spec.content import count_word, holds_more, text_chunks
 from fabricsim.spec.errors import InputError
+from fabricsim.traces.limits import MAX_OPS
 from fabricsim.traces.profiler_calls import Call, call_level, describe_call, describe_kernel, is_communication_kernel
 from fabricsim.traces.recording import (
     COMMUNICATION,
     COPY,
     KERNEL,
     MAX_NAME_LENGTH,
-    MAX_OPS,
     Communication,
     mapped,
     whole_number,
 )
-from fabricsim.traces.streams import JsonStream
+from fabricsim.traces.streams import MAX_STREAM_BYTES, JsonStream
 
 HEADER_KEYS = ("distributedInfo", "deviceProperties")
 UNKNOWN = -1
@@ -81,6 +83,11 @@ def _id(value: object) -> int:
 
 def read_events(file: JsonStream, prefix: str) -> Events:
     events = Events()
+    too_many = InputError(f"{file.path}: holds more than the limit of {MAX_OPS:,} kernels; record fewer steps")
+    spelling = re.search(r'"cat"\s*:\s*', next(text_chunks(file.path, MAX_STREAM_BYTES)))
+    mark = (spelling[0] if spelling else '"cat": ') + '"kernel"'
+    if holds_more(file.path, MAX_OPS, count_word(file.path, MAX_STREAM_BYTES, mark)):
+        raise too_many
     names: dict[str, tuple[str, bool]] = {}
     threads: dict[str, int] = defaultdict(lambda: len(threads))
     for number, event in enumerate(file.items(prefix, HEADER_KEYS)):
@@ -133,5 +140,5 @@ def read_events(file: JsonStream, prefix: str) -> Events:
         events.names.append(short_name)
         events.gpu.extend((kind, device, stream, start_ns, start_ns + time_ns, correlation, external))
         if len(events.names) > MAX_OPS:
-            raise InputError(f"{file.path}: holds more than the limit of {MAX_OPS:,} kernels; record fewer steps")
+            raise too_many
     return events

@@ -12,8 +12,8 @@ from typing import Any
 
 from fabricsim.spec.errors import InputError
 from fabricsim.traces.format import MAX_TIME_NS, Experts
+from fabricsim.traces.limits import MAX_OPS
 
-MAX_OPS = 20_000_000
 MAX_NAME_LENGTH = 160
 
 KERNEL, COPY, HOST, COMMUNICATION = range(4)

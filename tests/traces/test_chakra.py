@@ -122,7 +122,7 @@ def test_a_round_trip_replays_the_same(encoding, write, tmp_path):
 
 def test_export_writes_what_astra_sim_reads(cli, write, tmp_path):
     assert cli("export", write("mixed.trace.json", mixed_trace()), "-o", tmp_path / "out")[0] == 0
-    _, *nodes = chakra_proto.read_messages([(tmp_path / "out/mixed.2.et").read_bytes()])
+    _, *nodes = chakra_proto.read_messages(tmp_path / "out/mixed.2.et")
     kernels = [node for node in nodes if node.type == 4 and not chakra_proto.attributes(node)["is_cpu_op"]]
     # Each kernel rounds to whole microseconds, and their sum stays.
     assert sum(node.duration_micros for node in kernels) == 10

@@ -1,0 +1,18 @@
+"""How large a trace may be. A replay's memory follows its ops, and its time its collectives."""
+
+MAX_FILE_BYTES = 2**30
+# In all programs, and over all ranks. Ranks that share a program share its kernels' cost.
+MAX_OPS, MAX_STEPS = 10_000_000, 500_000_000
+MAX_TALKS = 20_000_000
+
+
+def too_long_to_replay(ops: int, steps: int, talks: int) -> str | None:
+    """The limit that a trace of these counts passes, if any."""
+    for count, what, limit in (
+        (ops, "ops in its programs", MAX_OPS),
+        (steps, "ops over all ranks", MAX_STEPS),
+        (talks, "collectives and transfers over all ranks", MAX_TALKS),
+    ):
+        if count > limit:
+            return f"runs {count:,} {what}, past the limit of {limit:,} for a replay"
+    return None
