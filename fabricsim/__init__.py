@@ -5,27 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fabricsim.api.collectives import collective
-    from fabricsim.api.drawings import draw
     from fabricsim.api.gpu import calibrate, capture
     from fabricsim.api.loading import load
+    from fabricsim.api.look import draw, show
     from fabricsim.api.runs import compare, run
     from fabricsim.api.studies import break_even, explain, frontier, sensitivity, sweep
-    from fabricsim.api.study_views import BreakEven, Explanation, Frontier, Sensitivity, Sweep
     from fabricsim.api.traces import export_trace, import_trace
     from fabricsim.api.validation import calibrate_collectives, validate
     from fabricsim.api.views import Comparison, Result
     from fabricsim.spec.errors import InputError, SimulationError
 
 __all__ = [
-    "BreakEven",
     "Comparison",
-    "Explanation",
-    "Frontier",
     "InputError",
     "Result",
-    "Sensitivity",
     "SimulationError",
-    "Sweep",
     "break_even",
     "calibrate",
     "calibrate_collectives",
@@ -40,6 +34,7 @@ __all__ = [
     "load",
     "run",
     "sensitivity",
+    "show",
     "sweep",
     "validate",
 ]
@@ -47,12 +42,11 @@ __all__ = [
 # Names load on first use, so that `fabricsim --help` need not wait for numpy.
 _HOMES = {
     "api.collectives": ["collective"],
-    "api.drawings": ["draw"],
     "api.gpu": ["calibrate", "capture"],
     "api.loading": ["load"],
+    "api.look": ["draw", "show"],
     "api.runs": ["compare", "run"],
     "api.studies": ["break_even", "explain", "frontier", "sensitivity", "sweep"],
-    "api.study_views": ["BreakEven", "Explanation", "Frontier", "Sensitivity", "Sweep"],
     "api.traces": ["export_trace", "import_trace"],
     "api.validation": ["calibrate_collectives", "validate"],
     "api.views": ["Comparison", "Result"],
@@ -61,6 +55,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("fabricsim")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"fabricsim.{home}"), name)

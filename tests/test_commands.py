@@ -1,12 +1,16 @@
 """`run`, `compare`, `list` and `show` as a user meets them."""
 
+import gzip
 import json
+import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from fabrics import engine_for, topology
 from pytest import approx
+from readers import READERS, STORED
 
 import fabricsim as fs
 from fabricsim.packet.graph import MessageGraph
@@ -47,6 +51,13 @@ def test_compare_keeps_the_order_and_says_what_differs(cli, write, tmp_path):
         (["run", "sue-72", "pair", "--set", "gpus"], "write KEY=VALUE"),
         (["run", "sue-72", "pair", "--fidelity", "pakcet"], "did you mean 'packet'?"),
         (["run", "sue-72", "pair", "--out", __file__], "not a folder that can be written"),
+        (["run", "pair", "sue-72"], "'pair' is a workload, where a topology is expected"),
+        (["compare", "sue-72", "roce-256", "pair"], "'sue-72' is a topology, where a workload is expected"),
+        (["run", "sue-72", "llama-70b-chat", "--set", "tp=4"], "did you mean 'parallel.tp'?"),
+        (["run", "sue-72", "pair", "--set", "switch.latency=1us"], "did you mean 'fabric.switch.latency'?"),
+        (["run", "sue-72", STORED / "calibration.json"], "with --set calibration="),
+        (["show", "llama-3.1-8b", "--set", "layers=2"], "without --set"),
+        (["list", "topolgy"], "did you mean 'topology'?"),
         (["show", "nvlink256"], "did you mean 'nvlink-256'?"),
     ],
 )
@@ -54,6 +65,84 @@ def test_bad_input_ends_with_status_2_and_one_message(cli, arguments, message):
     status, output, errors = cli(*arguments)
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert message in errors
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: fs.run(["sue-72", "sue-256"], "pair"),
+        lambda: fs.run("sue-72", "pair", seed=1.5),
+        lambda: fs.run("sue-72", "pair", set="size=1KiB"),
+        lambda: fs.compare("pair", STORED / "topology.yaml"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_bad_input(call):
+    with pytest.raises(fs.InputError):
+        call()
+
+
+def test_a_seed_from_numpy_can_be_saved():
+    assert json.loads(json.dumps(fs.run("hgx-h100", "pair", seed=np.int64(3)).to_dict()))["seed"] == 3
+
+
+def test_compare_tells_unlike_topologies_of_one_name_apart():
+    small, large = ({"extends": "hgx-h100", "name": "mine", "gpus": gpus} for gpus in (2, 4))
+    runs = fs.compare("pair", [small, "hgx-h100", large, "hgx-h100"]).runs
+    assert [run.topology for run in runs] == ["mine #1", "hgx-h100", "mine #3", "hgx-h100"]
+
+
+@pytest.mark.parametrize("save", [str.encode, lambda text: gzip.compress(text.encode("utf-16"))])
+def test_a_trace_is_known_by_its_content(save, write):
+    path = write("my-run", save((STORED / "run.trace.json").read_text()))
+    assert fs.run("hgx-h100", path).sections["ranks"] == fs.show(path).to_dict()["trace"]["ranks"] == 4
+
+
+def test_a_profile_in_place_of_a_workload_names_import(cli, write, tmp_path):
+    files = fs.export_trace(STORED / "run.trace.json", tmp_path / "chakra").files
+    for path in (write("profile.json", READERS["profile.json"][1]), files[0], files[0].parent):
+        assert "convert it with `fabricsim import" in cli("run", "sue-72", path)[2]
+    assert fs.import_trace(tmp_path / "chakra/*.et", tmp_path / "again.json").ranks == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "kind"),
+    [
+        ("a.yaml", "overhead: 64 B\nmax_payload: 1 KiB", "framing"),
+        ("a.yaml", "link: {rate: 400 Gb/s}", "network"),
+        ("a.yaml", "extends: nccl\nlaunch: 1 us", "library"),
+        ("a.yaml", "extends: llama-3.1-8b\nlayers: 2", "model"),
+        ("a.yaml", "extends: incast", "workload"),
+        ("a.json", READERS["config.json"][1], "model"),
+        ("a.json", READERS["calibration.json"][1], "calibration"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_show_tells_what_a_file_is(name, content, kind, write):
+    assert fs.show(write(name, content)).kind == kind
+
+
+def test_show_sums_up_a_trace(write):
+    ops = [{"kind": "kernel", "time_ns": 500}, {"kind": "collective", "op": "barrier"}]
+    trace = {"format": 1, "ranks": 2, "programs": [{"ranks": "0-1", "blocks": [{"repeat": 4, "ops": ops}]}]}
+    shown = fs.show(write("a.json", trace))
+    assert shown.to_dict()["trace"] == {"ranks": 2, "kernels": 4, "kernel_time_s": approx(2e-6), "collectives": 4}
+    assert "2 us" in repr(shown) and "2 us" in shown._repr_html_()
+
+
+def test_show_opens_a_saved_result_and_a_preset_of_the_folder_s_name_still_runs(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    printed = cli("run", "hgx-h100", "pair", "--out", "pair")[1]
+    assert cli("show", "./pair")[1] == cli("run", "hgx-h100", "pair")[1] == printed
+
+
+def test_version_and_one_kind_of_preset(cli):
+    assert cli("--version")[:2] == (0, f"fabricsim {fs.__version__}\n")
+    assert json.loads(cli("list", "framings", "--json")[1]).keys() == {"format", "framing"}
+
+
+def test_tables_print_where_their_rules_have_no_character():
+    command, settings = [sys.executable, "-m", "fabricsim", "list", "network"], {"PYTHONIOENCODING": "cp1252"}
+    assert b"roce-400" in subprocess.run(command, env=os.environ | settings, capture_output=True, check=True).stdout
 
 
 def test_too_many_ranks_names_the_file_and_line(cli, write):

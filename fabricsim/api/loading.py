@@ -54,8 +54,10 @@ def load(path: str | Path) -> Any:
         if is_file(index := path / "tables.json"):
             names = read_stored(index, MAX_FILE_BYTES, FORMAT, _EXPECTED)["tables"]
             view._restore_tables({name: _read_table(path, name) for name in names})
+        # A value of the wrong type should fail here, and not when the result is first shown.
+        view._summary()
     except InputError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise InputError(f"{file}: not a whole result ({type(error).__name__}: {error}); save it again") from None
     return view

@@ -1,6 +1,7 @@
 """Running and comparing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from fabricsim.api.views import Comparison, Result
 from fabricsim.runtime.simulate import simulate
@@ -8,6 +9,7 @@ from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides, load_scenario
+from fabricsim.spec.topology import Topology
 from fabricsim.study import compare as study
 
 
@@ -39,9 +41,18 @@ def compare(
     audit: bool = False,
 ) -> Comparison:
     """Run one workload on each topology, with the same changes and seed."""
-    if isinstance(topologies, str):
-        raise InputError(f"compare takes a list of topologies; write ['{topologies}', ...]")
-    found = study.compare(
-        [load_scenario(topology, workload, set) for topology in topologies], RunOptions(fidelity, seed, audit)
-    )
-    return Comparison([Result(**vars(each)) for each in found.runs], found.differences, found.warnings)
+    if isinstance(topologies, str | Mapping) or not isinstance(topologies, Iterable):
+        raise InputError("compare takes a workload, then a list of topologies, as in ['sue-256', 'nvlink-256']")
+    scenarios = [load_scenario(topology, workload, set) for topology in topologies]
+    found = study.compare(scenarios, RunOptions(fidelity, seed, audit))
+    names = _told_apart([scenario.topology for scenario in scenarios])
+    runs = [replace(each, topology=name) for each, name in zip(found.runs, names, strict=True)]
+    return Comparison([Result(**vars(each)) for each in runs], found.differences, found.warnings)
+
+
+def _told_apart(topologies: list[Topology]) -> list[str]:
+    """Unlike topologies of one name get their place in the list, or no table or figure could tell them apart."""
+    return [
+        one.name + f" #{place}" * any(other.name == one.name and other != one for other in topologies)
+        for place, one in enumerate(topologies, start=1)
+    ]

@@ -1,6 +1,7 @@
 """Importing and exporting traces."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,15 +13,16 @@ from fabricsim.spec.base import validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.files import check_output
-from fabricsim.spec.presets import home_expanded
-from fabricsim.spec.scenario import load_workload
+from fabricsim.spec.presets import home_expanded, is_file
+from fabricsim.spec.resolve import Source
+from fabricsim.spec.scenario import load_workload, trace_name
 from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.spec.units import PS_PER_S, format_bytes, format_time, parse_bytes
 from fabricsim.spec.workload import Replay
 from fabricsim.traces.chakra_export import Exported, export_chakra
 from fabricsim.traces.files import load_trace
 from fabricsim.traces.format import MAX_BYTES, CollectiveName, Experts
-from fabricsim.traces.importing import Imported, import_files
+from fabricsim.traces.importing import Imported, import_files, number_order
 from fabricsim.traces.recording import DTYPE_BYTES, Supplied, dtype_named
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ class ImportedTrace(Imported, View):
 
     @property
     def workload(self) -> dict[str, str]:
-        return {"kind": "replay", "name": _stem(self.path), "trace": str(self.path.resolve())}
+        return {"kind": "replay", "name": trace_name(self.path), "trace": str(self.path.resolve())}
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": 1} | {key: value for key, value in vars(self).items() if key != "path"}
@@ -72,8 +74,16 @@ class ImportedTrace(Imported, View):
         return [Table(title, ["lowest rank", "count", "ranks", "size", "recorded time"], rows)], self.warnings
 
 
-def _stem(path: Path) -> str:
-    return path.name.removesuffix(".gz").removesuffix(".json").removesuffix(".trace")
+def _paths(files: str | Path | Iterable[str | Path]) -> list[Path]:
+    """Neither Python nor a Windows shell expands `*`."""
+    paths: list[Path] = []
+    for path in map(home_expanded, [files] if isinstance(files, str | os.PathLike) else files):
+        is_pattern = "*" in path.name and not is_file(path)
+        matches = path.parent.glob(re.sub(r"\*+", "*", path.name)) if is_pattern else ()
+        paths += sorted(matches, key=number_order) or [path]
+    if not paths:
+        raise InputError("nothing to import; give a file or a folder")
+    return paths
 
 
 def _sizes(size: str | Mapping[str, str] | None) -> dict[str | None, int]:
@@ -94,6 +104,7 @@ def _sizes(size: str | Mapping[str, str] | None) -> dict[str | None, int]:
 def _experts(experts: Sequence[int | str] | None) -> Experts | None:
     if experts is None:
         return None
+    experts = experts.split(",") if isinstance(experts, str) else experts
     if len(experts) != 3:
         raise InputError("--experts: give tokens per rank, experts per token and experts in all, as in 4096,8,256")
     values = dict(zip(("tokens", "top_k", "count"), experts, strict=True))
@@ -116,24 +127,23 @@ def import_trace(
     The options supply what the files do not record: `size` is one size, or sizes by operation;
     `experts` is tokens per rank, experts per token and experts in all. Raises InputError.
     """
-    paths = [home_expanded(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
-    if not paths:
-        raise InputError("nothing to import; give a file or a folder")
+    paths = _paths(files)
     if dtype is not None and dtype_named(str(dtype)) is None:
         raise InputError(f"--dtype: '{dtype}' is not a choice; {suggest(dtype, DTYPE_BYTES)}")
     for option, count in (("--ranks", ranks), ("--group-size", group_size)):
-        if count is not None and not 1 <= count <= MAX_GPUS:
-            raise InputError(f"{option}: {count} is out of range; give 1 to {MAX_GPUS}")
+        if count is not None and not (isinstance(count, int) and 1 <= count <= MAX_GPUS):
+            raise InputError(f"{option}: {count!r} is out of range; give 1 to {MAX_GPUS}")
     supplied = Supplied(dtype and dtype_named(str(dtype)), _sizes(size), ranks, group_size, _experts(experts))
     return ImportedTrace(**vars(import_files(paths, check_output(output), supplied, host_gaps)))
 
 
-def export_trace(trace: str | Path, folder: str | Path, *, encoding: str = "et") -> Exported:
+def export_trace(trace: Source, folder: str | Path, *, encoding: str = "et") -> Exported:
     """Write a trace, or a replay workload's, as Chakra files `NAME.RANK.et` (or `.json`). Raises InputError."""
-    path = home_expanded(trace)
-    if path.suffix.lower() not in (".json", ".gz"):
+    if isinstance(trace, str | Path) and Path(trace).suffix.lower() in (".json", ".gz"):
+        path = home_expanded(trace)
+    else:
         workload, document = load_workload(trace)
         if not isinstance(workload, Replay):
             raise document.error("kind", f"a {workload.kind} workload has no trace; give a replay or a trace file")
         path = workload.trace
-    return export_chakra(load_trace(path), home_expanded(folder), _stem(path), encoding)
+    return export_chakra(load_trace(path), home_expanded(folder), trace_name(path), encoding)

@@ -6,42 +6,55 @@ from typing import Annotated
 
 import typer
 
-from fabricsim.cli.common import JsonOption, SetOption, parse_settings
-from fabricsim.spec.errors import InputError
+from fabricsim.cli.common import JsonOption, SetOption, deliver, parse_settings
+from fabricsim.spec.errors import InputError, suggest
 
 
-def list_presets(as_json: JsonOption = False) -> None:
+def list_presets(
+    kind: Annotated[str | None, typer.Argument(help="Only this kind: topology, workload, framing, model, ...")] = None,
+    as_json: JsonOption = False,
+) -> None:
     """List the presets: topologies, workloads and their parts."""
     from fabricsim.report import files, inspection, terminal
+    from fabricsim.spec.presets import FOLDERS
 
+    # A kind's folder is its plural.
+    kinds = [each for each, folder in FOLDERS.items() if kind is None or kind.lower() in (each, Path(folder).name)]
+    if not kinds:
+        raise InputError(f"'{kind}' is not a kind of preset; {suggest(kind, FOLDERS)}")
     if as_json:
-        print(files.as_json({"format": 1} | inspection.preset_summaries()))
+        summaries = inspection.preset_summaries()
+        print(files.as_json({"format": 1} | {each: summaries[each] for each in kinds}))
     else:
-        print(terminal.as_text(inspection.preset_tables()))
+        print(terminal.as_text([table for table in inspection.preset_tables() if table.header[0] in kinds]))
 
 
 def show(
-    name: Annotated[str, typer.Argument(help="A preset or file. KIND:NAME where two kinds share a name.")],
+    name: Annotated[str, typer.Argument(help="A preset, file or saved result. KIND:NAME where two share a name.")],
     settings: SetOption = None,
     draw: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the topology to an HTML file.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show a preset's or file's values with their sources, and what follows from them."""
-    from fabricsim.report import files, inspection, terminal
+    from fabricsim.api import loading, look
+    from fabricsim.report import files, inspection
     from fabricsim.spec.files import write_atomically
-    from fabricsim.study.inspect import inspect
+    from fabricsim.study.inspect import is_result
 
-    found = inspect(name, parse_settings(settings))
-    tables = inspection.inspection_tables(found)
+    if not settings and not draw and is_result(name):
+        deliver(lambda: loading.load(name), None, as_json)
+        return
+    found = look.show(name, set=parse_settings(settings))
     if draw:
         from fabricsim.report import drawing, html
 
         if found.wiring is None:
             raise InputError(f"--draw: '{name}' is a {found.kind}; only a topology can be drawn")
+        tables = inspection.inspection_tables(found)
         figures = [drawing.topology_figure(network) for network in found.wiring.networks]
         write_atomically(draw, html.page(found.name, tables[1:] + tables[:1], found.warnings, figures))
         print(f"drawing: {draw}", file=sys.stderr)
-    print(files.as_json(found.to_dict()) if as_json else terminal.as_text(tables, found.warnings))
+    print(files.as_json(found.to_dict()) if as_json else repr(found))
 
 
 COMMANDS = {"list": list_presets, "show": show}

@@ -27,9 +27,8 @@ def import_(
     from fabricsim.api.traces import import_trace
 
     sizes: dict[Any, str] = {op.strip() or None: text for op, _, text in (each.rpartition("=") for each in size or [])}
-    routing = experts.split(",") if experts else None
     options: dict[str, Any] = {"dtype": dtype, "ranks": ranks, "group_size": group_size, "host_gaps": host_gaps}
-    deliver(lambda: import_trace(files, output, size=sizes, experts=routing, **options), None, as_json)
+    deliver(lambda: import_trace(files, output, size=sizes, experts=experts, **options), None, as_json)
 
 
 def export(
@@ -46,11 +45,9 @@ def export(
     if as_json:
         print(files.as_json({"format": 1} | vars(done) | {"files": list(map(str, done.files))}))
     else:
-        print(
-            "\n".join(
-                [f"{done.files[0]}: the first of {len(done.files)} files", *map("warning: {}".format, done.warnings)]
-            )
-        )
+        print(f"{done.files[0]}: the first of {len(done.files)} files")
+        for warning in done.warnings:
+            print(f"warning: {warning}")
 
 
 COMMANDS = {"import": import_, "export": export}

@@ -1,5 +1,6 @@
 """A Hugging Face config.json in the form of a model file. Model families name the same things differently."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,18 @@ from fabricsim.spec.units import Count, Index
 
 # Keys of layers that are neither attention nor a gated MLP, or of attention that reads only a chosen part of the cache.
 _UNSUPPORTED = ("mamba_d_state", "ssm_state_size", "linear_num_value_heads", "index_topk", "block_configs")
+_LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention")
+# Gemma and Grok gate a GELU; elsewhere these mean an MLP of two matrices.
+_UNGATED = re.compile(r"gelu|relu")
+# Families whose every nth layer alone sees the whole context, without saying so.
+_FULL_EVERY = {"gemma2": 2, "gemma3_text": 6, "llama4_text": 4}
 _COUNT, _INDEX = TypeAdapter(Count), TypeAdapter(Index)
 
 
 class _Config:
     def __init__(self, path: Path, data: dict[str, Any]) -> None:
         self.path, self.data = path, data
+        self.family = str(data.get("model_type"))
 
     def error(self, key: str, message: str) -> InputError:
         return InputError(f"{self.path}: {key}: {message}")
@@ -44,10 +51,13 @@ class _Config:
 def _experts(config: _Config, layers: int) -> dict[str, int] | None:
     count = config.number("n_routed_experts", "num_local_experts", "num_experts", default=0)
     if count < 2:
+        for key, value in config.data.items():
+            if re.search(r"(?<!shared)_experts$", key) and isinstance(value, int) and value > 1:
+                raise config.error(key, "this family's keys for experts are not known; write a model file")
         return None
     width = config.number("moe_intermediate_size", "intermediate_size")
     shared = config.number("n_shared_experts", "num_shared_experts", default=0) * width
-    if config.data.get("model_type") == "llama4_text":
+    if config.family == "llama4_text":
         shared = width
     first = config.number("first_k_dense_replace", default=0)
     every = config.number("decoder_sparse_step", "interleave_moe_layer_step", "moe_layer_freq", default=1) or 1
@@ -69,11 +79,22 @@ def _window(config: _Config, layers: int) -> dict[str, int]:
         return {}
     if kinds := config.items("layer_types"):
         count = sum(kind in ("sliding_attention", "chunked_attention") for kind in kinds)
-    elif period := config.number("sliding_window_pattern", default=2 * (config.data.get("model_type") == "gemma2")):
+    elif period := config.number("sliding_window_pattern", default=_FULL_EVERY.get(config.family, 0)):
         count = layers - layers // period
     else:
         count = layers - config.number("max_window_layers", default=0)
     return {"window": window, "window_layers": count} if count > 0 else {}
+
+
+def _check_layers(config: _Config) -> None:
+    """Anything else would be costed, in silence, as what it is not."""
+    unknown = [key for key in _UNSUPPORTED if config.data.get(key)]
+    unknown += ["layer_types"] * any(kind not in _LAYER_TYPES for kind in config.items("layer_types") or ())
+    if unknown:
+        raise config.error(unknown[0], "this kind of layer is not modelled; use a model with GQA or latent attention")
+    if _UNGATED.match(str(config.data.get("hidden_act"))) and not config.family.startswith(("gemma", "grok")):
+        fix = "write a model file with two thirds of its `intermediate_size` as `width`"
+        raise config.error("hidden_act", f"an MLP without a gate is not modelled; {fix}")
 
 
 def read_config(path: Path) -> Document:
@@ -81,8 +102,7 @@ def read_config(path: Path) -> Document:
     data = read_json(path, MAX_FILE_BYTES, "a Hugging Face config.json", finite=False)
     # Multimodal models keep their language model one level down.
     config = _Config(path, data | data["text_config"] if isinstance(data.get("text_config"), dict) else data)
-    if key := next((key for key in _UNSUPPORTED if config.data.get(key)), None):
-        raise config.error(key, "this kind of layer is not modelled; use a model with GQA or latent attention")
+    _check_layers(config)
     layers, hidden, heads = (config.number(key) for key in ("num_hidden_layers", "hidden_size", "num_attention_heads"))
     if layers > 4096:
         raise config.error("num_hidden_layers", f"must be at most 4096, not {layers}")
@@ -99,7 +119,7 @@ def read_config(path: Path) -> Document:
         "width": config.number("intermediate_size_mlp", "intermediate_size", default=0 if experts else None),
         "vocabulary": config.number("vocab_size"),
         "positions": config.number("max_position_embeddings", default=0) or None,
-        "tied_embeddings": config.data.get("tie_word_embeddings") is True,
+        "tied_embeddings": config.data.get("tie_word_embeddings", config.family.startswith("gemma")) is True,
         "experts": experts,
         "quantized": "experts" if only_experts else "all",
     }

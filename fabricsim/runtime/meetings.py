@@ -49,6 +49,16 @@ class Meeting:
         tokens_bytes = op.experts.tokens * op.experts.top_k * op.experts.token_bytes if op.experts else 0
         return len(self.ranks) * (tokens_bytes or sum(op.bytes_to or [op.bytes]))
 
+    @property
+    def sizes_differ(self) -> bool:
+        """Whether its ranks give sizes that one operation cannot honour."""
+        ops = [op for op, _ in self.ops]
+        if len(ops) == 1 or any(getattr(op, "bytes_to", None) for op in ops):
+            return False
+        # A receive may leave the size to its sender.
+        sizes = {(op.bytes, getattr(op, "experts", None)) for op in ops if op.bytes or op.kind != "recv"}
+        return len(sizes) > 1
+
     def operation(self, workload: Replay) -> Operation:
         op = self.op
         if isinstance(op, Transfer):

@@ -164,6 +164,11 @@ def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOp
         for rank, joined in meetings.join(program.ranks, program.talks).items():
             ranks[rank] = _Rank(program, *joined)
             ranks[rank].start(env, network, workload)
+    if unlike := [meeting for meeting in meetings.all if meeting.sizes_differ]:
+        warnings.append(
+            f"ranks give different sizes to {len(unlike):,} of the trace's operations, first to {unlike[0].name}; "
+            "each takes that of its first rank"
+        )
     if options.fidelity == "packet":
         warn_if_long(hardware, sum(meeting.rough_bytes for meeting in meetings.all))
     env.run()

@@ -104,6 +104,12 @@ def _explain(model: type[BaseModel], problem: ErrorDetails) -> tuple[Key, str]:
             return (*key, "kind"), "missing; add this key"
         case "model_type" | "model_attributes_type" | "dict_type":
             return key, f"expected a mapping such as {{key: value}}, not '{value}'"
+        case "int_parsing" | "int_from_float" | "int_type":
+            return key, f"must be a whole number with no unit, not '{str(value)[:80]}'"
+        case "float_parsing" | "float_type":
+            return key, f"must be a number with no unit, not '{str(value)[:80]}'"
+        case "bool_parsing" | "bool_type":
+            return key, f"must be true or false, not '{str(value)[:80]}'"
         case "value_error":
             error = context["error"]
             return (*key, *error.key.split(".")) if isinstance(error, KeyProblem) else key, str(error)

@@ -21,6 +21,7 @@ _LIMITS = f"{MAX_DEPTH} levels or {MAX_VALUES:,} values"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {"map", "seq", "null", "bool", "int", "float", "str", "timestamp", "value"}
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _DECIMAL_INTEGER = re.compile(r"[-+]?\d[\d_]{0,30}")
 
 
@@ -105,7 +106,11 @@ class _Reader:
         if isinstance(node, yaml.MappingNode):
             mapping = {}
             for name, (name_node, value) in self._entries(node, key, depth).items():
-                self.places[(*key, name)] = self._place(name_node)
+                self.places[(*key, name)] = place = self._place(name_node)
+                # YAML reads this as null, which would drop what is inherited when a block is commented out.
+                if value.tag == _TAG + "null" and not value.value:
+                    fix = "give one, remove the line, or write null to drop an inherited value"
+                    raise InputError(f"{place}: {dotted((*key, name))}: has no value; {fix}")
                 mapping[name] = self._value(value, (*key, name), depth + 1)
             return mapping
         if isinstance(node, yaml.SequenceNode):
@@ -161,7 +166,8 @@ class _Reader:
 
 def read_document(path: Path, label: str | None = None) -> Document:
     reader = _Reader(label or str(path))
-    data = reader.read(read_text(path, MAX_FILE_BYTES))
+    # Text pasted from a web page or a chat brings hard spaces and fences.
+    data = reader.read(_FENCE.sub("", read_text(path, MAX_FILE_BYTES).replace("\u00a0", " ")))
     if not isinstance(data, dict):
         raise InputError(f"{reader.label}:1: expected lines of 'key: value'; `fabricsim list` names examples")
     return Document(reader.label, data, reader.places)

@@ -1,6 +1,7 @@
 """How a scenario is run, as opposed to what it is."""
 
 from dataclasses import dataclass
+from numbers import Integral
 
 from fabricsim.spec.errors import InputError, suggest
 
@@ -15,7 +16,11 @@ class RunOptions:
     audit: bool = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.fidelity, str):
+            object.__setattr__(self, "fidelity", self.fidelity.lower())
         if self.fidelity not in (None, *FIDELITIES):
             raise InputError(f"--fidelity: '{self.fidelity}' is not a choice; {suggest(self.fidelity, FIDELITIES)}")
-        if not 0 <= self.seed < 2**63:
-            raise InputError(f"--seed: {self.seed} is out of range; give a whole number from 0 up")
+        if not isinstance(self.seed, Integral) or not 0 <= int(self.seed) < 2**63:
+            raise InputError(f"--seed: {self.seed!r} is out of range; give a whole number from 0 up")
+        # One of NumPy's integers could not be written as JSON.
+        object.__setattr__(self, "seed", int(self.seed))

@@ -61,6 +61,11 @@ def find(kind: str, name: str | Path, beside: Path | None = None) -> Path:
         return path / "config.json"
     if str(name).lower() in preset_names(kind):
         return preset_path(kind, str(name).lower())
+    other = {"topology": "workload", "workload": "topology"}.get(kind)
+    if other and str(name).lower() in preset_names(other):
+        raise LookupError(f"'{name}' is a {other}, where a {kind} is expected; check the order")
+    if name and is_folder(path):
+        raise LookupError(f"{path} is a folder; name a file, or a {kind} preset")
     if Path(name).suffix in (".yaml", ".yml", ".json") or len(Path(name).parts) > 1:
         raise LookupError(f"no such file: {path}; check the path, or name a {kind} preset")
     raise LookupError(f"no file or {kind} preset is named '{name}'; {suggest(name, preset_names(kind))}")

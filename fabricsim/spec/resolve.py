@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from functools import lru_cache
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ def resolve(kind: str, source: Source) -> Document:
     """The whole document for a preset's name, a path, or a mapping in the file's form."""
     if isinstance(source, Mapping):
         return _inherit(kind, Document(f"<{kind}>", {"name": kind} | _plain(source)), Path(), ())
+    if not isinstance(source, str | PathLike):
+        raise InputError(f"{kind}: expected a preset's name, a path or a mapping, not {type(source).__name__}")
     try:
         path = presets.find(kind, source)
     except LookupError as error:
@@ -141,6 +144,9 @@ def _expand(document: Document, folder: Path, chain: tuple[Path, ...]) -> frozen
     def visit(mapping: dict[str, Any], key: Key) -> None:
         for name in mapping:
             inner = (*key, name)
+            if name in WHOLE_MAPPINGS:
+                # Its keys are the user's own words, even one called `transport`.
+                continue
             value = mapping[name] = spell_out(name, mapping[name])
             if _part_kind(inner) and (isinstance(value, str) or (isinstance(value, dict) and "extends" in value)):
                 mapping[name] = _expand_part(document, inner, value, folder, chain)

@@ -1,22 +1,30 @@
 """A topology and a workload, validated, with the places that their keys came from."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from fabricsim.spec import presets
-from fabricsim.spec.base import Spec, keys_of, validate
+from fabricsim.spec.base import Spec, keys_of, models_in, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.library import Library
+from fabricsim.spec.recognise import NEEDS_IMPORT, recognise
 from fabricsim.spec.resolve import Source, fill_part, override, resolve
 from fabricsim.spec.strategy import resolve_inner
 from fabricsim.spec.topology import Topology
 from fabricsim.spec.workload import WORKLOADS, Workload
 
 Overrides = Mapping[str, Any]
+
+DEFAULT_FRAMING = "rocev2"
+
+_RARELY_MEANT = ("scale_out.", "libraries.", "faults.", "prefill.", "library.", "strategy.inner.")
 
 
 @dataclass(frozen=True)
@@ -42,15 +50,40 @@ class _WithLibrary(Spec):
     library: Library
 
 
+def _dotted_keys(model: type[BaseModel], depth: int = 4) -> Iterator[str]:
+    for name, annotation in keys_of(model).items():
+        yield name
+        for inner in models_in(annotation) if depth > 1 else ():
+            yield from (f"{name}.{key}" for key in _dotted_keys(inner, depth - 1))
+
+
+def _unknown_key(key: str, firsts: list[str]) -> InputError:
+    """People type the end of a key, as in `tp` or `switch.latency`."""
+    known = dict.fromkeys(each for model in (Topology, *WORKLOADS.values()) for each in _dotted_keys(model))
+    whole = [each for each in known if each.endswith(f".{key}") and not each.startswith(_RARELY_MEANT)]
+    fix = f"did you mean {' or '.join(map(repr, whole[:4]))}?" if whole else suggest(key.partition(".")[0], firsts)
+    return InputError(f"--set: {key}: unknown key; {fix}")
+
+
+def checked_overrides(overrides: object) -> Overrides:
+    if overrides is None:
+        return {}
+    if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
+        raise InputError("set: expected a mapping of dotted keys, as in {'fabric.switch.latency': '400 ns'}")
+    return overrides
+
+
 def split_overrides(overrides: Overrides | None) -> tuple[Overrides, Overrides]:
     """Overrides for the topology, and those for the workload. The two files' keys do not collide."""
-    workload_keys = {key for model in WORKLOADS.values() for key in keys_of(model)} - keys_of(Topology).keys()
+    firsts = list(dict.fromkeys(key for model in (Topology, *WORKLOADS.values()) for key in keys_of(model)))
     halves: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
-    for key, value in (overrides or {}).items():
+    for key, value in checked_overrides(overrides).items():
         first = key.partition(".")[0]
-        if first not in workload_keys and first not in keys_of(Topology):
-            raise InputError(f"--set: {key}: unknown key; {suggest(first, [*keys_of(Topology), *workload_keys])}")
-        halves[first in workload_keys][key] = value
+        if first == "extends":
+            raise InputError("--set: extends: cannot be changed; name the other preset or file in place of this one")
+        if first not in firsts:
+            raise _unknown_key(key, firsts)
+        halves[first not in keys_of(Topology)][key] = value
     return halves
 
 
@@ -59,10 +92,10 @@ def load_system(source: Source, overrides: Overrides | None = None) -> System:
     if "kind" in document.data and "gpus" not in document.data:
         raise document.error("kind", "this is a workload, where a topology is expected; check the order")
     fill_part(document, ("accelerator",), "h100-sxm")
-    for key, value in (overrides or {}).items():
+    for key, value in checked_overrides(overrides).items():
         override(document, key, value)
     for network in ("fabric", "scale_out"):
-        fill_part(document, (network, "framing"), "rocev2")
+        fill_part(document, (network, "framing"), DEFAULT_FRAMING)
     return System(validate(Topology, document), document)
 
 
@@ -111,25 +144,32 @@ def _apply_overrides(document: Document, overrides: Overrides, system: System | 
         _apply_library(document, overrides, system)
 
 
-def _is_trace(source: Source) -> bool:
-    if isinstance(source, Mapping) or not presets.is_file(path := Path(source)):
-        return False
-    if path.name.endswith((".json.gz", ".trace.json")):
-        return True
-    try:
-        with path.open("rb") as file:
-            return path.suffix == ".json" and b'"programs"' in file.read(2**20)
-    except OSError:
-        return False
+def _as_workload(source: Source) -> Source:
+    """A trace file stands for its own replay."""
+    if not isinstance(source, str | PathLike) or source in presets.preset_names("workload"):
+        return source
+    path = presets.home_expanded(source)
+    match recognise(path):
+        case "trace":
+            return {"name": trace_name(path), "kind": "replay", "trace": path}
+        case "profile":
+            raise InputError(f"{path}: {NEEDS_IMPORT}")
+        case "model" | "calibration" as key:
+            raise InputError(f"{path}: this is a {key}; give a serving workload, with --set {key}={path}")
+    if path.suffix.lower() in (".csv", ".jsonl") and presets.is_file(path):
+        fix = f"name one, and add --set requests.file={path} (for flows, --set file={path})"
+        raise InputError(f"{path}: this is a table, where a workload is expected; {fix}")
+    return source
+
+
+def trace_name(path: Path) -> str:
+    return path.name.removesuffix(".gz").removesuffix(".json").removesuffix(".trace") or "trace"
 
 
 def load_workload(
     source: Source, overrides: Overrides | None = None, system: System | None = None
 ) -> tuple[Workload, Document]:
-    """A trace file stands for its own replay."""
-    if _is_trace(source):
-        source = {"name": Path(str(source)).name.partition(".")[0] or "trace", "kind": "replay", "trace": source}
-    document = resolve("workload", source)
+    document = resolve("workload", _as_workload(source))
     if "gpus" in document.data and "kind" not in document.data:
         raise document.error("gpus", "this is a topology, where a workload is expected; check the order")
     _apply_overrides(document, overrides or {}, system)

@@ -125,7 +125,7 @@ class _Builder:
                 word: getattr(note, name) for note in notes for name, word in _BOUNDS.items() if hasattr(note, name)
             }
             # YAML 1.1 reads 1e-9 as text.
-            as_text = {"type": "string", "pattern": _NUMBER + "$"}
+            as_text = {"type": "string", "pattern": _NUMBER + ("%?$" if bounds.get("maximum") == 1 else "$")}
             return _any_of({"type": "integer" if annotation is int else "number"} | bounds, as_text)
         if annotation is Path and (kind := key.rpartition("_")[2]) in presets.FOLDERS:
             return _name(kind)

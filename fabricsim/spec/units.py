@@ -23,6 +23,7 @@ _RATE_BITS = {
 }
 _FLOPS = {prefix + name: scale for prefix, scale in _DECIMAL.items() for name in ("FLOP/s", "FLOPS")}
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*([^\d\s.,].*)?")
+_EXPONENT = re.compile(r"\d{1,9}(\.\d{0,9})?[eE]\+?\d\d?")
 # Leaves room to add quantities in the packet core's 64-bit integers.
 _LARGEST = 2**60
 _LONGEST = 64
@@ -92,17 +93,23 @@ def format_rate(rate_Bps: float, digits: int = 6) -> str:
     return _format(rate_Bps * 8, {"Tb/s": 1e12, "Gb/s": 1e9, "Mb/s": 1e6}, digits)
 
 
-def _refuse_bool(value: object) -> object:
+def _number(value: object) -> object:
+    """YAML 1.1 reads 1e4 as text."""
     if isinstance(value, bool):
         raise ValueError(f"expected a number, not {str(value).lower()}")
-    return value
+    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
+
+
+def _probability(value: object) -> object:
+    match = _QUANTITY.fullmatch(value.strip()) if isinstance(value, str) and len(value) <= _LONGEST else None
+    return float(Decimal(match[1].replace("_", "")) / 100) if match and match[2] == "%" else _number(value)
 
 
 Time = Annotated[int, BeforeValidator(parse_time_ps)]
 Size = Annotated[int, BeforeValidator(parse_bytes)]
 Rate = Annotated[float, BeforeValidator(parse_rate_Bps)]
 Flops = Annotated[float, BeforeValidator(parse_flops)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_refuse_bool)]
-Index = Annotated[int, Field(ge=0), BeforeValidator(_refuse_bool)]
-Number = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
-Probability = Annotated[float, Field(ge=0, le=1), BeforeValidator(_refuse_bool)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Index = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Number = Annotated[float, Field(ge=0), BeforeValidator(_number)]
+Probability = Annotated[float, Field(ge=0, le=1), BeforeValidator(_probability)]

@@ -23,6 +23,8 @@ class Traffic(Spec):
     def _check(self) -> Self:
         if (self.pattern is None) == (self.file is None):
             raise KeyProblem("pattern", "give either a pattern, such as 'incast', or a `file` of flows")
+        if self.file and self.size_bytes is not None:
+            raise KeyProblem("size", "goes with a `pattern`; a `file` gives each flow's own, so remove this")
         if self.pattern and self.size_bytes is None:
             raise KeyProblem("size", "missing; add the bytes per flow, as in 'size: 1 MiB'")
         return self

@@ -1,6 +1,7 @@
 """What `show` tells about a preset or file: its resolved values with their sources, and what follows from them."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,39 +9,33 @@ from typing import Any
 from pydantic import BaseModel
 
 from fabricsim.compute.calibration import load_calibration
-from fabricsim.compute.model import load_model
+from fabricsim.compute.model import Model, load_model
 from fabricsim.packet.fec import frame_loss
 from fabricsim.packet.formats import make_format, message_wire_bytes
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.sizing import Sizing
 from fabricsim.results.result import FORMAT
 from fabricsim.spec import presets
-from fabricsim.spec.base import validate
+from fabricsim.spec.base import keys_of, validate
 from fabricsim.spec.describe import flatten
-from fabricsim.spec.document import Document, dotted
+from fabricsim.spec.document import Document, dotted, read_document
 from fabricsim.spec.errors import InputError, suggest
-from fabricsim.spec.fabric import Endpoint, Fabric
+from fabricsim.spec.fabric import Endpoint
 from fabricsim.spec.framing import Framing
-from fabricsim.spec.library import Library
-from fabricsim.spec.resolve import override, resolve
-from fabricsim.spec.scenario import Overrides, load_system, load_workload
-from fabricsim.spec.serving import Engine
-from fabricsim.spec.topology import Accelerator
+from fabricsim.spec.recognise import recognise
+from fabricsim.spec.resolve import MAX_EXTENDS, Source, fill_part, override, resolve
+from fabricsim.spec.scenario import DEFAULT_FRAMING, Overrides, load_system, load_workload
+from fabricsim.spec.schema import FILES
 from fabricsim.spec.units import PS_PER_S, format_bytes, format_time
+from fabricsim.spec.workload import Replay
 from fabricsim.topology.wiring import Network, Wiring
+from fabricsim.traces.files import load_trace
+from fabricsim.traces.format import Collective, Kernel, Trace
 
 PAYLOADS_BYTES = (64, 128, 256, 1024, 4096)
 
-_PARTS: dict[str, type[BaseModel]] = {
-    "network": Fabric,
-    "framing": Framing,
-    "accelerator": Accelerator,
-    "library": Library,
-    "engine": Engine,
-}
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Inspection:
     name: str
     kind: str
@@ -98,7 +93,7 @@ def _summarise_network(network: Network, sizing: Sizing) -> dict[str, Any]:
     }
 
 
-def _inspect_topology(source: str | Path, overrides: Overrides) -> Inspection:
+def _inspect_topology(source: Source, overrides: Overrides) -> Inspection:
     system = load_system(source, overrides)
     hardware, topology = Hardware(system), system.topology
     values = _values(topology, system.document)
@@ -114,59 +109,106 @@ def _inspect_topology(source: str | Path, overrides: Overrides) -> Inspection:
     return Inspection(topology.name, "topology", values, summary, caveats + hardware.warnings, hardware.wiring)
 
 
+def _rows_of(values: dict[str, str]) -> dict[str, dict[str, str]]:
+    return {key: {"value": text, "place": "", "source": ""} for key, text in values.items()}
+
+
 def _inspect_calibration(source: str | Path) -> Inspection:
     calibration = load_calibration(source)
-    about = calibration.model_copy(update={"measurements": (), "steps": ()})
+    about = calibration.model_copy(update={"measurements": (), "loads": (), "steps": ()})
     counts = {"shapes": len(calibration.measurements), "whole_steps": len(calibration.steps)}
-    values = {key: {"value": text, "place": "", "source": ""} for key, text in flatten(about).items()}
-    return Inspection(Path(source).stem, "calibration", values, {"measured": counts}, [])
+    return Inspection(Path(source).stem, "calibration", _rows_of(flatten(about)), {"measured": counts}, [])
 
 
-def _kind_of(name: str | Path) -> tuple[str, str | Path]:
-    """`name` is a path, a preset, or `kind:preset` where two kinds share a name."""
-    kind, _, rest = str(name).partition(":")
-    if kind in presets.FOLDERS and rest:
-        return kind, rest
-    if Path(name).suffix == ".json":
-        raise InputError(f"{name}: say what this file is, as in 'model:{name}' or 'calibration:{name}'")
-    if presets.is_file(Path(name)) or Path(name).suffix in (".yaml", ".yml"):
-        try:
-            return ("workload" if "kind" in resolve("topology", name).data else "topology"), name
-        except InputError as as_topology:
-            try:
-                resolve("workload", name)
-            except InputError:
-                raise as_topology from None
-            return "workload", name
-    names = {preset: kind for kind in reversed(presets.FOLDERS) for preset in presets.preset_names(kind)}
-    if str(name).lower() not in names:
-        raise InputError(f"no file or preset is named '{name}'; {suggest(name, names)}")
-    return names[str(name).lower()], name
+def _summarise_trace(trace: Trace) -> dict[str, Any]:
+    """The counts are rank 0's."""
+    program = next(program for program in trace.programs if 0 in program.ranks)
+    ops = [(block.repeat, op) for block in program.blocks for op in block.ops]
+    kernels = [(repeat, op) for repeat, op in ops if isinstance(op, Kernel)]
+    return trace.source.model_dump(include={"gpu", "accelerator", "mode"}, exclude_none=True) | {
+        "ranks": trace.ranks,
+        "kernels": sum(repeat for repeat, _ in kernels),
+        "kernel_time_s": sum(repeat * op.time_ns for repeat, op in kernels) / 1e9,
+        "collectives": sum(repeat for repeat, op in ops if isinstance(op, Collective)),
+    }
 
 
-def inspect(name: str | Path, overrides: Overrides) -> Inspection:
-    kind, source = _kind_of(name)
-    if kind == "topology":
-        return _inspect_topology(source, overrides)
-    if kind == "workload":
-        workload, document = load_workload(source, overrides)
-        return Inspection(workload.name, kind, _values(workload, document), {}, [])
-    if kind == "model":
-        model = load_model(source)
-        counts = {"parameters": model.parameters, "active_parameters": model.active_parameters}
-        document = Document(str(source)) if str(source).endswith(".json") else resolve(kind, source)
-        return Inspection(model.name, kind, _values(model, document), {"size": counts}, [])
-    if kind == "calibration":
-        return _inspect_calibration(source)
+def _inspect_workload(source: Source, overrides: Overrides) -> Inspection:
+    workload, document = load_workload(source, overrides)
+    values = _values(workload, document)
+    if not isinstance(workload, Replay):
+        return Inspection(workload.name, "workload", values, {}, [])
+    trace = load_trace(workload.trace)
+    return Inspection(workload.name, "workload", values, {"trace": _summarise_trace(trace)}, trace.source.assumed)
+
+
+def _inspect_model(source: str | Path) -> Inspection:
+    model = load_model(source)
+    counts = {"parameters": model.parameters, "active_parameters": model.active_parameters}
+    is_config = presets.find("model", source).suffix.lower() == ".json"
+    values = _rows_of(flatten(model)) if is_config else _values(model, resolve("model", source))
+    return Inspection(model.name, "model", values, {"size": counts}, [])
+
+
+def _inspect_part(kind: str, source: Source, overrides: Overrides) -> Inspection:
     document = resolve(kind, source)
     for key, value in overrides.items():
         override(document, key, value)
     # An engine's preset also names the workload's default library, which is no key of the engine itself.
     library = document.data.pop("library", None) if kind == "engine" else None
     title = document.data.pop("name") if kind == "network" else document.data["name"]
-    part = validate(_PARTS[kind], document)
-    summary: dict[str, Any] = {"defaults": {"library": library["name"]}} if library else {}
+    if kind == "network":
+        fill_part(document, ("framing",), DEFAULT_FRAMING)
+    part = validate(FILES[kind][0], document)
+    summary: dict[str, Any] = {"defaults": {"library": library.get("name", "")}} if isinstance(library, dict) else {}
     if isinstance(part, Framing):
         endpoints = {access: Endpoint.model_validate({"access": access}) for access in ("dma", "store")}
         summary = {access: {"payload_share": _payload_shares(part, end)} for access, end in endpoints.items()}
     return Inspection(title, kind, _values(part, document), summary, [])
+
+
+def _kind_by_keys(data: Mapping[str, Any], folder: Path, depth: int = 0) -> str:
+    """The kind of file that knows most of these keys. Among equals, that of the file which it extends."""
+    known = {kind: set().union(*map(keys_of, models)) for kind, models in (FILES | {"model": [Model]}).items()}
+    parent, inherited = str(data.get("extends")), None
+    if presets.is_file(path := folder / presets.home_expanded(parent)) and depth < MAX_EXTENDS:
+        inherited = _kind_by_keys(read_document(path).data, path.parent, depth + 1)
+    related = [kind for kind in known if kind == inherited or parent.lower() in presets.preset_names(kind)]
+    return max(related or known, key=lambda kind: len(known[kind] & data.keys()))
+
+
+def _kind_of(name: Source) -> tuple[str, Source]:
+    """`name` is a mapping, a path, a preset, or `kind:preset` where two kinds share a name."""
+    if isinstance(name, Mapping):
+        return _kind_by_keys(name, Path()), name
+    kind, _, rest = str(name).partition(":")
+    if kind in presets.FOLDERS and rest:
+        return kind, rest
+    path = presets.home_expanded(str(name))
+    names = {preset: kind for kind in reversed(presets.FOLDERS) for preset in presets.preset_names(kind)}
+    if str(name).lower() in names and not presets.is_file(path):
+        return names[str(name).lower()], name
+    if found := recognise(path):
+        return "workload" if found in ("trace", "profile") else found, name
+    if presets.is_file(path) or path.suffix in (".yaml", ".yml", ".json"):
+        return _kind_by_keys(read_document(path).data, path.parent), name
+    raise InputError(f"no file or preset is named '{name}'; {suggest(name, names)}")
+
+
+def is_result(name: Source) -> bool:
+    return _kind_of(name)[0] == "result"
+
+
+def inspect(name: Source, overrides: Overrides) -> Inspection:
+    kind, source = _kind_of(name)
+    if kind == "topology":
+        return _inspect_topology(source, overrides)
+    if kind == "workload":
+        return _inspect_workload(source, overrides)
+    if kind in FILES:
+        return _inspect_part(kind, source, overrides)
+    if overrides or isinstance(source, Mapping):
+        raise InputError(f"a {kind} is shown as it is; name its preset or file, without --set")
+    if kind == "result":
+        raise InputError(f"{name}: this is a saved result; open it with fabricsim.load")
+    return _inspect_model(source) if kind == "model" else _inspect_calibration(source)

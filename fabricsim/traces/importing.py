@@ -84,7 +84,7 @@ def read_recording(path: Path) -> Recording:
                 "the same run, or the .et that chakra_trace_link and chakra_converter make of the two"
             )
         if key == "programs":
-            raise NotATrace(f"{path}: is a fabricsim trace already; name it as `trace:` in a `kind: replay` workload")
+            raise NotATrace(f"{path}: is a fabricsim trace already; give it to `fabricsim run` as the workload")
         if key == "workload_graph":
             return chakra.read_json(file, header, "workload_graph.item")
         first = next(file.items("item"), None) if key == "" else header
@@ -96,10 +96,15 @@ def read_recording(path: Path) -> Recording:
     raise NotATrace(f"{path}: neither a PyTorch profiler trace nor a Chakra trace{damaged}; give one of those")
 
 
+def number_order(path: Path) -> str:
+    """A sort key that puts rank 2 before rank 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
+
+
 def _read_folder(folder: Path, skipped: list[str]) -> list[Recording]:
     files = [path for path in folder.iterdir() if path.is_file() and path.name[0] != "." and path.name != GROUPS_FILE]
     recordings, refusals = [], {}
-    for path in sorted(files, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)):
+    for path in sorted(files, key=number_order):
         try:
             recordings.append(read_recording(path))
             log.info("read %s", path)
@@ -108,7 +113,7 @@ def _read_folder(folder: Path, skipped: list[str]) -> list[Recording]:
                 raise
             refusals[path.name] = refusal
     if not recordings:
-        raise next(iter(refusals.values()), InputError(f"{folder}: holds no files; give a folder of traces"))
+        raise next(iter(refusals.values()), InputError(f"{folder}: holds no files; name the one with the traces"))
     skipped += [f"{name} is not a trace to import, and is passed over" for name in list(refusals)[:5]]
     return recordings
 

@@ -37,7 +37,7 @@ EVENTS = b'{"traceEvents": ['
         ),
         ("import", "a.json.gz", gzip.compress(EVENTS) + gzip.compress(b" " * 2**22) * 250, "limit"),
         ("export", "a.json.gz", gzip.compress(b" " * 2**22) * 250, "expands past the limit"),
-        ("export", "a.json", "[" * 10**5, "nested"),
+        ("export", "a.json", "[" * 10**5, "levels"),
         ("export", "a.json", '{"format": 1, "ranks": 1, "ranks": 2}', "'ranks' is given twice"),
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",

@@ -1,5 +1,7 @@
 """Files as people save and type them give the same result as clean ones."""
 
+import gzip
+
 import pytest
 from readers import READERS
 
@@ -10,6 +12,8 @@ SAVED = [
     lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     lambda text: text.encode("utf-16"),
     lambda text: text.encode("utf-16-be"),
+    lambda text: text.encode("utf-32"),
+    lambda text: gzip.compress(text.encode("utf-16")),
 ]
 
 
@@ -37,6 +41,9 @@ def fabric(write, text):
         ("link: {frame_loss: 0.000000001}", "link: {frame_loss: 1e-9}"),
         ("switch: {latency: 250 ns}", "switch: {latency: 0.25us}"),
         ("switch: {latency: 250 ns}", "switch: {latency: 0.25 µs}"),
+        ("link: {frame_loss: 0.001}", "link: {frame_loss: 0.1%}"),
+        ("switch: {ports: 1000}", "switch: {ports: 1e3}"),
+        ("switch: {latency: 250 ns}", "switch:\u00a0{latency:\u00a0250\u00a0ns}\n```"),
         ("flow_control: credit", "flow_control: CREDIT"),
         ("link_retry: true", "link_retry: on"),
         ("link_retry: false", "link_retry: OFF"),
@@ -49,7 +56,11 @@ def test_yaml_spellings(clean, typed, write):
 
 @pytest.mark.parametrize(
     ("typed", "cause"),
-    [("link: {rate: 800 gb/s}", "a.yaml:3.*ambiguous"), ("routing: ecmp\n  routing: spray", "a.yaml:4.*duplicate key")],
+    [
+        ("switch:\n    # latency: 1 us", "a.yaml:3: fabric.switch: has no value"),
+        ("link: {rate: 800 gb/s}", "a.yaml:3.*ambiguous"),
+        ("routing: ecmp\n  routing: spray", "a.yaml:4.*duplicate key"),
+    ],
 )
 def test_what_is_ambiguous_is_refused(typed, cause, write):
     with pytest.raises(fs.InputError, match=cause):

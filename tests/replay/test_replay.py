@@ -199,3 +199,16 @@ def test_a_receiver_hot_enough_for_dcqcn_draws_a_warning(write, size_bytes, warn
     programs["1-3"] = [collective("all_to_all", bytes_to=[size_bytes, 0, 0, 0])]
     result = fs.run("roce-256", write("t.trace.json", trace(programs)), set={"gpus": 4})
     assert any("sets off DCQCN" in warning for warning in result.warnings) == warns
+
+
+def test_ranks_that_disagree_on_a_size_draw_a_warning(replay):
+    agreed = replay(trace({"0-1": [collective()], "2-3": [kernel(0), collective()]}))
+    unlike = replay(trace({"0-1": [collective()], "2-3": [collective(size=8)]}))
+    assert (agreed.warnings, unlike.time_s) == ([], agreed.time_s)
+    assert "different sizes to 1 of the trace's operations" in unlike.warnings[0]
+
+
+def test_a_trace_with_nothing_to_do(replay, tmp_path):
+    result = replay(trace({"0-3": []}))
+    assert result.time_s == 0
+    assert fs.load(result.save(tmp_path / "out").parent).time_s == 0

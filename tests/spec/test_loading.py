@@ -47,6 +47,18 @@ def test_a_whole_framing_replaces_a_named_one_and_one_key_changes_it():
     assert (changed.packet_overhead_bytes, changed.command_bytes) == (44, 12)
 
 
+def test_a_framing_s_fields_may_have_any_names():
+    fields = {"transport": "8 B", "fabric": "4 B", "file": "2 B"}
+    assert fabric_of("sue-256", fabric__framing__fields=fields).framing.packet_overhead_bytes == 14
+
+
+def test_a_file_of_flows_replaces_a_pattern_and_its_size(write):
+    flows = write("flows.csv", "src,dst,size\n0,1,1 KiB\n")
+    assert load_scenario("sue-72", "pair", {"file": flows}).workload.size_bytes is None
+    with pytest.raises(InputError, match="size: goes with a `pattern`"):
+        load_scenario("sue-72", "pair", {"file": flows, "size": "2 KiB"})
+
+
 def test_set_reaches_into_shorthands_and_lists(write):
     assert fabric_of("sue-256", fabric__flow_control__credits="64 KiB").flow_control.credits_bytes == 65536
     assert not fabric_of("sue-256", fabric__link_retry="off").link_retry.enabled
