@@ -34,11 +34,15 @@ def worst_row_error(out, expected):
 def dequantize(quantized):
     q, k, v, q_scales, kv_scales = (x.float() for x in quantized)
     length = k.shape[1]
-    scales = kv_scales.repeat_interleave(fp8.BLOCK_KEYS, 2)[:, :, :length].transpose(1, 2)
+    tokens = torch.arange(length)
+    k_scales = kv_scales[:, :, tokens // fp8.BLOCK_KEYS, tokens % fp8.KEY_GROUPS]
+    v_scales = kv_scales[:, :, tokens // fp8.BLOCK_KEYS, fp8.KEY_GROUPS]
     # The keys behind the 16 columns of an FP8 operand built from accumulators (PTX manual, wgmma's fragments).
     keys = torch.tensor([0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15])
     v = v[..., keys.argsort()].mT.flatten(2, 3)[:, :, :length].transpose(1, 2)
-    return q * q_scales.mT[..., None], k * scales[..., :1], v * scales[..., 1:]
+    assert (v[..., fp8.HEAD_SIZE :] == 1).all()
+    pairs = (q, q_scales[..., : q.shape[1]]), (k, k_scales), (v[..., : fp8.HEAD_SIZE], v_scales)
+    return [x * scales.mT[..., None] for x, scales in pairs]
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -92,6 +96,15 @@ def test_quantizing_keeps_scores_and_values():
     assert error(*scores) < 0.045
 
 
+def test_searching_for_scales_beats_filling_the_range():
+    q, k, v = inputs(1, 128, 128, 1, 1, outliers=True)
+    exact = q.float() @ fp8._rotation(q.device, torch.float32) / fp8.HEAD_SIZE**0.5
+    scale = exact.abs().amax(-1, keepdim=True) / 448
+    filled = (exact / scale).to(torch.float8_e4m3fn).float() * scale
+    # A row's RMS error varies by about 9% with its scale, so the best of eight is well under the mean.
+    assert error(dequantize(prefill.quantize(q, k, v))[0], exact) < 0.95 * error(filled, exact)
+
+
 def test_rotation_halves_the_error_that_outlier_channels_put_in_scores():
     q, k, v = inputs(1, 64, 64, 1, 1)
     q[..., 5] *= 40
@@ -143,6 +156,13 @@ def test_fp8_kernel(shape, causal):
     # Against its own rounded inputs, only the rounding of the weights is left.
     assert worst_row_error(out, prefill.reference(*dequantize(quantized), causal)) < 0.07
     assert error(out, prefill.reference(q, k, v, causal)) < 0.07
+
+
+@needs_hopper
+def test_fp8_kernel_keeps_the_mean_of_values_over_a_long_context():
+    q, k, v = inputs(1, 128, 65536, 2, 2)
+    out = prefill.attention_fp8(prefill.quantize(q, k, v + 1), causal=False)
+    assert error(out, prefill.reference(q, k, v + 1, causal=False)) < 0.01
 
 
 @needs_hopper

@@ -117,13 +117,6 @@ DEVICE uint32_t pack_bf16(float low, float high) {
   return packed;
 }
 
-DEVICE uint32_t pack_e4m3(float a, float b, float c, float d) {
-  uint32_t packed;
-  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
-      " mov.b32 %0, {low, high};}" : "=r"(packed) : "f"(a), "f"(b), "f"(c), "f"(d));
-  return packed;
-}
-
 // Warpgroup matrix products
 
 // An operand in shared memory. Adding bytes / 16 to the result moves it.
@@ -162,7 +155,8 @@ template <int COUNT> DEVICE void pin(uint32_t (&r)[COUNT][4]) {
 #define REGS_48 REGS_40 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define REGS_56 REGS_48 ",%48,%49,%50,%51,%52,%53,%54,%55"
 #define REGS_64 REGS_56 ",%56,%57,%58,%59,%60,%61,%62,%63"
-#define REGS_72 REGS_64 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define REGS_68 REGS_64 ",%64,%65,%66,%67"
+#define REGS_72 REGS_68 ",%68,%69,%70,%71"
 #define REGS_80 REGS_72 ",%72,%73,%74,%75,%76,%77,%78,%79"
 #define REGS_88 REGS_80 ",%80,%81,%82,%83,%84,%85,%86,%87"
 #define REGS_96 REGS_88 ",%88,%89,%90,%91,%92,%93,%94,%95"
@@ -180,7 +174,8 @@ template <int COUNT> DEVICE void pin(uint32_t (&r)[COUNT][4]) {
 #define ACCS_48 ACCS_40, ACCS_AT(40), ACCS_AT(44)
 #define ACCS_56 ACCS_48, ACCS_AT(48), ACCS_AT(52)
 #define ACCS_64 ACCS_56, ACCS_AT(56), ACCS_AT(60)
-#define ACCS_72 ACCS_64, ACCS_AT(64), ACCS_AT(68)
+#define ACCS_68 ACCS_64, ACCS_AT(64)
+#define ACCS_72 ACCS_68, ACCS_AT(68)
 #define ACCS_80 ACCS_72, ACCS_AT(72), ACCS_AT(76)
 #define ACCS_88 ACCS_80, ACCS_AT(80), ACCS_AT(84)
 #define ACCS_96 ACCS_88, ACCS_AT(88), ACCS_AT(92)
@@ -226,6 +221,7 @@ DEFINE_WGMMA(48, 24, 24, 25, 26, 27, 28, 29, 30)
 DEFINE_WGMMA(64, 32, 32, 33, 34, 35, 36, 37, 38)
 DEFINE_WGMMA(96, 48, 48, 49, 50, 51, 52, 53, 54)
 DEFINE_WGMMA(128, 64, 64, 65, 66, 67, 68, 69, 70)
+DEFINE_WGMMA(136, 68, 68, 69, 70, 71, 72, 73, 74)
 DEFINE_WGMMA(160, 80, 80, 81, 82, 83, 84, 85, 86)
 DEFINE_WGMMA(176, 88, 88, 89, 90, 91, 92, 93, 94)
 DEFINE_WGMMA(192, 96, 96, 97, 98, 99, 100, 101, 102)

@@ -7,19 +7,23 @@
 //
 // Built with HEAD_QK, HEAD_V, BLOCK_KEYS and FP8 defined.
 #include <algorithm>
+#include <type_traits>
 
 #include "hopper.cuh"
+#include "softmax.cuh"
 
 using namespace hopper;
+using Softmax = std::conditional_t<FP8, Fp8Softmax, Bf16Softmax>;
 
-constexpr int CONSUMERS = 2, STAGES = 2;
+constexpr int CONSUMERS = 2, STAGES = FP8 ? 4 : 2;
 constexpr int TILE_QUERIES = 64 * CONSUMERS, THREADS = 128 * (CONSUMERS + 1), WARPS = 4 * CONSUMERS;
-constexpr int ELEMENT_BYTES = FP8 ? 1 : 2;
+constexpr int ELEMENT_BYTES = FP8 ? 1 : 2, V_COLUMNS = Softmax::V_COLUMNS;
 // A slab is 128 bytes of each row; a wgmma takes 32 bytes of depth.
 constexpr int QK_SLABS = HEAD_QK * ELEMENT_BYTES / 128;
 constexpr int QK_DEPTHS = HEAD_QK * ELEMENT_BYTES / 32, PV_DEPTHS = BLOCK_KEYS * ELEMENT_BYTES / 32;
 constexpr int Q_SLAB = TILE_QUERIES * 128, KV_SLAB = BLOCK_KEYS * 128;
-constexpr int Q_BYTES = QK_SLABS * Q_SLAB, K_BYTES = QK_SLABS * KV_SLAB, V_BYTES = BLOCK_KEYS * HEAD_V * ELEMENT_BYTES;
+constexpr int Q_BYTES = QK_SLABS * Q_SLAB, K_BYTES = QK_SLABS * KV_SLAB;
+constexpr int V_BYTES = BLOCK_KEYS * V_COLUMNS * ELEMENT_BYTES, SCALE_BYTES = FP8 ? sizeof(BlockScales) : 0;
 constexpr int Q_BUFFERS = 2 * Q_BYTES + STAGES * (K_BYTES + V_BYTES) + WARPS * 2048 <= 226 * 1024 ? 2 : 1;
 
 // Offsets into shared memory.
@@ -27,14 +31,14 @@ constexpr int Q_AT = 0, K_AT = Q_AT + Q_BUFFERS * Q_BYTES, V_AT = K_AT + STAGES 
 constexpr int OUT_AT = V_AT + STAGES * V_BYTES, Q_BARRIERS = OUT_AT + WARPS * 2048;
 constexpr int K_BARRIERS = Q_BARRIERS + 16 * Q_BUFFERS, V_BARRIERS = K_BARRIERS + 16 * STAGES;
 constexpr int TILE_AT = V_BARRIERS + 16 * STAGES, SCALES_AT = TILE_AT + 16 * Q_BUFFERS;
-constexpr int SHARED_BYTES = SCALES_AT + 8 * STAGES;
+constexpr int SHARED_BYTES = SCALES_AT + STAGES * SCALE_BYTES;
 static_assert(SHARED_BYTES <= 227 * 1024);
 
 struct Problem {
   CUtensorMap q, k, v;
   const uint8_t* packed_v;  // FP8 only, as are the scales
   const float* q_scales;
-  const float2* kv_scales;
+  const BlockScales* kv_scales;
   uint16_t* out;
   int* counter;
   int q_len, kv_len, heads, kv_heads, all_heads, q_tiles, kv_blocks, section_heads;
@@ -87,10 +91,10 @@ DEVICE void produce(const Problem& p, uint8_t* shared) {
     const int kv_head = tile.head / (p.heads / p.kv_heads);
     const int first_block = (tile.batch * p.kv_heads + kv_head) * p.kv_blocks;
     auto load_k = [&](int block) {
-      const float2 scales = FP8 ? __ldg(p.kv_scales + first_block + block) : float2{};
       k.wait_empty();
-      if (FP8) reinterpret_cast<float2*>(shared + SCALES_AT)[k.slot] = {scales.x * p.scale_log2, scales.y};
-      mbarrier_expect(k.full(), K_BYTES);
+      mbarrier_expect(k.full(), K_BYTES + SCALE_BYTES);
+      if (FP8)
+        bulk_load(base + SCALES_AT + k.slot * SCALE_BYTES, p.kv_scales + first_block + block, k.full(), SCALE_BYTES);
       for (int slab = 0; slab < QK_SLABS; ++slab)
         tma_load(base + K_AT + k.slot * K_BYTES + slab * KV_SLAB, &p.k, k.full(), slab * 64, block * BLOCK_KEYS,
                  kv_head, tile.batch);
@@ -123,7 +127,6 @@ DEVICE void produce(const Problem& p, uint8_t* shared) {
   }
 }
 
-// A thread holds parts of two rows: element i of an accumulator is in row i / 2 % 2.
 struct Consumer {
   const Problem& p;
   uint8_t* const shared;
@@ -133,11 +136,10 @@ struct Consumer {
   KRing k{base};
   VRing v{base};
   Tile tile;
-  float scores[BLOCK_KEYS / 2], out[HEAD_V / 2];
-  uint32_t weights[PV_DEPTHS][4];
-  float scale[2], shift[2];
-  float peak[2], sum[2], correction[2];  // online softmax, in powers of two
-  float row_scale[2], v_scale;           // FP8: `out` counts in units of the latest block's value scale
+  Scores scores;
+  Softmax::Weights weights;
+  Softmax::Out out;
+  Softmax softmax;
 
   DEVICE int row(int half) const { return tile.first_query + warp * 16 + half * 8 + lane / 4; }
 
@@ -149,16 +151,13 @@ struct Consumer {
     q.wait_full();
     tile = reinterpret_cast<const Tile*>(shared + TILE_AT)[q.slot];
     if (!tile.blocks) return false;
-    if (FP8) {
-      const float* q_scales = p.q_scales + int64_t(tile.batch * p.heads + tile.head) * p.q_len;
-      for (int half = 0; half < 2; ++half) row_scale[half] = __ldg(q_scales + min(row(half), p.q_len - 1));
-    }
+    const float* q_scales = p.q_scales + int64_t(tile.batch * p.heads + tile.head) * ((p.q_len + 63) & -64);
+    for (int half = 0; half < 2; ++half)
+      softmax.scale_row(half, p.scale_log2 * (FP8 ? __ldg(q_scales + min(row(half), p.q_len - 1)) : 1));
     return true;
   }
 
-  DEVICE float2 block_scales() const {
-    return FP8 ? reinterpret_cast<const float2*>(shared + SCALES_AT)[k.slot] : float2{p.scale_log2, 1};
-  }
+  DEVICE void read_scales() { softmax.scale_block(reinterpret_cast<const BlockScales*>(shared + SCALES_AT)[k.slot]); }
 
   DEVICE void issue_scores() {
     const uint64_t a = descriptor(base + Q_AT + q.slot * Q_BYTES + group * 64 * 128);
@@ -175,15 +174,14 @@ struct Consumer {
   DEVICE void issue_values() {
     v.wait_full();
     pin(out);
-#pragma unroll
-    for (int i = 0; i < HEAD_V / 2; ++i) out[i] *= correction[i / 2 % 2];
+    softmax.correct(out);
     const uint32_t at = base + V_AT + v.slot * V_BYTES;
-    const uint64_t b = FP8 ? descriptor(at, HEAD_V * 16, 128, false) : descriptor(at, KV_SLAB);
+    const uint64_t b = FP8 ? descriptor(at, V_COLUMNS * 16, 128, false) : descriptor(at, KV_SLAB);
     pin(out), pin(weights);
     wgmma_fence();
 #pragma unroll
     for (int depth = 0; depth < PV_DEPTHS; ++depth)
-      wgmma<FP8, !FP8>(out, weights[depth], b + depth * (FP8 ? HEAD_V * 32 : 16 * 128) / 16, true);
+      wgmma<FP8, !FP8>(out, weights[depth], b + depth * (FP8 ? V_COLUMNS * 32 : 16 * 128) / 16, !FP8 || depth > 0);
     wgmma_commit();
   }
 
@@ -210,68 +208,26 @@ struct Consumer {
     }
   }
 
-  template <bool FIRST> DEVICE void raise_peaks(float2 scales) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float even = scores[half * 2], odd = scores[half * 2 + 1];
-#pragma unroll
-      for (int i = 4 + half * 2; i < BLOCK_KEYS / 2; i += 4)
-        even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      float top = fmaxf(even, odd);
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-      scale[half] = FP8 ? row_scale[half] * scales.x : scales.x;
-      // A finite floor keeps a row that has seen only masked keys free of NaN.
-      top = fmaxf(top * scale[half], FIRST ? -1e30f : peak[half]);
-      correction[half] = FIRST ? 0 : fast_exp2(peak[half] - top);
-      peak[half] = top;
-      sum[half] = FIRST ? 0 : sum[half] * correction[half];
-      // FP8 weights run up to 256, to use the format's range; the sum cancels the factor.
-      shift[half] = FP8 ? 8 - top : -top;
-      if (FP8 && !FIRST) correction[half] *= v_scale * reciprocal(scales.y);
-      if (FIRST) correction[half] = 1;
-    }
-    v_scale = scales.y;
-  }
-
-  DEVICE void exponentiate() {
-#pragma unroll
-    for (int i = 0; i < BLOCK_KEYS / 2; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], scale[i / 2 % 2], shift[i / 2 % 2]));
-      sum[i / 2 % 2] += scores[i];
-    }
-    pin(scores);
-  }
-
-  // For FP8 this takes each 16 keys in another order, which the packed values match.
-  DEVICE void pack_weights() {
-#pragma unroll
-    for (int i = 0; i < PV_DEPTHS * 4; ++i) {
-      const float* s = scores + (FP8 ? i / 2 * 8 + i % 2 * 2 : i * 2);
-      weights[i / 4][i % 4] = FP8 ? pack_e4m3(s[0], s[1], s[4], s[5]) : pack_bf16(s[0], s[1]);
-    }
-  }
-
   template <bool MASKED, bool FIRST = false> DEVICE void step(int block) {
-    const float2 scales = block_scales();
+    read_scales();
     take_turn();
     issue_scores();
     issue_values();
     pass_turn();
     await_scores<1>(block);
     if (MASKED) mask(block);
-    raise_peaks<FIRST>(scales);
-    // FP8's value product is short, so its exponentials come after the wait, where they hide the packing.
-    if (!FP8) exponentiate();
+    softmax.raise_peaks<FIRST>(scores);
+    softmax.exponentiate(scores);
+    pin(scores);
     // Waiting for the next keys here also stops the assembler from hoisting the wait below over the softmax.
     k.wait_full();
     await_values();
-    if (FP8) exponentiate();
-    pack_weights();
+    softmax.pack(scores, weights);
   }
 
   // Each warp turns its 16 rows through shared memory, so that it stores whole 128-byte lines.
-  DEVICE void store(const Tile& done, const float (&factor)[2]) {
+  DEVICE void store(const Tile& done) {
+    softmax.normalize(out);
     const int staging = OUT_AT + warp * 2048, first_row = done.first_query + warp * 16 + lane / 8;
     uint16_t* to = p.out + ((int64_t(done.batch) * p.q_len + first_row) * p.heads + done.head) * HEAD_V + lane % 8 * 8;
 #pragma unroll
@@ -281,7 +237,7 @@ struct Consumer {
         const float* o = out + slab * 32 + part * 8;
         uint32_t packed[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) packed[i] = pack_bf16(o[2 * i] * factor[i % 2], o[2 * i + 1] * factor[i % 2]);
+        for (int i = 0; i < 4; ++i) packed[i] = pack_bf16(o[2 * i], o[2 * i + 1]);
         store_matrices(base + staging + swizzled(lane % 16, part * 2 + lane / 16), packed);
       }
       __syncwarp();
@@ -294,34 +250,25 @@ struct Consumer {
     }
   }
 
-  DEVICE void normalizers(float (&factor)[2]) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float total = sum[half] + __shfl_xor_sync(~0u, sum[half], 1);
-      total += __shfl_xor_sync(~0u, total, 2);
-      factor[half] = (FP8 ? v_scale : 1) * reciprocal(total);
-    }
-  }
-
   DEVICE void run() {
     if (group == CONSUMERS - 1) pass_turn();
     next_tile();
     k.wait_full();
-    const float2 scales = block_scales();
+    read_scales();
     take_turn();
     issue_scores();
     pass_turn();
     await_scores<0>(tile.blocks - 1);
     mask(tile.blocks - 1);
-    raise_peaks<true>(scales);
-    exponentiate();
+    softmax.raise_peaks<true>(scores);
+    softmax.exponentiate(scores);
+    pin(scores);
     k.wait_full();
-    pack_weights();
-    float factor[2];
+    softmax.pack(scores, weights);
     Tile done;
     while (true) {
 #pragma unroll
-      for (int i = 0; i < HEAD_V / 2; ++i) out[i] = 0;
+      for (int i = 0; i < V_COLUMNS / 2; ++i) out[i] = 0;
       // Keys run backwards, from the blocks that need a mask to those that every query sees whole.
       const int whole_blocks = (tile.first_query + group * 64 + p.reach + 1) / BLOCK_KEYS;
       int block = tile.blocks - 2;
@@ -331,16 +278,16 @@ struct Consumer {
       for (; block >= 0; --block) step<false>(block);
       done = tile;
       q.advance();
-      normalizers(factor);
+      softmax.end_rows();
       if (!next_tile()) break;
       step<true, true>(tile.blocks - 1);  // ends one tile and begins the next
-      store(done, factor);
+      store(done);
     }
     take_turn();
     issue_values();
     if (group != CONSUMERS - 1) pass_turn();
     await_values();
-    store(done, factor);
+    store(done);
   }
 };
 
@@ -364,7 +311,7 @@ __global__ void __launch_bounds__(THREADS, 1) prefill_attention(const __grid_con
 
 // `strides` holds the batch, token and head strides of q, k and v, in elements.
 extern "C" const char* attend(const void* q, const void* k, const void* v, const float* q_scales,
-                              const float2* kv_scales, uint16_t* out, int* counter, const int64_t* strides,
+                              const BlockScales* kv_scales, uint16_t* out, int* counter, const int64_t* strides,
                               int64_t batch, int64_t q_len, int64_t kv_len, int64_t heads, int64_t kv_heads,
                               int64_t causal, float scale, int64_t sms, int64_t l2_bytes, cudaStream_t stream) {
   auto describe = [&](CUtensorMap* map, const void* data, const int64_t* stride, int size, int tokens, int count,

@@ -11,16 +11,20 @@ import triton.language as tl
 from fabricsim_kernels.prefill.definition import check_tensors
 
 HEAD_SIZE = 128
-BLOCK_KEYS = 192  # keys that share a scale: one step of the attention kernel
+BLOCK_KEYS = 128  # one step of the attention kernel
+KEY_GROUPS = 8  # key i of a block has scale i % 8
 _BLOCK_QUERIES = 64
+_BLOCK_SCALES = 12  # BlockScales in softmax.cuh
+_SUM_COLUMNS = 8
+_TRIES = 8
 
 
 class Quantized(NamedTuple):
     q: torch.Tensor  # rotated, as is k; [batch, tokens, heads, head size]
     k: torch.Tensor
-    v: torch.Tensor  # as the tensor cores read it: [batch, KV heads, groups of 16 keys, head size, 16]
-    q_scales: torch.Tensor  # [batch, heads, tokens]
-    kv_scales: torch.Tensor  # [batch, KV heads, blocks, 2]: the keys', then the values'
+    v: torch.Tensor  # as the tensor cores read it: [batch, KV heads, groups of 16 keys, head size + 8 ones, 16]
+    q_scales: torch.Tensor  # [batch, heads, tokens rounded up to 64]
+    kv_scales: torch.Tensor  # [batch, KV heads, blocks, 12]: the keys' eight, the values' one, and padding
 
 
 @functools.cache
@@ -47,64 +51,105 @@ def _load(x, strides, tokens, present, SIZE: tl.constexpr):
 
 
 @triton.jit
-def quantize_rotated(
-    x, strides, rotation, out, scales, length, ROWS: tl.constexpr, SPAN: tl.constexpr, SIZE: tl.constexpr,
-    PER_TOKEN: tl.constexpr,
-):  # fmt: skip
-    head, block, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
-    heads, channels = tl.num_programs(0), tl.arange(0, SIZE)
-    tokens = block * ROWS + tl.arange(0, SPAN)
-    present = (tl.arange(0, SPAN) < ROWS) & (tokens < length)
-    matrix = tl.load(rotation + channels[:, None] * SIZE + channels[None, :])
-    rotated = tl.dot(_load(x, strides, tokens, present, SIZE), matrix)
-    # The matrix holds only ones, which every type keeps exactly; the stored scale carries its norm.
-    if PER_TOKEN:
-        scale = _scale(tl.max(tl.abs(rotated), 1))
-        tl.store(scales + (batch * heads + head) * length + tokens, scale * SIZE**-0.5, present)
-        rotated *= (1 / scale)[:, None]
-    else:
-        scale = _scale(tl.max(tl.abs(rotated)))
-        tl.store(scales + ((batch * heads + head) * tl.num_programs(1) + block) * 2, scale * SIZE**-0.5)
-        rotated *= 1 / scale
-    rows = (batch * length + tokens) * heads + head
-    tl.store(out + rows[:, None] * SIZE + channels[None, :], rotated.to(tl.float8e4nv), present[:, None])
+def _by_group(rows, GROUPS: tl.constexpr, LARGEST: tl.constexpr = False):
+    """For each row i, the sum or the largest over the rows of its group, i % GROUPS."""
+    if rows.shape[0] > GROUPS:
+        table = rows.reshape(rows.shape[0] // GROUPS, GROUPS)
+        merged = tl.max(table, 0, keep_dims=True) if LARGEST else tl.sum(table, 0, keep_dims=True)
+        rows = tl.broadcast_to(merged, table.shape).reshape(rows.shape)
+    return rows
 
 
 @triton.jit
-def quantize_values(x, strides, out, scales, length, ROWS: tl.constexpr, SPAN: tl.constexpr, SIZE: tl.constexpr):
+def _four_bits(x):
+    """x rounded to e4m3's four significant bits. ptxas 12.8 miscompiles a conversion to FP8 and back."""
+    shifted = x * 2.0 ** (x.dtype.fp_mantissa_width - 3)
+    return (shifted + x) - shifted
+
+
+@triton.jit
+def _round(x, GROUPS: tl.constexpr, TRIES: tl.constexpr):
+    """x in FP8, and each row's scale: the one, of TRIES over an octave, that rounds its group best."""
+    scale = _scale(_by_group(tl.max(tl.abs(x), 1), GROUPS, LARGEST=True))
+    x *= (1 / scale)[:, None]
+    energy = tl.sum(x * x, 1)
+    # Long keys draw most of the attention, so their errors count for more.
+    weight = energy * energy
+    least, shrink = tl.full(scale.shape, float("inf"), tl.float32), tl.full(scale.shape, 1, tl.float32)
+    if TRIES > 1:
+        coarse = x.to(tl.float16)
+        for attempt in tl.static_range(TRIES):
+            tried = coarse * 2 ** (-attempt / TRIES)
+            missed = tried - _four_bits(tried)
+            error = _by_group(weight * tl.sum(missed * missed, 1), GROUPS) * 4 ** (attempt / TRIES)
+            shrink, least = tl.where(error < least, 2 ** (-attempt / TRIES), shrink), tl.minimum(error, least)
+    rounded = _four_bits(x * shrink[:, None])
+    # Rows that meet in a large score are near parallel, so the error along a row matters most. This cancels it.
+    kept = _by_group(weight * tl.sum(x * rounded, 1), GROUPS)
+    return rounded.to(tl.float8e4nv), scale * (_by_group(weight * energy, GROUPS) + 1) / (kept + 1)
+
+
+@triton.jit
+def quantize_rotated(
+    x, strides, rotation, out, scales, length, ROWS: tl.constexpr, SIZE: tl.constexpr,
+    GROUPS: tl.constexpr, SCALES: tl.constexpr, TRIES: tl.constexpr,
+):  # fmt: skip
+    head, block, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    heads, places, channels = tl.num_programs(0), tl.arange(0, ROWS), tl.arange(0, SIZE)
+    tokens = block * ROWS + places
+    present = tokens < length
+    matrix = tl.load(rotation + channels[:, None] * SIZE + channels[None, :])
+    rounded, scale = _round(tl.dot(_load(x, strides, tokens, present, SIZE), matrix), GROUPS, TRIES)
+    # The matrix holds only ones, which every type keeps exactly; the stored scale carries its norm.
+    scales += ((batch * heads + head) * tl.num_programs(1) + block) * SCALES
+    tl.store(scales + places, scale * SIZE**-0.5, places < GROUPS)
+    rows = (batch * length + tokens) * heads + head
+    tl.store(out + rows[:, None] * SIZE + channels[None, :], rounded, present[:, None])
+
+
+@triton.jit
+def quantize_values(
+    x, strides, out, scales, length, ROWS: tl.constexpr, SIZE: tl.constexpr,
+    GROUPS: tl.constexpr, SCALES: tl.constexpr, ONES: tl.constexpr,
+):  # fmt: skip
     head, block, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     index = (batch * tl.num_programs(0) + head) * tl.num_programs(1) + block
     # A thread's scores cover keys 2t, 2t + 1, 2t + 8 and 2t + 9 of each 16, but the FP8 product wants four in a row
     # from it. Reordering the values here spares the attention kernel a shuffle of the weights.
-    places = tl.arange(0, SPAN)
+    places = tl.arange(0, ROWS)
     tokens = block * ROWS + places // 16 * 16 + places % 16 // 4 * 2 + places % 4 // 2 * 8 + places % 2
-    values = _load(x, strides, tokens, (places < ROWS) & (tokens < length), SIZE).to(tl.float32)
+    values = _load(x, strides, tokens, tokens < length, SIZE).to(tl.float32)
     scale = _scale(tl.max(tl.abs(values)))
-    tl.store(scales + index * 2 + 1, scale)
-    packed = (values * (1 / scale)).to(tl.float8e4nv).reshape(SPAN // 16, 16, SIZE).permute(0, 2, 1)
-    offsets = tl.arange(0, SPAN * SIZE)
-    tl.store(out + index * ROWS * SIZE + offsets, packed.reshape(SPAN * SIZE), offsets < ROWS * SIZE)
+    tl.store(scales + index * SCALES + GROUPS, scale)
+    packed = (values * (1 / scale)).to(tl.float8e4nv).reshape(ROWS // 16, 16, SIZE).permute(0, 2, 1)
+    firsts = tl.arange(0, ROWS // 16)[:, None] * 16
+    out += (index * ROWS + firsts) * (SIZE + ONES)
+    tl.store(out + tl.arange(0, 16 * SIZE)[None, :], packed.reshape(ROWS // 16, 16 * SIZE))
+    ones = tl.full((ROWS // 16, 16 * ONES), 1, tl.float32).to(tl.float8e4nv)
+    tl.store(out + 16 * SIZE + tl.arange(0, 16 * ONES)[None, :], ones)
 
 
 def quantize(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Quantized:
-    """The inputs of `attention_fp8`: a scale for each query, and for each block of keys and of values."""
+    """The inputs of `attention_fp8`: a scale for each query, eight for a block of keys and one for its values."""
     check_tensors(q, k, v)
     if (sizes := (q.shape[3], v.shape[3])) != (HEAD_SIZE, HEAD_SIZE):
         raise ValueError(f"FP8 attention takes head size {HEAD_SIZE}, not {sizes}; use attention()")
     batch, q_len, heads, _ = q.shape
     _, kv_len, kv_heads, _ = k.shape
-    blocks = triton.cdiv(kv_len, BLOCK_KEYS)
-    packed = (batch, kv_heads, blocks * BLOCK_KEYS // 16, HEAD_SIZE, 16)
+    q_blocks, blocks = triton.cdiv(q_len, _BLOCK_QUERIES), triton.cdiv(kv_len, BLOCK_KEYS)
+    packed = (batch, kv_heads, blocks * BLOCK_KEYS // 16, HEAD_SIZE + _SUM_COLUMNS, 16)
+    scales = (batch, heads, q_blocks * _BLOCK_QUERIES), (batch, kv_heads, blocks, _BLOCK_SCALES)
     out = Quantized(
         *(q.new_empty(shape, dtype=torch.float8_e4m3fn) for shape in (q.shape, k.shape, packed)),
-        *(q.new_empty(shape, dtype=torch.float32) for shape in ((batch, heads, q_len), (batch, kv_heads, blocks, 2))),
+        *(q.new_empty(shape, dtype=torch.float32) for shape in scales),
     )
     rotation = _rotation(q.device, q.dtype)
-    queries = {"ROWS": _BLOCK_QUERIES, "SPAN": _BLOCK_QUERIES, "SIZE": HEAD_SIZE}
-    keys = {"ROWS": BLOCK_KEYS, "SPAN": triton.next_power_of_2(BLOCK_KEYS), "SIZE": HEAD_SIZE, "num_warps": 8}
-    q_grid, kv_grid = (heads, triton.cdiv(q_len, _BLOCK_QUERIES), batch), (kv_heads, blocks, batch)
+    queries = dict.fromkeys(["ROWS", "GROUPS", "SCALES"], _BLOCK_QUERIES) | {"SIZE": HEAD_SIZE}
+    keys = {"ROWS": BLOCK_KEYS, "SIZE": HEAD_SIZE}
+    keys |= {"GROUPS": KEY_GROUPS, "SCALES": _BLOCK_SCALES}
+    q_grid, kv_grid = (heads, q_blocks, batch), (kv_heads, blocks, batch)
     with torch.cuda.device_of(q):
-        quantize_rotated[q_grid](q, q.stride(), rotation, out.q, out.q_scales, q_len, PER_TOKEN=True, **queries)
-        quantize_rotated[kv_grid](k, k.stride(), rotation, out.k, out.kv_scales, kv_len, PER_TOKEN=False, **keys)
-        quantize_values[kv_grid](v, v.stride(), out.v, out.kv_scales, kv_len, **keys)
+        quantize_rotated[q_grid](q, q.stride(), rotation, out.q, out.q_scales, q_len, TRIES=_TRIES, **queries)
+        quantize_rotated[kv_grid](k, k.stride(), rotation, out.k, out.kv_scales, kv_len, TRIES=_TRIES, **keys)
+        quantize_values[kv_grid](v, v.stride(), out.v, out.kv_scales, kv_len, ONES=_SUM_COLUMNS, **keys)
     return out
