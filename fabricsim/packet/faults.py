@@ -9,6 +9,7 @@ import numpy as np
 
 from fabricsim.packet.core import retry, state
 from fabricsim.packet.core.events import schedule
+from fabricsim.packet.core.striping import park
 from fabricsim.packet.fec import hazards
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.memory import Memory
@@ -96,6 +97,9 @@ class Faults:
         for detected in self._detected:
             self.dead[self._faults[detected][1]] = True
         self._hardware.load_routes(self._memory, self.dead)
+        self._memory["links"]["avoided"][: len(self.dead)] = self.dead
+        if number not in self._detected:
+            self._recall_unsent()
         changed = self._faults[number][1]
         self._flush(changed[self.dead[changed] & (self._memory["links"]["down"][changed] != 0)])
         core, parked = self._memory.core, 0
@@ -103,6 +107,22 @@ class Faults:
         while piece:
             piece, parked = core.pieces[piece].next, parked + 1
         schedule(core, core.now_ps, state.REROUTE, 1, parked)
+
+    def _recall_unsent(self) -> None:
+        """Links have returned, so what is still to be sent is dealt out again.
+
+        Each piece keeps one stripe, whose last packet asks for its connection's ACK.
+        """
+        memory = self._memory
+        pieces = memory["pieces"][: memory.core.piece_pool.used]
+        numbers = np.maximum(pieces["message"], ~pieces["message"])
+        stripe_bytes = memory["fabrics"]["stripe_bytes"][memory["messages"]["fabric"][numbers]]
+        spare_bytes = np.maximum(0, pieces["left_bytes"] - stripe_bytes) * (memory["messages"]["link"][numbers] < 0)
+        pieces["left_bytes"] -= spare_bytes
+        recalled_bytes = np.bincount(numbers, spare_bytes).astype(np.int64)
+        memory.make_room(piece_pool=int(np.count_nonzero(recalled_bytes)))
+        for message in np.flatnonzero(recalled_bytes).tolist():
+            park(memory.core, message, int(recalled_bytes[message]))
 
     def _flush(self, links: Ints) -> None:
         core = self._memory.core

@@ -68,7 +68,8 @@ class Hardware:
         memory.make_room(per_event=8 * first_hops + 64)
         networks = len(self.sizings)
         rows = dict.fromkeys(("links", "link_shares", "stats", "errors", "retries"), links + 1)
-        rows |= dict.fromkeys(("lanes", "lane_shares", "link_slots"), links << self.lane_shift)
+        rows |= dict.fromkeys(("lanes", "lane_shares"), links << self.lane_shift)
+        rows["link_slots"] = 2 * links << self.lane_shift
         rows |= {"fabrics": networks, "class_costs": networks << self.lane_shift, "nodes": self.wiring.nodes}
         rows |= {"pairs": gpus * gpus, "stripers": networks * gpus, "first_hops": first_hops}
         for name, count in rows.items():

@@ -25,8 +25,11 @@ def _cut_off(hardware: Hardware, memory: Memory) -> str:
     network = hardware.wiring.networks[message.fabric]
     up = memory["links"]["down"][network.links].reshape(network.planes, -1) == 0
     for gpu in (message.dst, message.src):
-        if not up[:, network.plane.tail == gpu].any():
+        if gpu >= 0 and not up[:, network.plane.tail == gpu].any():
             return f"GPU {gpu} (gpu{gpu}) is cut off: all its links are down"
+    if message.link >= 0:
+        link = hardware.wiring.link_name(message.link)
+        return f"an in-switch tree lost link {link}, and no other plane has it up; choose another algorithm"
     return f"GPU {message.dst} (gpu{message.dst}) is cut off from GPU {message.src}: no path is left"
 
 

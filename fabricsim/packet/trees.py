@@ -2,7 +2,8 @@
 
 Every plane carries an equal share, in chunks. A switch passes a chunk up once all its children's
 have arrived, so each leg has the fabric's own framing, flow control and recovery. Left out: limits
-on the switch's adders and their memory, and moving a tree whose link dies under it.
+on the switch's adders and their memory. A leg whose link dies
+moves to the same link of the other planes; the rest of its tree is not built again.
 """
 
 from collections import Counter

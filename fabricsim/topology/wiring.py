@@ -119,6 +119,8 @@ class Wiring:
                 peers = ", ".join(list(plane.graph[fault.link[0]])[:8])
                 raise error(key, f"no link joins these; {fault.link[0]} is wired to {peers}")
             local = local[:1]
+        if not len(local):
+            raise error(f"faults.{number}", f"strikes no link of {network.name}; check its `network` and `node`")
         if fault.kind != "corrupt":
             local = np.union1d(local, plane.reverse[local])
         planes = np.arange(network.planes) if fault.plane is None else np.array([fault.plane])

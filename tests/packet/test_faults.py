@@ -25,6 +25,15 @@ def test_losing_one_of_four_planes_leaves_three_quarters(transport, link_retry, 
     assert result.network.delivered_bytes == 4 * SIZE_BYTES
 
 
+@pytest.mark.parametrize("transport", ["go-back-n", "selective"])
+def test_a_plane_that_returns_is_used_by_messages_under_way(transport):
+    outage = {"at": "20 us", "plane": 2, "duration": "100 us", "detection": "1 us"}
+    result = traffic(topology(4, [outage], transport=transport, **FOUR_PLANES), "permutation", SIZE_BYTES)
+    assert result.time_s * 1e9 == approx(PACKETS / 4 * PACKET_NS + 101_000 / 4, rel=0.015)
+    assert result.network.delivered_bytes == 4 * SIZE_BYTES
+    assert result.network.timeouts == 0
+
+
 def test_traffic_moves_only_after_the_detection_delay():
     fault = {"plane": 0, "detection": "30 us"}
     healthy_ns = time_ns(topology(transport="go-back-n", **FOUR_PLANES), "pair", 4 * 4096)
@@ -95,3 +104,9 @@ def test_a_gpu_cut_off_for_good_is_named(gpu):
 def test_a_fault_that_names_nothing_is_refused(fault, message):
     with pytest.raises(fs.InputError, match=message):
         traffic(topology(2, [fault], **FOUR_PLANES))
+
+
+def test_a_fault_on_a_network_without_links_is_refused():
+    lone_gpus = {"gpus": 2, "domain": 1, "fabric.layout": "full-mesh", "faults": [{"node": "gpu1"}]}
+    with pytest.raises(fs.InputError, match="strikes no link of fabric"):
+        fs.run("hgx-h100", "pair", set=lone_gpus)

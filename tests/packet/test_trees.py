@@ -49,6 +49,26 @@ def test_a_split_tree_carries_only_each_rank_s_part_on_one_side(split, sent_byte
     assert legs["size_bytes"][legs["dst"] == 5].sum() == 2**20 + 2**16 - sent_bytes
 
 
+@pytest.mark.parametrize("link_retry", [False, True])
+@pytest.mark.parametrize("target", [{}, {"link": ["gpu3", "switch0"]}])
+def test_a_tree_outlives_one_of_four_planes(target, link_retry):
+    fault = {"at": "20 us", "plane": 1, "detection": "1 us"} | target
+    keys = {"layout": {"kind": "single-tier", "planes": 4}, "transport": "go-back-n", "link_retry": link_retry}
+    system = topology(4, [fault], flow_control="credit", **keys)
+    engine, finish_ns = through_switches(system, EVERYONE[:4], EVERYONE[:4], 2**26)
+    healthy_ns = 4096 * PACKET_NS
+    least_ns = 20_000 + (healthy_ns - 20_000) * 4 / 3
+    assert least_ns < finish_ns.max() < 1.15 * least_ns
+    assert engine.core.delivered_bytes == 4 * 2**26
+
+
+def test_a_tree_with_no_plane_to_move_to_says_so():
+    fault = {"at": "5 us", "node": "spine0"}
+    system = topology(16, [fault], layout=SMALL_LEAF_SPINE, flow_control="credit", transport="go-back-n")
+    with pytest.raises(fs.SimulationError, match="an in-switch tree lost link"):
+        through_switches(system, EVERYONE, EVERYONE, 2**22)
+
+
 def test_a_member_that_is_cut_off_is_named():
     engine, graph = engine_for(topology(16, [{"node": "gpu3", "detection": "0"}])), MessageGraph()
     engine.advance(1)

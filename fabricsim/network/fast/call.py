@@ -64,7 +64,7 @@ class FastCall(TimedFlow):
         self._in_stages = traffic.rounds <= _SEPARATE_ROUNDS and traffic.chunks == 1
         self.goes_first = self._in_stages and all(each.signal == "inline" for each in profile.rung.trial.plan.phases)
         self._position_ps = self._wire_until_ps = self._expected_errors = 0.0
-        self._on_wire, self._due_ps, self._dealt_without = False, math.inf, 0
+        self._on_wire, self._due_ps = False, math.inf
         self._lost_ps: int | None = None
 
     def arrive(self, member: int) -> simpy.Event:
@@ -108,11 +108,7 @@ class FastCall(TimedFlow):
     def _enter_epoch(self) -> None:
         self._leave_wire()
         self._epoch = self.state.schedule.at(max(self._started_ps, int(self.env.now)))
-        # A message that was dealt to fewer links stays on them.
-        if self._traffic.rounds * self._traffic.chunks == 1 and self._epoch.dead_links < self._dealt_without:
-            return
         profile, sound_ps = self._epoch.profile(self._sound, self._exact), max(1, self._sound.sample.time_ps)
-        self._dealt_without = self._epoch.dead_links if profile else 0
         # How fast its position moves with no one else on its links.
         self._pace_alone = sound_ps / max(1, profile.sample.time_ps) if profile else 0.0
         self._profile, self.mask = profile or self._sound, profile.mask if profile else 0

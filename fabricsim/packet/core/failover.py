@@ -10,7 +10,7 @@ from fabricsim.packet.core.transport import forget_sent, rewind
 
 def _has_path(core: Core, connection: Connection) -> bool:
     if connection.dst < 0:
-        return True
+        return not core.links[connection.link].avoided
     node = core.nodes[core.links[connection.link].near]
     at = node.choices + core.routes[node.routes + connection.dst]
     found = False
@@ -22,6 +22,7 @@ def _has_path(core: Core, connection: Connection) -> bool:
 def _move_piece(core: Core, number: int) -> None:
     message = message_number(core.pieces[number].message)
     size_bytes = core.pieces[number].left_bytes
+    core.pieces[number].left_bytes = 0
     give_back(core.piece_pool, core.pieces, number)
     core.messages[message].unsent_pieces -= 1
     stripe(core, message, size_bytes)

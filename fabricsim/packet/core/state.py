@@ -177,6 +177,8 @@ class Link:
     waking: i8
     lossy: i8
     down: i8
+    # Routes know it to be down.
+    avoided: i8
     retry: i8
 
 

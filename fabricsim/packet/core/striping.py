@@ -18,6 +18,17 @@ def find_first_hops(core: Core, fabric: Fabric, src: int, dst: int) -> int:
     return count
 
 
+def _stand_in(core: Core, fabric: Fabric, index: int, link: int) -> int:
+    """For a tree's leg on a dead link: the same link of another plane, each in turn by message. -1 if none is up."""
+    count = 0
+    for plane in range(fabric.planes):
+        twin = fabric.first_link + plane * fabric.plane_links + (link - fabric.first_link) % fabric.plane_links
+        if not core.links[twin].avoided:
+            core.first_hops[count] = twin
+            count += 1
+    return core.first_hops[index % count] if count else -1
+
+
 def _connection_in(core: Core, slots: Table[int], slot: int, message: Message, link: int) -> int:
     if slots[slot] == 0:
         slots[slot] = extend(core, core.connection_pool, 1)
@@ -32,7 +43,8 @@ def _connection_in(core: Core, slots: Table[int], slot: int, message: Message, l
 def _connection(core: Core, fabric: Fabric, message: Message, link: int) -> int:
     """The connection for `message` over its sender's `link`, made on first use."""
     if message.link >= 0:
-        slot = (link << core.lane_shift) + message.traffic_class
+        # Legs that stand in get a connection of their own, so as not to wait behind all of the plane's own share.
+        slot = 2 * ((link << core.lane_shift) + message.traffic_class) + (link != message.link)
         return _connection_in(core, core.link_slots, slot, message, link)
     pair = message.src * core.gpus + message.dst
     if core.pairs[pair] == 0:
@@ -60,16 +72,25 @@ def _post(core: Core, fabric: Fabric, index: int, link: int, size_bytes: int) ->
     activate(core, connection)
 
 
+def park(core: Core, index: int, size_bytes: int) -> None:
+    """Set these bytes of a message aside until routes next change."""
+    push(core.pieces, core.parked, _new_piece(core, index, size_bytes))
+
+
 def stripe(core: Core, index: int, size_bytes: int) -> None:
     """Queue `size_bytes` of a message. With no way to its receiver they wait in `core.parked`."""
     message = core.messages[index]
     fabric = core.fabrics[message.fabric]
     if message.link >= 0:
-        _post(core, fabric, index, message.link, size_bytes)
+        link = _stand_in(core, fabric, index, message.link) if core.links[message.link].avoided else message.link
+        if link < 0:
+            park(core, index, size_bytes)
+        else:
+            _post(core, fabric, index, link, size_bytes)
         return
     links = find_first_hops(core, fabric, message.src, message.dst)
     if links == 0:
-        push(core.pieces, core.parked, _new_piece(core, index, size_bytes))
+        park(core, index, size_bytes)
         return
     stripes = max(1, (size_bytes + fabric.stripe_bytes - 1) // fabric.stripe_bytes)
     # A busy sender deals on from where it stopped, which evens out its own links. An idle one
