@@ -84,6 +84,23 @@ def test_timeouts_between_servers_are_not_drowned_by_retries_inside_them():
     assert totals.retransmits >= 20_000 * 2e-3 / 2
 
 
+def test_errors_strike_only_the_network_that_has_them():
+    """An error inside a server would end the run, since nothing there resends."""
+    clean_inside = {"fabric.link.ber": 0, "fabric.link_retry": False}
+    hardware = Hardware(load_system("hgx-h100", {"gpus": 16, "scale_out.link.frame_loss": 1e-3} | clean_inside))
+    _, totals = simulate(hardware, stepping(Operation("send_recv", (1, 0, 2, 8), 40_960), 1, 2000))
+    # Ten packets and their ACKs cross two links.
+    assert totals.frame_errors == pytest.approx(2000 * 2 * 13 * 1e-3, rel=0.5)
+
+
+@pytest.mark.parametrize("budget_hops", [5_000, 8_000, 12_000])
+def test_frequent_errors_cost_the_timeouts_of_the_unluckiest_plane(budget_hops):
+    hardware = study("roce-256", 8, link__frame_loss=0.03)
+    operation = Operation("all_to_all", tuple(range(8)), 32 * MB)
+    # Of 1008 last packets, 6% are lost once and 0.35% twice. Each loss waits 8.4 ms.
+    assert 2 * 8.4 * MS < alone(hardware, operation, budget_hops=budget_hops).time_ps < 6 * 8.4 * MS
+
+
 def test_the_seed_decides_the_errors():
     runs = [simulate(lossy(1e-3, **RETRYING), at(0, send(0, 1, 20_000), 200), seed=seed)[0] for seed in (1, 1, 2)]
     assert runs[0] == runs[1] != runs[2]

@@ -54,7 +54,7 @@ class Epoch:
                 self.link_rate_Bps[links] = fault.rate_Bps or 0
             lasting.append(fault.model_copy(update={"at_ps": 0, "duration_ps": None, "detection_ps": 0}))
             struck[links] = 1
-        self._faults, self.dead_links = tuple(lasting), int((self.link_rate_Bps == 0).sum())
+        self._faults = tuple(lasting)
         self._struck_mask = bundles.mask(bundles.total(struck))
         self.ps_per_byte = bundles.ps_per_byte(self.link_rate_Bps)
         # The part of its bundle's bytes that each link carries.
@@ -106,8 +106,18 @@ class Schedule:
         topology = self.hardware.topology
         frequent = any(_is_frequent(fabric, fabric.link) for fabric in topology.fabrics.values())
         frequent |= any(fault.kind == "errors" and not self.is_rare(fault) for fault in topology.faults)
-        advice = "every run of an operation has the same errors; use --fidelity packet for their spread"
+        advice = "every run of an operation has the same errors; use --fidelity packet for their spread and timeouts"
         return [f"with {FREQUENT_LOSS:.0%} of frames or more lost, {advice}"] * frequent
+
+    @cached_property
+    def rare_losses(self) -> Floats:
+        """Each network's highest chance of losing a full frame to the errors that packet runs leave out."""
+        topology, found = self.hardware.topology, []
+        for name, fabric in topology.fabrics.items():
+            sources = [fabric.link, *(fault for fault in topology.faults if fault.network == name)]
+            losses = [frame_loss(fabric.link, fabric.framing.max_payload_bytes, errors) for errors in sources]
+            found.append(max(loss * (loss < FREQUENT_LOSS) for loss in losses))
+        return np.array(found)
 
     def is_rare(self, fault: Fault) -> bool:
         return fault.kind == "errors" and not _is_frequent(self.hardware.topology.fabrics[fault.network], fault)

@@ -24,6 +24,8 @@ _SETUP_HOPS, _SETUP_HOPS_PER_LINK = 4_000, 4
 # Steps pick the delay of an operation that has errors from this many.
 _POOL = 256
 _MOST_ROUNDS = 256
+# A network without errors is tried only if the shortened plan uses no other.
+_LEAST_WEIGHT = 1e-12
 
 
 class Toll(NamedTuple):
@@ -137,18 +139,19 @@ class Errors:
         return self._random.choice(self._pools[key], runs)
 
     def _toll(self, rung: Rung) -> Toll:
-        """Errors forced on frames that are spread evenly over all that the plan sends."""
+        """Errors forced on frames that are spread evenly over all that the plan sends, by each network's error rate."""
         probe, job = rung.trial.shortened(_RUN_HOPS, self._with_short_trains(rung.trial.probe)).run
         sound, frames = probe.run(job), probe.link_frames(job)
         hops = Gauge(probe.hardware).hops(job.graph) + _SETUP_HOPS + _SETUP_HOPS_PER_LINK * len(frames)
         runs = int(np.clip(_ALL_RUNS_HOPS / hops, _FEWEST_RUNS, _MOST_RUNS))
-        ends = np.cumsum(frames)
-        picks = np.unique(
-            ((np.arange(runs) + np.random.default_rng(0).random(runs)) / runs * ends[-1]).astype(np.int64)
-        )
+        losses = self._schedule.rare_losses
+        weights = np.maximum(_LEAST_WEIGHT, losses / losses.max())[probe.bundles.network[probe.bundles.of_link]]
+        ends = np.cumsum(frames * weights)
+        picks = (np.arange(runs) + np.random.default_rng(0).random(runs)) / runs * ends[-1]
         links = np.searchsorted(ends, picks, side="right")
-        skips = (picks - (ends - frames)[links]).astype(np.int64)
-        samples = [_forced(probe, job, damage) for damage in zip(links.tolist(), skips.tolist(), strict=True)]
+        skips = (frames[links] - (ends[links] - picks) / weights[links]).astype(np.int64)
+        damages = dict.fromkeys(zip(links.tolist(), skips.tolist(), strict=True))
+        samples = [_forced(probe, job, damage) for damage in damages]
         timeout_ps = min(sizing.fabric.timeout_ps for sizing in probe.hardware.sizings)
         shown = [sample for sample in samples if sample.time_ps - sound.time_ps < timeout_ps / 2] or [sound]
         counts = np.mean([sample.counts for sample in shown], axis=0) - sound.counts

@@ -22,6 +22,7 @@ from fabricsim.topology.plane import Floats, Ints
 
 COUNTS = [field.name for field in fields(NetworkTotals)]
 PAYLOAD, DELIVERED, WIRE = (COUNTS.index(name) for name in ("payload_bytes", "delivered_bytes", "wire_bytes"))
+TIMEOUTS = COUNTS.index("timeouts")
 ONE_TIMEOUT = np.array([float(name == "timeouts") for name in COUNTS])
 # A forced error this many frames away never comes, and what is left of the countdown counts a link's frames.
 _COUNTDOWN = 2**50
@@ -74,6 +75,12 @@ class Probe:
         """The same system with these keys of the topology changed, and those that `change` gives of each fabric."""
         keys |= {name: fabric.model_copy(update=change(fabric)) for name, fabric in self.topology.fabrics.items()}
         return Probe(replace(self.system, topology=self.topology.model_copy(update=keys)))
+
+    @cached_property
+    def planes_differ(self) -> bool:
+        """By faults or by errors. The unluckiest plane then decides the time."""
+        links = [fabric.link for fabric in self.topology.fabrics.values()]
+        return bool(self.topology.faults) or any(link.frame_loss or link.ber for link in links)
 
     @cached_property
     def one_plane(self) -> "Probe":

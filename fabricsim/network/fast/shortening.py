@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fabricsim.collectives.plan import Plan
-from fabricsim.network.fast.probe import DELIVERED, PAYLOAD, Job, Probe, Sample
+from fabricsim.network.fast.probe import DELIVERED, PAYLOAD, TIMEOUTS, Job, Probe, Sample
 from fabricsim.network.fast.thinning import Gauge, one_plane
 from fabricsim.network.fast.traffic import pairs_of
 from fabricsim.network.lowering import lower
@@ -90,10 +90,7 @@ class Shortened:
         self._gauge = Gauge(probe.hardware)
         self._longest = max((phase.repeat for phase in plan.phases), default=1)
         self._jobs: dict[tuple[Cut, int], Job] = {}
-        # Faults make the planes differ.
-        self._cut, self._second_scale = self._choose_cut(
-            budget_hops, may_thin=not (all_planes or probe.topology.faults)
-        )
+        self._cut, self._second_scale = self._choose_cut(budget_hops, may_thin=not (all_planes or probe.planes_differ))
 
     @property
     def run(self) -> tuple[Probe, Job]:
@@ -111,12 +108,23 @@ class Shortened:
             padded = (padded + 1) / 2
         weights = ((scale - self._second_scale) / (cut.scale - self._second_scale) for scale in (1, float(padded)))
         sample, timed = (Sample.blend(samples, [weight, 1 - weight]) for weight in weights)
+        if any(each.counts[TIMEOUTS] for each in samples):
+            sample = timed = self._past_timeouts(samples[0], cut.scale)
         # Rounded sizes must not show in the totals.
         sample.counts[[PAYLOAD, DELIVERED]] = sum(
             weight * self._gauge.payload_bytes(self._job(Cut(False, cut.rounds), halved).graph).sum()
             for halved, weight in self._round_weights(cut.rounds).items()
         )
         return sample._replace(time_ps=timed.time_ps, finish_ps=timed.finish_ps, connections=samples[0].connections)
+
+    def _past_timeouts(self, run: Sample, scale: float) -> Sample:
+        """A line through two runs would multiply their luck, so the missing bytes add only their wire time."""
+        bundles = self._probe.bundles
+        wire_ps = float((run.bundle_bytes * bundles.ps_per_byte(bundles.link_rate_Bps)).max())
+        more_ps, counts = wire_ps * (1 / scale - 1), run.counts / scale
+        counts[TIMEOUTS] = run.counts[TIMEOUTS]
+        loads = run.bundle_bytes / scale, run.bundle_frames / scale
+        return Sample(run.time_ps + more_ps, run.finish_ps + more_ps, *loads, counts, run.connections)
 
     def _job(self, cut: Cut, halved: int = 0) -> Job:
         if (cut, halved) not in self._jobs:
@@ -137,7 +145,13 @@ class Shortened:
 
     def _all_rounds(self, cut: Cut) -> Sample:
         weights = self._round_weights(cut.rounds)
-        return Sample.blend([self._all_planes(cut, halved) for halved in weights], list(weights.values()))
+        samples = [self._all_planes(cut, halved) for halved in weights]
+        sample, run = Sample.blend(samples, list(weights.values())), samples[0]
+        if not any(each.counts[TIMEOUTS] for each in samples):
+            return sample
+        # Timeouts fall by chance, so the line through two runs may point anywhere.
+        factor = np.clip(sample.time_ps / run.time_ps, 1, self._plan.steps / _capped(self._plan, cut.rounds).steps)
+        return sample._replace(time_ps=run.time_ps * factor, finish_ps=run.finish_ps * factor)
 
     def _all_planes(self, cut: Cut, halved: int) -> Sample:
         whole = self._job(cut._replace(thin=False), halved)
