@@ -2,7 +2,7 @@
 kind: serving
 model: deepseek-v3
 precision: fp8
-engine: {extends: sglang, step_tokens: 4096}
+engine: {extends: sglang, step_tokens: 4096, graph_tokens: 4096}
 prefill: {ep: 32, replicas: 4, micro_batches: 2}
 parallel: {ep: 128}
 requests:
@@ -13,6 +13,7 @@ requests:
 skew: 0.1
 targets: {ttft: 2 s, tpot: 50 ms}
 sources:
+  engine.graph_tokens: "assumed: a tuned deployment; the framework's default leaves short prefills waiting for the host"
   requests: "assumed: questions about a few pages of text"
   skew: "assumed: what is left after experts have been balanced"
   targets: "assumed: faster than people read"

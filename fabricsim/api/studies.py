@@ -5,9 +5,9 @@ default: every core), `scheduler` (a Dask scheduler's address, a Client or a clu
 keeps each finished run, so that the same call resumes). A `metric` is a dotted key of a run's JSON.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from fabricsim.api.study_views import BreakEven, Explanation, Frontier, Sensitivity, Sweep
 from fabricsim.spec.options import RunOptions
@@ -144,6 +144,7 @@ def frontier(
     defaults that suit the model. `price` (per GPU-hour) and `watts` (per GPU) are each one number, or a mapping
     from a topology's name.
     """
-    loaders = [_loader(one, workload, set) for one in ([topologies] if isinstance(topologies, str) else topologies)]
+    single = isinstance(topologies, str | Path | Mapping)
+    loaders = [_loader(one, workload, set) for one in ([cast(Source, topologies)] if single else topologies)]
     options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
     return Frontier(**vars(designs.frontier(loaders, layouts, concurrency, price, watts, options, batch)))

@@ -47,6 +47,8 @@ class Engine(Spec):
     chunked_prefill: bool = True
     # False: decoding pauses while any prompt is prefilled.
     mixed_steps: bool = True
+    # The next step is planned while one runs, so a call that arrives meanwhile misses it.
+    schedule_ahead: bool = False
     # Admit a request only when its whole output fits, so that none is ever preempted.
     reserve_output: bool = False
     prefix_cache: bool = True
@@ -63,8 +65,14 @@ class Engine(Spec):
     kernel_gap_ps: Delay = 0
     # To launch one kernel outside a graph. The GPU works meanwhile, so only the excess shows.
     launch_time_ps: Delay = 0
-    # From a call's arrival to the scheduler: HTTP, tokenising.
+    # From a call's arrival to the scheduler: for HTTP, and to tokenise each token of its context.
     request_time_ps: Delay = 0
+    token_time_ps: Delay = 0
+    # The framework's kernel times over the calibration's: on prompts, and of experts whose weights the GPU must unpack.
+    prefill_factor: Number = Field(default=1.0, ge=0.1, le=10)
+    unpack_factor: Number = Field(default=1.0, ge=0.1, le=10)
+    # Of the GPU's multiprocessors, held by a collective while the other micro-batch computes.
+    collective_share: Probability = Field(default=0.0, le=0.9)
 
 
 class Pool(Spec):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,14 @@ MAX_FILE_BYTES = 2**26
 ROUND_WEIGHTS = (1, 8, 1)
 # Real clients drift out of step, as outputs that vary by this share do. Where prefill pauses decoding they never do.
 _SPREAD, _IN_STEP = 0.1, ("sglang",)
+# InferenceX draws prompt and output lengths from this share of the stated ones up. Its rows have ids of these forms.
+_INFERENCEX_RANGE_RATIO, _INFERENCEX_ID = 0.8, re.compile(r"dsr1_|\d{4}_\d\d_\d\d_")
+_PHASE_STEP_TOKENS = 16384
 
-_TEXTS = ("system", "model", "precision", "framework", "mode", "tok_s_of", "note")
+_TEXTS = ("system", "model", "precision", "framework", "mode", "tok_s_of", "upstream_id", "note")
 _NUMBERS: tuple[str, ...] = ("workers", "tp", "pp", "attention_dp", "moe_tp", "ep", "isl", "osl", "concurrency", "gpus")
 _NUMBERS += ("prefill_workers", "prefill_tp", "prefill_attention_dp", "prefill_ep", "ttft_ms", "tpot_ms", "tok_s")
+_NUMBERS += ("range_ratio",)
 _COLUMNS = {plain_title(name): name for name in (*_TEXTS, *_NUMBERS)}
 _SAME_SHAPE = {"deepseek-r1": "deepseek-v3", "llama-3.3-70b": "llama-3.1-70b", "llama-3-70b": "llama-3.1-70b"}
 _MODEL_NAME = re.compile(r"(?:meta-)?(.*?)(?:-(?:instruct|chat|fp8|fp4|nvfp4|v0\.\d|\d{4}))*")
@@ -71,9 +76,11 @@ class Row:
     def _one_phase(self, gpus: int) -> dict[str, Any]:
         """A pool that only prefills or only decodes, as large DeepSeek deployments report them."""
         tokens = int(self.numbers.get("isl") or self._noted(r"mean KV length (\d+)") or 4096)
-        engine = {"extends": self.engine, "sequences": 1024, "step_tokens": 16384}
+        engine = {"extends": self.engine, "sequences": 1024, "step_tokens": _PHASE_STEP_TOKENS}
         if self.mode == "prefill_only":
-            requests = {"count": 2 * gpus * -(-16384 // tokens), "prompt_tokens": tokens, "output_tokens": 1}
+            cached = min(tokens - 1, int(tokens * (self._noted(r"([\d.]+)% of input served from cache") or 0) / 100))
+            count = gpus * max(1, (8 * _PHASE_STEP_TOKENS - cached) // (tokens - cached))
+            requests = {"count": count, "prompt_tokens": tokens, "shared_tokens": cached, "output_tokens": 1}
             return {"engine": engine, "requests": requests}
         each = self._noted(r"(\d+) sequences per GPU")
         if not each and (per_user := self._noted(r"(\d+)-(\d+) tokens/s per user")):
@@ -83,6 +90,17 @@ class Row:
         # One prompt for all stands in for the prefill pool.
         requests = {"count": users, "prompt_tokens": tokens, "shared_tokens": tokens, "output_tokens": 32}
         return {"engine": engine, "requests": requests}
+
+    def _closed_loop_lengths(self) -> dict[str, Any]:
+        isl, osl = self.count("isl"), self.count("osl")
+        assumed = _INFERENCEX_RANGE_RATIO if _INFERENCEX_ID.match(self.texts["upstream_id"]) else 1
+        if (ratio := self.numbers.get("range_ratio", assumed)) > 1:
+            raise InputError("range_ratio is above 1; give the shortest length over the longest")
+        if ratio < 1:
+            lengths = {"prompt_tokens": isl, "output_tokens": osl}
+            return {key: {"min": ceil(ratio * most), "max": most} for key, most in lengths.items()}
+        spread = 0 if self.engine in _IN_STEP else int(_SPREAD * osl)
+        return {"prompt_tokens": isl, "output_tokens": {"min": osl - spread, "max": osl + spread}}
 
     @property
     def engine(self) -> str:
@@ -95,8 +113,10 @@ class Row:
             {"prefill": self._pool("prefill_")} if self.mode == "disaggregated" else {}
         )
         gpus = sum(max(pool["tp"], pool["ep"]) * pool.get("pp", 1) * pool["replicas"] for pool in pools.values())
-        precision = self.texts["precision"].lower() or ("fp8" if "deepseek" in self.model else "bf16")
-        precision = {"fp16": "bf16", "nvfp4": "fp4", "mxfp4": "fp4"}.get(precision, precision)
+        stated = self.texts["precision"].lower()
+        # Unless told otherwise, frameworks load the weights as published and keep the cache in BF16.
+        default = {"weights": "fp8" if "deepseek" in self.model else "bf16", "cache": "bf16"}
+        precision = {"fp16": "bf16", "nvfp4": "fp4", "mxfp4": "fp4"}.get(stated, stated) or default
         workload: dict[str, Any] = {
             "kind": "serving",
             "model": self.model,
@@ -113,9 +133,7 @@ class Row:
             if self.mode == "offline":
                 requests["count"] = max(500, min(4000, 2**22 // sum(requests.values())))
             elif users := int(self.numbers.get("concurrency", 0)):
-                requests |= {"concurrency": users, "count": len(ROUND_WEIGHTS) * users}
-                spread = 0 if self.engine in _IN_STEP else int(_SPREAD * self.count("osl"))
-                requests["output_tokens"] = {"min": self.count("osl") - spread, "max": self.count("osl") + spread}
+                requests = {"concurrency": users, "count": len(ROUND_WEIGHTS) * users, **self._closed_loop_lengths()}
             else:
                 raise InputError("no concurrency")
             workload["requests"] = requests
@@ -130,7 +148,9 @@ def read_rows(path: Path) -> Iterator[Row]:
     text = read_text(path, MAX_FILE_BYTES)
     table = read_csv(str(path), text, ("system", "model", "tpot_ms"), lambda title: _COLUMNS.get(plain_title(title)))
     texts = {name: table.parse(name, str) for name in _TEXTS}
-    numbers = {name: table.quantities(name, _positive, whole=not name.endswith(("_ms", "_s"))) for name in _NUMBERS}
+    numbers = {
+        name: table.quantities(name, _positive, whole=not name.endswith(("_ms", "_s", "_ratio"))) for name in _NUMBERS
+    }
     if not table.lines:
         raise InputError(f"{path}: holds no measurements; add a row under the header")
     for at, line in enumerate(table.lines):

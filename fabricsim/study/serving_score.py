@@ -25,12 +25,10 @@ def _throughput(row: Row, result: Result) -> float | None:
     output_per_s = figures["output_tokens_per_s"]
     if row.mode == "decode_only":
         output_per_s = figures["completed"] / figures["tpot_s"]["p50"]
-    cached = re.search(r"([\d.]+)% of input served from cache", row.texts["note"])
-    input_per_s = figures["prompt_tokens"] / result.time_s / (1 - float(cached[1]) / 100 if cached else 1)
     rates = {
         "output_total": output_per_s,
         "output_per_node": output_per_s / nodes,
-        "input_per_node": input_per_s / nodes,
+        "input_per_node": figures["prompt_tokens"] / result.time_s / nodes,
     }
     return rates.get(row.texts["tok_s_of"] or "output_total")
 

@@ -33,12 +33,12 @@ def test_one_request_alone_costs_exactly_its_steps(serve, workload):
     assert result.time_s == pytest.approx(3e-3 + (prefill_ps + decode_ps) / 1e12, rel=1e-12)
 
 
-@pytest.mark.parametrize("cache_mb", [None, 12])
-def test_jumping_over_steps_changes_nothing(serve, monkeypatch, cache_mb):
+@pytest.mark.parametrize(("cache_mb", "ahead"), [(None, False), (12, False), (12, True)])
+def test_jumping_over_steps_changes_nothing(serve, monkeypatch, cache_mb, ahead):
     requests = VARIED | {"rate": "500/s", "output_tokens": {"min": 1, "max": 300}}
-    jumped = serve(requests=requests, cache_mb=cache_mb)
+    jumped = serve(requests=requests, cache_mb=cache_mb, engine={"schedule_ahead": ahead})
     monkeypatch.setattr(replica, "MAX_JUMP", 1)
-    stepped = serve(requests=requests, cache_mb=cache_mb)
+    stepped = serve(requests=requests, cache_mb=cache_mb, engine={"schedule_ahead": ahead})
     assert len(jumped.tables["timeline"]["kind"]) < len(stepped.tables["timeline"]["kind"]) / 2
     assert jumped.tables["requests"]["latency_s"] == pytest.approx(stepped.tables["requests"]["latency_s"], rel=1e-6)
 
@@ -52,6 +52,7 @@ def test_jumping_over_steps_changes_nothing(serve, monkeypatch, cache_mb):
         ("moe", {"parallel": {"ep": 3, "pp": 2}, "engine": {"reserve_output": True}}),
         ("moe", {"parallel": {"tp": 2, "ep": 4, "micro_batches": 2}, "skew": 0.5}),
         ("latent", {"parallel": {"ep": 4}, "prefill": {"tp": 2, "replicas": 2}}),
+        ("moe", {"parallel": {"ep": 2, "pp": 2}, "prefill": {"ep": 2, "pp": 2}, "engine": {"schedule_ahead": True}}),
         ("dense", {"parallel": {"tp": 2}, "prefill": {"pp": 3}, "strategy": "speculative"}),
     ],
 )
@@ -219,6 +220,59 @@ def test_a_short_prefill_runs_from_a_graph_and_a_host_bound_run_says_so(serve):
     graphed, eager = serve(**keys), serve(**keys, set={"engine.graph_tokens": 99})
     assert (graphed.breakdown_s["host"], figures(graphed)["queue_s"]["max"]) == (0, 0)
     assert [any("masks the fabric" in note for note in run.warnings) for run in (graphed, eager)] == [False, True]
+
+
+def test_kernels_do_not_show_in_a_prefill_that_waits_for_launches_and_the_run_says_so(serve):
+    def run(kernels, launch_time):
+        engine = {"launch_time": launch_time, "graph_tokens": 0}
+        result = serve(requests={"count": 1}, engine=engine, kernels=kernels)
+        return figures(result)["ttft_s"]["mean"], any("launch their kernels" in note for note in result.warnings)
+
+    assert run("unfused", "1 ms") == run("fused", "1 ms") and run("fused", "1 ms")[1]
+    assert run("unfused", "1 ns")[0] > run("fused", "1 ns")[0] and not run("fused", "1 ns")[1]
+
+
+def test_tokenising_delays_a_request_by_its_length_and_is_no_queue(serve):
+    plain, slow = (figures(serve(requests={"count": 1}, engine={"token_time": time})) for time in (0, "5 us"))
+    assert slow["ttft_s"]["mean"] - plain["ttft_s"]["mean"] == pytest.approx(100 * 5e-6)
+    assert slow["queue_s"]["max"] == 0
+
+
+def test_the_prefill_factor_slows_prompts_alone(serve):
+    plain, slow = (figures(serve(requests={"count": 1}, engine={"prefill_factor": factor})) for factor in (1, 1.5))
+    assert slow["ttft_s"]["mean"] == pytest.approx(1.5 * plain["ttft_s"]["mean"])
+    assert slow["tpot_s"] == plain["tpot_s"]
+
+
+@pytest.mark.parametrize(("precision", "unpacks"), [("fp4", True), ("fp8", False)])
+def test_the_unpack_factor_slows_experts_that_the_gpu_cannot_compute_in(serve, precision, unpacks):
+    plain, slow = (serve("moe", precision=precision, engine={"unpack_factor": factor}) for factor in (1, 2))
+    experts_s = plain.tables["timeline"]["experts_s"] @ plain.tables["timeline"]["steps"]
+    assert experts_s > 0 and slow.time_s - plain.time_s == pytest.approx(unpacks * experts_s)
+
+
+@pytest.mark.parametrize(("ahead", "steps"), [(False, 0.75), (True, 1.75)])
+def test_a_call_misses_the_step_that_was_planned_ahead(serve, write, ahead, steps):
+    """Steps take a second. The second request comes a quarter into one, and the third to an idle engine."""
+    file = write("r.csv", "arrival_s,prompt_tokens,output_tokens\n0,8,20\n5.25,8,1\n100,8,1\n")
+    requests = {"file": file, "count": None, "prompt_tokens": None, "output_tokens": None}
+    result = serve(requests=requests, engine={"step_time": "1 s", "schedule_ahead": ahead})
+    assert result.tables["requests"]["queue_s"] == pytest.approx([0, steps, 0], abs=0.01)
+
+
+def test_a_hidden_collective_slows_the_kernels_beside_it_by_its_share_of_the_gpu(serve):
+    def run(micro_batches=2, prompt_tokens=512, **engine):
+        requests = {"count": 1, "prompt_tokens": prompt_tokens, "output_tokens": 1}
+        keys = {"parallel": {"tp": 2, "micro_batches": micro_batches}, "set": {"fabric.link.rate": "3200 Gb/s"}}
+        return serve(requests=requests, engine=engine, **keys)
+
+    # Each half of the prompt sends what a prompt of half the length does.
+    half = run(1, 256).breakdown_s
+    network_s = 2 * (half["library"] + half["wire"])
+    assert run().breakdown_s["wire"] == 0
+    assert run(collective_share=0.25).time_s - run().time_s == pytest.approx(0.25 * network_s)
+    # One token is no two micro-batches.
+    assert run(prompt_tokens=1).time_s == run(1, 1).time_s
 
 
 def test_goodput_counts_requests_within_every_target(serve):

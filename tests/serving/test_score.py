@@ -34,6 +34,21 @@ def test_a_rows_layout(write, tmp_path, columns, tp, ep):
     assert (workload["model"], workload["parallel"]["tp"], workload["parallel"]["ep"]) == ("deepseek-v3", tp, ep)
 
 
+@pytest.mark.parametrize(
+    ("cells", "prompt_tokens"),
+    [
+        (",", 1000),
+        ("0.5,", {"min": 500, "max": 1000}),
+        (",dsr1_h200", {"min": 800, "max": 1000}),
+        ("1,dsr1_h200", 1000),
+    ],
+)
+def test_lengths_vary_as_the_benchmark_varied_them(write, tmp_path, cells, prompt_tokens):
+    header = "system,model,tpot_ms,isl,osl,concurrency,range_ratio,upstream_id\n"
+    write("s.csv", header + f"hgx-h200,llama-3.1-8b,1,1000,10,4,{cells}\n")
+    assert next(read_rows(tmp_path / "s.csv")).scenario()[1]["requests"]["prompt_tokens"] == prompt_tokens
+
+
 def test_a_bad_cell_names_its_line(write):
     with pytest.raises(InputError, match=r"s\.csv:2: tpot_ms: 'fast' is not a number"):
         score_serving(write("s.csv", HEADER + "hgx-h100,llama-3.1-8b,,vllm,,1,,,,8,8,1,,fast\n"))

@@ -10,7 +10,12 @@ def views():
     script = plain(SCRIPT) | {"sources": {LATENCY: f"assumed: {SCRIPT}"}}
     formula = plain(FORMULA, switch={"latency": "200 ns"})
     pair = PAIR | {"name": SCRIPT}
+    requests = {"count": 2, "prompt_tokens": 8, "output_tokens": 4}
+    chat = {"name": SCRIPT, "kind": "serving", "model": "llama-3.1-8b", "requests": requests}
+    designs = {"layouts": [{"tp": 1}, {"tp": 2}], "concurrency": [1, 4], "price": 2, "watts": 1000}
     return {
+        "serving": fs.run(script, chat),
+        "frontier": fs.frontier(chat, [script, formula], **designs, jobs=1),
         "run": fs.run(script, pair),
         "compare": fs.compare(pair, [script, formula]),
         "sweep": fs.sweep(script, pair, {"name": [SCRIPT, FORMULA], LATENCY: ["1 us", "no"]}, seeds=2, jobs=1),

@@ -4,6 +4,7 @@ import pytest
 from pytest import approx
 
 import fabricsim as fs
+from fabricsim.api.study_views import Frontier
 from fabricsim.results.frontier import Design
 
 CHAT = {
@@ -18,7 +19,7 @@ SMALL = {"gpus": 4}
 
 def test_the_front_keeps_what_nothing_beats():
     rates = [(100, 10), (90, 9), (50, 40), (50, 45), (10, 44), (5, 80)]
-    found = fs.Frontier("w", [Design("a", "tp1", 1, 1, user, gpu, 0, None, None) for user, gpu in rates], [], [])
+    found = Frontier("w", [Design("a", "tp1", 1, 1, user, gpu, 0, None, None) for user, gpu in rates], [], [])
     front = [(one.tokens_per_s_per_user, one.tokens_per_s_per_gpu) for one in found.front("a")]
     assert front == [(100, 10), (50, 45), (5, 80)]
     assert found.best(20)["a"].tokens_per_s_per_gpu == 45 and found.best(101) == {"a": None}

@@ -36,7 +36,7 @@ def test_tables_of_an_earlier_result_in_the_folder_are_not_taken(views, tmp_path
     ("name", "content", "message"),
     [
         ("result.json", "{", "not valid JSON"),
-        ("result.json", [], "format: missing"),
+        ("result.json", [], "not a JSON object"),
         ("result.json", {"format": 2}, "upgrade"),
         ("result.json", {"format": 1}, "not a fabricsim result"),
         ("result.json", {"format": 1, "points": [3]}, "not a whole result"),

@@ -7,11 +7,14 @@ import socket
 import subprocess
 import sys
 import time
+from unittest import mock
 
+import loky
 import pytest
 from whatif.whatif_cases import LATENCY, plain
 
 import fabricsim as fs
+from fabricsim.runtime.serving import progress
 from fabricsim.study.jobs import Job
 from fabricsim.study.pools import run_locally
 
@@ -119,3 +122,14 @@ def test_an_absent_scheduler_is_bad_input(cli, monkeypatch):
         address = f"tcp://127.0.0.1:{unheard.getsockname()[1]}"
         status, _, err = cli("sweep", "sue-72", "pair", "--vary", "gpus=2", "--scheduler", address)
     assert status == 2 and "dask scheduler" in err
+
+
+def test_a_worker_leaves_the_progress_line_to_its_parent(capfd):
+    def report():
+        with mock.patch.object(progress, "EVERY_S", -1):
+            progress.Progress(requests=7).show(1.0)
+
+    with loky.ProcessPoolExecutor(1) as pool:
+        pool.submit(report).result()
+    report()
+    assert capfd.readouterr().err == "served 0 of 7 requests in 1 simulated seconds\n"

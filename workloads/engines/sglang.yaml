@@ -3,17 +3,27 @@ library: sglang
 step_tokens: 8192
 sequences: 1024
 mixed_steps: false
-step_time: 1 ms
+schedule_ahead: true
+collective_share: 0.15
+step_time: 750 us
 sequence_time: 28 us
 kernel_gap: 0
-launch_time: 200 us
-request_time: 24 ms
+launch_time: 150 us
+request_time: 9800 us
+token_time: 4 us
+prefill_factor: 1.13
+unpack_factor: 1.23
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults
   mixed_steps: *defaults
+  schedule_ahead: *defaults
+  collective_share: "assumed: 20 of 132 multiprocessors, as DeepEP's high-throughput kernels are benchmarked"
   step_time: &fit "fitted: to H100 and H200 runs published with NVIDIA's aiconfigurator; see docs/validation-serving.md"
   sequence_time: *fit
   kernel_gap: *fit
   launch_time: *fit
   request_time: *fit
+  token_time: *fit
+  prefill_factor: *fit
+  unpack_factor: "assumed: as under vLLM, since no SGLang run has FP4 experts on Hopper"

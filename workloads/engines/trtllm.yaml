@@ -4,18 +4,28 @@ step_tokens: 8192
 sequences: 2048
 block_tokens: 32
 reserve_output: true
+schedule_ahead: true
+collective_share: 0.15
 step_time: 0
-sequence_time: 20 us
-kernel_gap: 3.5 us
-launch_time: 90 us
-request_time: 50 ms
+sequence_time: 0
+kernel_gap: 2.3 us
+launch_time: 120 us
+request_time: 10 ms
+token_time: 4 us
+prefill_factor: 1.33
+unpack_factor: 1.67
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults
   block_tokens: *defaults
   reserve_output: *defaults
+  schedule_ahead: *defaults
+  collective_share: "assumed: 20 of 132 multiprocessors, as DeepEP's high-throughput kernels are benchmarked"
   step_time: &fit "fitted: to H100 and H200 runs published with NVIDIA's aiconfigurator; see docs/validation-serving.md"
   sequence_time: *fit
   kernel_gap: *fit
   launch_time: *fit
   request_time: *fit
+  token_time: *fit
+  prefill_factor: *fit
+  unpack_factor: *fit

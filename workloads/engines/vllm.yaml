@@ -3,17 +3,27 @@ library: vllm
 step_tokens: 8192
 sequences: 1024
 block_tokens: 16
+schedule_ahead: true
+collective_share: 0.15
 step_time: 0
-sequence_time: 40 us
-kernel_gap: 2.4 us
-launch_time: 53 us
-request_time: 28 ms
+sequence_time: 34 us
+kernel_gap: 1.9 us
+launch_time: 39 us
+request_time: 10 ms
+token_time: 4 us
+prefill_factor: 1.19
+unpack_factor: 1.23
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults
   block_tokens: *defaults
+  schedule_ahead: *defaults
+  collective_share: "assumed: 20 of 132 multiprocessors, as DeepEP's high-throughput kernels are benchmarked"
   step_time: &fit "fitted: to H100 and H200 runs published with NVIDIA's aiconfigurator; see docs/validation-serving.md"
   sequence_time: *fit
   kernel_gap: *fit
   launch_time: *fit
   request_time: *fit
+  token_time: *fit
+  prefill_factor: *fit
+  unpack_factor: *fit

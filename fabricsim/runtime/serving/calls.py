@@ -30,6 +30,7 @@ class Call:
     handed_over: bool = False
     first_token: simpy.Event | None = None
     first_token_ps: int | None = None
+    queued_ps: int = 0
     # While admitted: its pinned context, how much of that is in the cache, and all the blocks that it spans.
     chain: list[Context] = field(default_factory=list)
     computed: int = 0

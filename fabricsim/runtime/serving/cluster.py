@@ -5,7 +5,6 @@ from math import ceil
 
 import numpy as np
 
-from fabricsim.compute.costs import StepCosts
 from fabricsim.compute.shard import Shard
 from fabricsim.runtime.serving.cache import Context
 from fabricsim.runtime.serving.executor import Executor
@@ -35,7 +34,7 @@ class Fleet:
         workload, accelerator = tenants.workload, tenants.scenario.topology.accelerator
         self.pool, self.footprint, self.workload = pool, footprint, workload
         shards = [footprint.shard, *([footprint.draft] if footprint.draft else []), *footprint.verifiers.values()]
-        self.kernels = {s: Kernels(StepCosts(s, accelerator, workload.kernels, workload.calibration)) for s in shards}
+        self.kernels = {shard: Kernels(shard, accelerator, workload) for shard in shards}
         trained_bytes = 2 * trained(footprint.shard, tenants.training).parameters if tenants.training else 0
         self.trained_ps = ceil(trained_bytes / accelerator.memory_bandwidth_Bps * PS_PER_S)
         self.replicas = []

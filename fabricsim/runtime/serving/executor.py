@@ -20,12 +20,14 @@ def joined(costs: Sequence[Cost]) -> Cost:
     slowest_ps = np.sum([cost.slowest_ps for cost in costs], axis=0)
     busy = sum(cost.busy * int(cost.slowest_ps[0]) for cost in costs) / max(1, int(slowest_ps[0]))
     work = tuple(item for cost in costs for item in cost.work)
-    return Cost(slowest_ps, busy, sum(cost.kernels for cost in costs), work, costs[0].groups)
+    kernels, experts_ps = sum(cost.kernels for cost in costs), sum(cost.experts_ps for cost in costs)
+    return costs[0]._replace(slowest_ps=slowest_ps, busy=busy, kernels=kernels, work=work, experts_ps=experts_ps)
 
 
 def repeated(cost: Cost, passes: int, exchanges: int) -> Cost:
     work = tuple((operation, count * exchanges) for operation, count in cost.work)
-    return cost._replace(slowest_ps=cost.slowest_ps * passes, kernels=cost.kernels * passes, work=work)
+    slowest_ps, kernels, experts_ps = cost.slowest_ps * passes, cost.kernels * passes, cost.experts_ps * passes
+    return cost._replace(slowest_ps=slowest_ps, kernels=kernels, work=work, experts_ps=experts_ps)
 
 
 class Executor:
@@ -60,14 +62,30 @@ class Executor:
         first = [draft.cost(plain._replace(chunks=step.chunks))] if step.chunks else []
         return joined([*first, repeated(draft.cost(plain), passes, passes)] if passes else first)
 
-    def _host_ps(self, cost: Cost, eager: bool) -> int:
+    def _overlap_ps(self, cost: Cost, stage: int) -> tuple[int, int]:
+        """How much network time the other micro-batch's kernels can hide, and how much longer they take for it."""
+        if cost.micro_batches == 1:
+            return 0, 0
+        # Nothing hides the first layer's wait, nor the last one's.
+        layers, share = self.target.layers[stage], self.engine.collective_share
+        hidden_ps = int(cost.slowest_ps[0]) * (layers - 1) // layers
+        costs = ((count, self.ledger.network.cost(operation)) for operation, count in cost.work)
+        # Low-latency expert kernels post their messages and leave.
+        held_ps = sum(count * each.time_ps for count, each in costs if each.algorithm != "low-latency")
+        slowed_ps = int(share * min(held_ps, hidden_ps / (1 - share)))
+        return hidden_ps + slowed_ps, slowed_ps
+
+    def _host_ps(self, cost: Cost, stage: int, eager: bool) -> int:
         gaps_ps = cost.kernels * self.engine.kernel_gap_ps
         # The host launches ahead while the GPU computes and communicates.
         behind_ps = cost.kernels * self.engine.launch_time_ps - int(cost.slowest_ps[0])
         if not eager or behind_ps <= gaps_ps:
             return gaps_ps
         network_ps = sum(count * self.ledger.network.cost(operation).time_ps for operation, count in cost.work)
-        return max(gaps_ps, behind_ps - network_ps)
+        hidden_ps, slowed_ps = self._overlap_ps(cost, stage)
+        behind_ps -= slowed_ps + max(0, network_ps - hidden_ps)
+        self.ledger.launch_bound_steps += behind_ps > gaps_ps and cost.prefill_tokens > 0
+        return max(gaps_ps, behind_ps)
 
     def run_step(self, step: Step, steps: int, drafting: Ints, weights: int) -> Generator[simpy.Event, Any, int]:
         """Up to `steps` decode steps, or one with prefill. Returns how many ran."""
@@ -79,7 +97,7 @@ class Executor:
             costs = [cost._replace(slowest_ps=cost.slowest_ps + weights * self.trained_ps) for cost in costs]
         sizes = (step.decode_tokens[lane] + sum(new for _, new in chunks) for lane, chunks in step.chunks.items())
         eager = not engine.graphs or any(tokens > engine.graph_tokens for tokens in sizes)
-        hosts_ps = {stage: self._host_ps(cost, eager) for stage, cost in enumerate(costs)}
+        hosts_ps = {stage: self._host_ps(cost, stage, eager) for stage, cost in enumerate(costs)}
         sequences = int(step.sequences.max())
         hosts_ps[0] += engine.step_time_ps + sequences * engine.sequence_time_ps
         kind = "decode" if not step.chunks else "mixed" if sequences else "prefill"
@@ -88,7 +106,7 @@ class Executor:
         return ran
 
     def run_job(self, name: str, costs: Mapping[int, Cost]) -> Generator[simpy.Event, Any, int]:
-        return self._run(name, costs, {stage: self._host_ps(cost, eager=True) for stage, cost in costs.items()})
+        return self._run(name, costs, {stage: self._host_ps(cost, stage, eager=True) for stage, cost in costs.items()})
 
     def _run(
         self, kind: str, costs: Mapping[int, Cost], hosts_ps: dict[int, int], sequences: int = 0
@@ -113,18 +131,15 @@ class Executor:
     def _occupy(
         self, kind: str, stage: int, cost: Cost, host_ps: int, sequences: int
     ) -> Generator[simpy.Event, Any, int]:
-        start_ps, hidden_ps = int(self.env.now), 0
-        if self.pool.micro_batches > 1:
-            # Nothing hides the first layer's wait, nor the last one's.
-            layers = self.target.layers[stage]
-            hidden_ps = int(cost.slowest_ps[0]) * (layers - 1) // layers
-        steps = self.ledger.network.repeat(cost.work, cost.slowest_ps + host_ps, hidden_ps)
+        start_ps, (hidden_ps, slowed_ps) = int(self.env.now), self._overlap_ps(cost, stage)
+        steps = self.ledger.network.repeat(cost.work, cost.slowest_ps + (host_ps + slowed_ps), hidden_ps)
         if len(cost.slowest_ps) > 1:
             self._jumping = steps
         yield steps.done
         if self._jumping is steps:
             self._jumping = None
-        self.ledger.record(self.pool, cost, host_ps, steps)
+        compute_ps = self.ledger.record(self.pool, cost, host_ps, slowed_ps, steps)
         track, ran = f"{self.name}, stage {stage}" if self.pool.pp > 1 else self.name, len(steps.ends_ps)
-        self.ledger.mark(Span(track, kind, ran, sequences, cost.kernels, host_ps, start_ps, int(self.env.now)))
+        times_ps = compute_ps // ran, cost.experts_ps, host_ps, start_ps, int(self.env.now)
+        self.ledger.mark(Span(track, kind, ran, sequences, cost.prefill_tokens, cost.kernels, *times_ps))
         return ran

@@ -21,9 +21,12 @@ class Span(NamedTuple):
     stream: str
     kind: str
     steps: int
-    # Of each step: the decoding sequences of its fullest rank, its kernels and its host time.
+    # Of each step, on its fullest rank. The routed experts' time is part of the compute.
     sequences: int
+    prefill_tokens: int
     kernels: int
+    compute_ps: int
+    experts_ps: int
     host_ps: int
     start_ps: int
     end_ps: int
@@ -38,6 +41,8 @@ class Ledger:
         # While a replica has a step under way.
         self.occupied_ps = 0
         self.steps = self.end_ps = 0
+        # Steps with prompts, counted for each stage, and those in which the GPU waited for kernels to be launched.
+        self.prefill_steps = self.launch_bound_steps = 0
         # Verify steps, counted for each sequence, and the draft tokens that stood.
         self.verified = self.accepted = 0
         # By name, GPUs, bytes for each GPU and traffic class.
@@ -55,10 +60,13 @@ class Ledger:
         self._count(operation, 1)
         return self.network.start(operation)
 
-    def record(self, pool: Pool, cost: Cost, host_ps: int, steps: Steps) -> None:
+    def record(self, pool: Pool, cost: Cost, host_ps: int, slowed_ps: int, steps: Steps) -> int:
+        """`slowed_ps` is what collectives cost the kernels beside them. Returns the slowest GPU's kernel time."""
         ran, gpus, parts_ps = len(steps.ends_ps), pool.stage_gpus, self.parts_ps
-        parts_ps["compute"] += gpus * cost.busy * int(cost.slowest_ps[:ran].sum())
-        parts_ps["library"] += gpus * steps.library_ps
+        compute_ps = int(cost.slowest_ps[:ran].sum())
+        self.prefill_steps += cost.prefill_tokens > 0
+        parts_ps["compute"] += gpus * cost.busy * compute_ps
+        parts_ps["library"] += gpus * (steps.library_ps + slowed_ps * ran)
         parts_ps["wire"] += gpus * steps.wire_ps
         parts_ps["host"] += gpus * host_ps * ran
         for operation, count in cost.work:
@@ -68,6 +76,7 @@ class Ledger:
                 self._count(operation, more)
                 self.more_payload_bytes += more * each.payload_bytes
                 self.more_wire_bytes += more * each.wire_bytes
+        return compute_ps
 
     def mark(self, span: Span) -> None:
         self.end_ps = span.end_ps

@@ -1,5 +1,7 @@
 """A line on standard error now and then, for runs that take long."""
 
+import math
+import multiprocessing
 import sys
 import time
 
@@ -9,7 +11,8 @@ EVERY_S = 15.0
 class Progress:
     def __init__(self, requests: int) -> None:
         self.requests, self.finished = requests, 0
-        self._due_s = time.monotonic() + EVERY_S
+        # A sweep's workers share one terminal, and their parent reports for them.
+        self._due_s = math.inf if multiprocessing.parent_process() else time.monotonic() + EVERY_S
 
     def show(self, simulated_s: float) -> None:
         if time.monotonic() > self._due_s:

@@ -42,6 +42,7 @@ class Replica:
         self.ranks = [Rank(self, lane) for lane in range(self.pool.dp)]
         # The ranks that have calls queued, as an ordered set.
         self.pending: dict[Rank, None] = {}
+        self.last_queued_ps = 0
         self._jobs: list[Job] = []
         self._random = np.random.default_rng([seed, 2**32 - 1, number])
         self._none = np.zeros(self.pool.dp, np.int64)
@@ -60,6 +61,8 @@ class Replica:
         return job.done
 
     def _loop(self, batch: Decoding) -> Generator[simpy.Event, Any, None]:
+        # When the next step was planned, if that was ahead of time.
+        ahead_ps: int | None = None
         while True:
             for _ in range(len(self._jobs)):
                 if self._jobs:
@@ -67,9 +70,11 @@ class Replica:
                     yield from self.executor.run_job(job.name, job.costs)
                     job.done.succeed()
             self._grow(batch)
-            prefills = self._schedule(batch) if self.pending else {}
+            planned_ps, ahead_ps = int(self.env.now) if ahead_ps is None else ahead_ps, None
+            prefills = self._schedule(batch, planned_ps) if self.pending else {}
+            missed = self.last_queued_ps > planned_ps
             if not prefills and not batch.calls:
-                if not self._jobs:
+                if not self._jobs and not missed:
                     self._asleep.append(self.env.event())
                     yield self._asleep[-1]
                 continue
@@ -77,12 +82,14 @@ class Replica:
             step = self._describe(batch, prefills, decodes)
             drafting = self._by_lane(batch, batch.drafts > 0) if decodes and self.executor.draft else self._none
             speculates = drafting is not self._none and bool(drafting.any())
-            alone = not self.executor.in_flight and not self._jobs
+            alone = not self.executor.in_flight and not self._jobs and not missed
             steps = self._jump(batch) if alone and not prefills and not speculates else 1
             weights = len(set(batch.weights.tolist()) - {0}) if decodes and self.executor.trained_ps else 0
             # Another batch may take what this one could not.
             if self.pending and self._asleep and prefills:
                 self.wake()
+            # A call ends a jump with the step under way, so the jump's start stands for that step's.
+            ahead_ps = int(self.env.now) if self.engine.schedule_ahead else None
             steps = yield from self.executor.run_step(step, steps, drafting, weights)
             if steps > 1:
                 growth = self._growth(batch, steps)
@@ -132,7 +139,7 @@ class Replica:
             steps //= 2
         return steps
 
-    def _schedule(self, batch: Decoding) -> _Prefills:
+    def _schedule(self, batch: Decoding, planned_ps: int) -> _Prefills:
         sequences = self._by_lane(batch).tolist()
         decoded = self._by_lane(batch, batch.drafts + 1).tolist() if self.executor.draft else sequences
         prefills = {}
@@ -142,7 +149,8 @@ class Replica:
             while rank.received and room > 0:
                 self._start_decoding(batch, rank.received.popleft(), rank.lane)
                 room -= 1
-            if chunks := rank.take_chunks(self.engine.step_tokens - decoded[rank.lane] * self.engine.mixed_steps, room):
+            budget = self.engine.step_tokens - decoded[rank.lane] * self.engine.mixed_steps
+            if chunks := rank.take_chunks(budget, room, planned_ps):
                 prefills[rank.lane] = chunks
             if not (rank.waiting or rank.prefilling or rank.received):
                 del self.pending[rank]

@@ -52,7 +52,7 @@ def _column_of(title: str) -> str | None:
 
 
 def read_requests(path: Path) -> Rows:
-    text = read_text(path, MAX_FILE_BYTES)
+    text = read_text(path, MAX_FILE_BYTES, MAX_REQUESTS)
     is_json = bool(re.match(r"\s*(?:#.*\n\s*)*(?:\[\s*)?\{", text))
     table, hashes = _read_json(path, text) if is_json else (read_csv(str(path), text, _LENGTHS, _column_of), [])
     if not 0 < len(table.lines) <= MAX_REQUESTS:

@@ -24,7 +24,8 @@ class Request:
     prompt_tokens: int
     answer_tokens: int
     arrival_ps: int = 0
-    admitted_ps: int | None = None
+    # Of its first call, from the scheduler to admission.
+    queue_ps: int | None = None
     first_token_ps: int | None = None
     finish_ps: int | None = None
     rejected: bool = False

@@ -29,18 +29,23 @@ class Rank:
         # Contexts that have blocks here but are still on their way.
         self._arriving: dict[Context, simpy.Event] = {}
 
-    def submit(self, call: Call, queue: deque[Call] | None = None) -> None:
-        (self.waiting if queue is None else queue).append(call)
+    def submit(self, call: Call) -> None:
+        call.queued_ps = self.replica.last_queued_ps = int(self.env.now)
+        self._enqueue(call, self.waiting)
+
+    def _enqueue(self, call: Call, queue: deque[Call]) -> None:
+        queue.append(call)
         self.replica.pending[self] = None
         self.replica.wake()
 
-    def take_chunks(self, budget: int, room: int) -> list[tuple[Call, int, int]]:
+    def take_chunks(self, budget: int, room: int, planned_ps: int) -> list[tuple[Call, int, int]]:
         """Prefill for one step, of at most `room` calls: each with its tokens already cached and those to add.
 
-        A context counts as cached once it is scheduled, since whoever shares it is scheduled later.
+        Calls that came after `planned_ps` wait. A context counts as cached once it is scheduled, since whoever shares
+        it is scheduled later.
         """
         chunks: list[tuple[Call, int, int]] = []
-        while budget > 0 and len(chunks) < room and (self.prefilling or self._admit()):
+        while budget > 0 and len(chunks) < room and (self.prefilling or self._admit(planned_ps)):
             if not self.prefilling:
                 continue
             call = self.prefilling[0]
@@ -58,8 +63,8 @@ class Rank:
                 self.prefilling.popleft()
         return chunks
 
-    def _admit(self) -> bool:
-        if not self.waiting or self.admitted >= self.engine.sequences:
+    def _admit(self, planned_ps: int) -> bool:
+        if not self.waiting or self.admitted >= self.engine.sequences or self.waiting[0].queued_ps > planned_ps:
             return False
         call, cache = self.waiting[0], self.cache
         chain = call.context.chain()
@@ -73,8 +78,8 @@ class Rank:
         cache.pin(chain)
         cache.free[self.lane] -= own_blocks
         call.chain, call.computed, call.blocks, call.admitted_ps = chain, found, blocks, int(self.env.now)
-        if call.request.admitted_ps is None:
-            call.request.admitted_ps = call.admitted_ps
+        if call.request.queue_ps is None:
+            call.request.queue_ps = call.admitted_ps - call.queued_ps
         if call.first_token_ps is None and not call.handed_over:
             call.request.cached_tokens += found
         awaited = [self._arriving[each] for each in chain if each in self._arriving] if self._arriving else []
@@ -99,7 +104,7 @@ class Rank:
         for context in call.chain:
             if context.tokens > found:
                 del self._arriving[context]
-        self.submit(call, self.received if call.handed_over else self.prefilling)
+        self._enqueue(call, self.received if call.handed_over else self.prefilling)
         call.handed_over = False
 
     def lend(self, chain: list[Context]) -> list[Context]:

@@ -82,9 +82,14 @@ def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iter
         )
     if figures["preemptions"]:
         yield f"the KV cache ran out {figures['preemptions']:,} times, and a request had to be prefilled again"
-    parts_ps = service.decode.replicas[0].ledger.parts_ps
-    if (share := parts_ps["host"] / max(1, sum(parts_ps.values()))) > HOST_BOUND_SHARE:
+    ledger = service.decode.replicas[0].ledger
+    if (share := ledger.parts_ps["host"] / max(1, sum(ledger.parts_ps.values()))) > HOST_BOUND_SHARE:
         yield f"the host takes {share:.0%} of the steps' time, which masks the fabric; `engine: ideal` leaves it out"
+    if (share := ledger.launch_bound_steps / max(1, ledger.prefill_steps)) > HOST_BOUND_SHARE:
+        yield (
+            f"{share:.0%} of the steps with prompts wait for the host to launch their kernels, so neither kernels "
+            "nor fabric show in them; raise `engine.graph_tokens` to run them from graphs"
+        )
     if model.positions and service.longest > model.positions:
         yield f"contexts reach {service.longest:,} tokens, past the {model.positions:,} positions of {model.name}"
 

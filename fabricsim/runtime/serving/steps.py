@@ -15,10 +15,12 @@ import numpy as np
 from fabricsim.collectives.experts import token_bytes
 from fabricsim.collectives.operation import ExpertRouting, Operation
 from fabricsim.compute.costs import StepCosts
+from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch, Counts, Exchange
 from fabricsim.runtime.serving.cache import Ints
 from fabricsim.runtime.serving.placement import Stages
 from fabricsim.spec.serving import Pool, Serving
+from fabricsim.spec.topology import Accelerator
 
 Work = tuple[tuple[Operation, int], ...]
 # For each prompt, the tokens already cached and those to add.
@@ -45,6 +47,10 @@ class Cost(NamedTuple):
     work: Work
     # The traffic of all tensor-parallel groups, in multiples of that of the one in `work`.
     groups: float = 1.0
+    micro_batches: int = 1
+    # Of the slowest GPU: its routed experts' part of a step, and the prompt tokens in it.
+    experts_ps: int = 0
+    prefill_tokens: int = 0
 
 
 class _ByTokens(NamedTuple):
@@ -61,8 +67,10 @@ def _round(count: int, bits: int) -> int:
 class Kernels:
     """One sharded model's times, shared by the replicas of a pool."""
 
-    def __init__(self, costs: StepCosts) -> None:
-        self.costs, self.shard = costs, costs.shard
+    def __init__(self, shard: Shard, accelerator: Accelerator, workload: Serving) -> None:
+        self.costs, self.shard = StepCosts(shard, accelerator, workload.kernels, workload.calibration), shard
+        native = {"bf16": accelerator.bf16_flops, "fp8": accelerator.fp8_flops, "fp4": accelerator.fp4_flops}
+        self.expert_factor = 1.0 if native[shard.weights] else workload.engine.unpack_factor
         self.by_tokens = lru_cache(2**15)(self._by_tokens)
         self._knot_ps = lru_cache(2**16)(self._attention_ps)
 
@@ -191,13 +199,20 @@ class Stepper:
         rank_ps, counts = ranks[0][0], max(counts for _, counts in ranks)
         mean_ps = self._mean_rank_ps(step, total, stage, parts) if dp > 1 else int(rank_ps[0])
         experts, mean_experts = self._experts(total, stage, parts)
-        experts_ps = parts * experts.time_ps
+        scale = parts * self.kernels.expert_factor
+        experts_ps, mean_experts_ps = int(scale * experts.time_ps), scale * mean_experts.time_ps
         if dp > 1 or self._jitter * self._worst_slowdown[stage] > 1:
             rank_ps = np.max([each * slowdown[lane] for lane, (each, _) in zip(lanes, ranks, strict=True)], axis=0)
             slowest_ps = ((rank_ps + experts_ps * self._worst_slowdown[stage]) * self._jitter).astype(np.int64)
         else:
             slowest_ps = rank_ps + experts_ps
         work = self._work(stage, counts, _round(-(-total // dp // parts), 6), parts)
-        busy = min(1.0, (mean_ps + parts * mean_experts.time_ps) / int(slowest_ps[0]))
+        busy = min(1.0, (mean_ps + mean_experts_ps) / int(slowest_ps[0]))
         kernels = parts * (self.kernels.by_tokens(counts, stage).kernels + experts.kernels + self.layers[stage])
-        return Cost(slowest_ps, busy, kernels, work, max(1.0, total / parts / counts.tokens) if dp > 1 else 1.0)
+        groups, prefill_tokens = max(1.0, total / parts / counts.tokens) if dp > 1 else 1.0, 0
+        if step.chunks:
+            fullest = max(lanes, key=lambda lane: int(tokens[lane]))
+            prefill_tokens = int(tokens[fullest] - step.decode_tokens[fullest])
+            factor = 1 + (self.workload.engine.prefill_factor - 1) * prefill_tokens / int(tokens[fullest])
+            slowest_ps, experts_ps = (slowest_ps * factor).astype(np.int64), int(experts_ps * factor)
+        return Cost(slowest_ps, busy, kernels, work, groups, parts, experts_ps, prefill_tokens)

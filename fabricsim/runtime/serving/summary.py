@@ -28,7 +28,7 @@ def request_table(requests: Sequence[Request], workload: Serving) -> Columns:
 
     arrival_s, rejected, decoded = seconds("arrival_ps"), counts("rejected"), counts("decode_tokens")
     times_s = {
-        "queue_s": np.maximum(0, seconds("admitted_ps") - arrival_s - workload.engine.request_time_ps / PS_PER_S),
+        "queue_s": seconds("queue_ps"),
         "ttft_s": seconds("first_token_ps") - arrival_s,
         "tpot_s": seconds("decode_ps") / np.where(decoded, decoded, np.nan),
         "latency_s": seconds("finish_ps") - arrival_s,
@@ -136,6 +136,6 @@ def timeline_table(ledger: Ledger) -> Columns:
     return {
         **{name: column(name, object) for name in ("stream", "kind")},
         "name": np.array([span.kind + f" x {span.steps}" * (span.steps > 1) for span in ledger.timeline], dtype=object),
-        **{name: column(name) for name in ("steps", "sequences", "kernels")},
-        **{f"{name}_s": column(f"{name}_ps") / PS_PER_S for name in ("host", "start", "end")},
+        **{name: column(name) for name in ("steps", "sequences", "prefill_tokens", "kernels")},
+        **{f"{name}_s": column(f"{name}_ps") / PS_PER_S for name in ("compute", "experts", "host", "start", "end")},
     }

@@ -131,8 +131,8 @@ class Task:
         request.rejected |= bool(prefill and not prefill.footprint.holds(context.tokens + 1))
         if request.rejected or not tokens:
             return context
-        if engine.request_time_ps:
-            yield env.timeout(engine.request_time_ps)
+        if front_end_ps := engine.request_time_ps + context.tokens * engine.token_time_ps:
+            yield env.timeout(front_end_ps)
         shares = engine.prefix_cache and (self.context_policy != "recompute" or request.calls == 1)
         call = Call(request, context if shares else Context(context.tokens), context.tokens, end, env.event())
         if self.context_policy == "move":

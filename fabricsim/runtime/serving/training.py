@@ -50,10 +50,11 @@ def test_time_training(settings: Training, task: Task, context: Context, tokens:
     team = [fleet.replicas[each] for each in numbers]
     rank_tokens = ceil((settings.tokens or context.tokens) / len(team) / fleet.pool.dp)
     parameters = trained(fleet.footprint.shard, settings)
+    queued_ps = int(service.env.now)
     with service.slots[number].request() as slot:
         yield slot
-        if task.request.admitted_ps is None:
-            task.request.admitted_ps = int(service.env.now)
+        if task.request.queue_ps is None:
+            task.request.queue_ps = int(service.env.now) - queued_ps
         for _ in range(settings.steps if fleet.footprint.holds(context.tokens + 1) else 0):
             yield task.together(each.run_job("train", _step_costs(each, settings, rank_tokens)) for each in team)
             sums = _gradient_sums(team, parameters, fleet.workload.algorithm)
