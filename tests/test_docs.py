@@ -12,6 +12,7 @@ from fabricsim.spec.scenario import load_system, load_workload
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SOURCE_FOLDERS = (ROOT, ROOT / "fabricsim", ROOT / "fabricsim/packet", ROOT / "fabricsim/packet/core")
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -61,6 +62,12 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), link
         assert not anchor or anchor in anchors(target), link
+
+
+def test_the_architecture_names_real_files():
+    names = re.findall(r"`([\w/]+(?:/|\.py|\.txt))`", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))
+    missing = [name for name in names if not any((folder / name).exists() for folder in SOURCE_FOLDERS)]
+    assert len(names) > 30 and missing == ["points/"]
 
 
 def test_the_readme_lists_every_page():

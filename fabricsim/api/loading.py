@@ -12,7 +12,7 @@ from fabricsim.spec.presets import home_expanded, is_file, is_folder
 MAX_FILE_BYTES = 2**30
 
 # Each kind of result is known by a key of its JSON: the first of these that it has.
-_VIEWS = {
+VIEWS = {
     "breakdown_s": "views.Result",
     "runs": "views.Comparison",
     "points": "study_views.Sweep",
@@ -45,7 +45,7 @@ def load(path: str | Path) -> Any:
     path = home_expanded(path)
     file = path / "result.json" if is_folder(path) else path
     data = read_stored(file, MAX_FILE_BYTES, FORMAT, _EXPECTED)
-    home = next((home for key, home in _VIEWS.items() if key in data), None)
+    home = next((home for key, home in VIEWS.items() if key in data), None)
     if home is None:
         raise InputError(f"{file}: not a fabricsim result; give {_EXPECTED}")
     module, _, name = home.partition(".")

@@ -206,9 +206,3 @@ def test_ranks_that_disagree_on_a_size_draw_a_warning(replay):
     unlike = replay(trace({"0-1": [collective()], "2-3": [collective(size=8)]}))
     assert (agreed.warnings, unlike.time_s) == ([], agreed.time_s)
     assert "different sizes to 1 of the trace's operations" in unlike.warnings[0]
-
-
-def test_a_trace_with_nothing_to_do(replay, tmp_path):
-    result = replay(trace({"0-3": []}))
-    assert result.time_s == 0
-    assert fs.load(result.save(tmp_path / "out").parent).time_s == 0

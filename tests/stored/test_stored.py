@@ -6,11 +6,15 @@ import pytest
 from readers import STORED
 
 import fabricsim as fs
+from fabricsim.api.loading import VIEWS
 from fabricsim.compute.calibration import load_calibration
+from fabricsim.compute.model import load_model
 from fabricsim.spec.scenario import load_system, load_workload
 from fabricsim.traces.files import load_trace, save_trace
 
 TOPOLOGY = STORED / "topology.yaml"
+# The studies' files lie beside their tests.
+RESULTS = sorted([*STORED.glob("*/result.json"), *STORED.glob("printed/*"), *STORED.parent.glob("whatif/stored/*")])
 
 
 def test_topology():
@@ -49,6 +53,11 @@ def test_calibration():
     assert (calibration.gpu, calibration.measurements[0].time_ns) == ("NVIDIA H200", {"torch": 20800.0})
 
 
+def test_model():
+    model = load_model(STORED / "model.yaml")
+    assert (model.layers, model.experts.dense_layers, model.latent.kv_rank) == (4, 1, 16)
+
+
 def holds(new, old):
     """Later releases may add keys."""
     if isinstance(old, dict):
@@ -56,11 +65,20 @@ def holds(new, old):
     return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
 
 
+@pytest.mark.parametrize("path", RESULTS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_results_open_whole(path):
+    loaded = fs.load(path)
+    assert holds(loaded.to_dict(), json.loads(path.read_text()))
+    assert repr(loaded) and loaded.plot().data
+
+
+def test_every_kind_of_result_is_stored():
+    assert {type(fs.load(path)).__name__ for path in RESULTS} == {home.partition(".")[2] for home in VIEWS.values()}
+
+
 @pytest.mark.parametrize("folder", ["result", "sweep"])
-def test_results(folder):
-    loaded = fs.load(STORED / folder)
-    assert holds(loaded.to_dict(), json.loads((STORED / folder / "result.json").read_text()))
-    assert "6.378" in repr(loaded)
+def test_saved_folders(folder):
+    assert "6.378" in repr(fs.load(STORED / folder))
 
 
 def test_a_result_keeps_its_tables():
