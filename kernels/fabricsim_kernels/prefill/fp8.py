@@ -16,7 +16,6 @@ KEY_GROUPS = 8  # key i of a block has scale i % 8
 _BLOCK_QUERIES = 64
 _BLOCK_SCALES = 12  # BlockScales in softmax.cuh
 _SUM_COLUMNS = 8
-_TRIES = 8
 
 
 class Quantized(NamedTuple):
@@ -68,21 +67,19 @@ def _four_bits(x):
 
 
 @triton.jit
-def _round(x, GROUPS: tl.constexpr, TRIES: tl.constexpr):
+def _round(x, GROUPS: tl.constexpr, TRIES: tl.constexpr, FAVOUR_LONG: tl.constexpr):
     """x in FP8, and each row's scale: the one, of TRIES over an octave, that rounds its group best."""
     scale = _scale(_by_group(tl.max(tl.abs(x), 1), GROUPS, LARGEST=True))
     x *= (1 / scale)[:, None]
     energy = tl.sum(x * x, 1)
-    # Long keys draw most of the attention, so their errors count for more.
-    weight = energy * energy
+    weight = energy * energy if FAVOUR_LONG else 1.0
     least, shrink = tl.full(scale.shape, float("inf"), tl.float32), tl.full(scale.shape, 1, tl.float32)
-    if TRIES > 1:
-        coarse = x.to(tl.float16)
-        for attempt in tl.static_range(TRIES):
-            tried = coarse * 2 ** (-attempt / TRIES)
-            missed = tried - _four_bits(tried)
-            error = _by_group(weight * tl.sum(missed * missed, 1), GROUPS) * 4 ** (attempt / TRIES)
-            shrink, least = tl.where(error < least, 2 ** (-attempt / TRIES), shrink), tl.minimum(error, least)
+    coarse = x.to(tl.float16)
+    for attempt in tl.static_range(TRIES):
+        tried = coarse * 2 ** (-attempt / TRIES)
+        missed = tried - _four_bits(tried)
+        error = _by_group(weight * tl.sum(missed * missed, 1), GROUPS) * 4 ** (attempt / TRIES)
+        shrink, least = tl.where(error < least, 2 ** (-attempt / TRIES), shrink), tl.minimum(error, least)
     rounded = _four_bits(x * shrink[:, None])
     # Rows that meet in a large score are near parallel, so the error along a row matters most. This cancels it.
     kept = _by_group(weight * tl.sum(x * rounded, 1), GROUPS)
@@ -92,14 +89,16 @@ def _round(x, GROUPS: tl.constexpr, TRIES: tl.constexpr):
 @triton.jit
 def quantize_rotated(
     x, strides, rotation, out, scales, length, ROWS: tl.constexpr, SIZE: tl.constexpr,
-    GROUPS: tl.constexpr, SCALES: tl.constexpr, TRIES: tl.constexpr,
+    GROUPS: tl.constexpr, SCALES: tl.constexpr,
 ):  # fmt: skip
     head, block, batch = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     heads, places, channels = tl.num_programs(0), tl.arange(0, ROWS), tl.arange(0, SIZE)
     tokens = block * ROWS + places
     present = tokens < length
     matrix = tl.load(rotation + channels[:, None] * SIZE + channels[None, :])
-    rounded, scale = _round(tl.dot(_load(x, strides, tokens, present, SIZE), matrix), GROUPS, TRIES)
+    rotated = tl.dot(_load(x, strides, tokens, present, SIZE), matrix)
+    # Long keys draw most of the attention, so their errors count for more.
+    rounded, scale = _round(rotated, GROUPS, TRIES=8, FAVOUR_LONG=True)
     # The matrix holds only ones, which every type keeps exactly; the stored scale carries its norm.
     scales += ((batch * heads + head) * tl.num_programs(1) + block) * SCALES
     tl.store(scales + places, scale * SIZE**-0.5, places < GROUPS)
@@ -119,9 +118,9 @@ def quantize_values(
     places = tl.arange(0, ROWS)
     tokens = block * ROWS + places // 16 * 16 + places % 16 // 4 * 2 + places % 4 // 2 * 8 + places % 2
     values = _load(x, strides, tokens, tokens < length, SIZE).to(tl.float32)
-    scale = _scale(tl.max(tl.abs(values)))
-    tl.store(scales + index * SCALES + GROUPS, scale)
-    packed = (values * (1 / scale)).to(tl.float8e4nv).reshape(ROWS // 16, 16, SIZE).permute(0, 2, 1)
+    rounded, scale = _round(values, GROUPS=1, TRIES=2, FAVOUR_LONG=False)
+    tl.store(scales + index * SCALES + GROUPS, tl.max(scale))
+    packed = rounded.reshape(ROWS // 16, 16, SIZE).permute(0, 2, 1)
     firsts = tl.arange(0, ROWS // 16)[:, None] * 16
     out += (index * ROWS + firsts) * (SIZE + ONES)
     tl.store(out + tl.arange(0, 16 * SIZE)[None, :], packed.reshape(ROWS // 16, 16 * SIZE))
@@ -149,7 +148,7 @@ def quantize(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Quantized:
     keys |= {"GROUPS": KEY_GROUPS, "SCALES": _BLOCK_SCALES}
     q_grid, kv_grid = (heads, q_blocks, batch), (kv_heads, blocks, batch)
     with torch.cuda.device_of(q):
-        quantize_rotated[q_grid](q, q.stride(), rotation, out.q, out.q_scales, q_len, TRIES=_TRIES, **queries)
-        quantize_rotated[kv_grid](k, k.stride(), rotation, out.k, out.kv_scales, kv_len, TRIES=_TRIES, **keys)
+        quantize_rotated[q_grid](q, q.stride(), rotation, out.q, out.q_scales, q_len, **queries)
+        quantize_rotated[kv_grid](k, k.stride(), rotation, out.k, out.kv_scales, kv_len, **keys)
         quantize_values[kv_grid](v, v.stride(), out.v, out.kv_scales, kv_len, ONES=_SUM_COLUMNS, **keys)
     return out

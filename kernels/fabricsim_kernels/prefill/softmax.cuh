@@ -89,14 +89,16 @@ struct Bf16Softmax {
 // - The byte of an e4m3 number is 8 log2 of it plus a constant, to within 2% RMS, which is less than its rounding
 //   (Schraudolph, 1999). So a weight's byte is a linear function of its score, rounded.
 // - Floats just under one are 2^-24 apart. One saturating multiply-add gives 1 - byte * 2^-24: it rounds, stops at
-//   byte zero, and leaves the byte in the float's low bits.
+//   byte zero, and leaves the byte in the float's low bits. The peak is taken off beforehand, not in that step, so
+//   that the largest weight is not rounded.
 // - The values end in columns of ones, so the tensor cores sum the weights as they were rounded.
 //
 // The tensor cores add FP8 products with about 14 bits, which over a long row loses most of the values' mean. So each
 // block's product starts from zero, and `total` gathers them in float32.
 struct Fp8Softmax {
   static constexpr int V_COLUMNS = HEAD_V + 8, SUMS_AT = HEAD_V / 2;
-  static constexpr float OCTAVE = 0x1p-21f, TOP_WEIGHT = 1 - 126 * 0x1p-24f;  // 126 is the largest finite byte
+  // 126 is the largest finite byte, and its weight lies on the mean line of the others.
+  static constexpr float OCTAVE = 0x1p-21f, TOP_WEIGHT = 1 - 126 * 0x1p-24f;
   using Out = float[V_COLUMNS / 2];
   using Weights = uint32_t[BLOCK_KEYS / 32][4];
   float total[HEAD_V / 2] = {}, sum[2] = {}, row_scale[2], peak[2];
@@ -105,7 +107,7 @@ struct Fp8Softmax {
   float decay[2], rescale;                    // for the block whose weights are ready
   float due_decay[2] = {}, due_rescale = 0;   // for the block whose product is in `out`
 
-  DEVICE void scale_row(int half, float scale_log2) { row_scale[half] = scale_log2 * OCTAVE; }
+  DEVICE void scale_row(int half, float scale_log2) { row_scale[half] = scale_log2; }
   DEVICE void scale_block(const BlockScales& block) {
     key_scales = block.keys[threadIdx.x % 4], value_scale = block.values;
   }
@@ -129,9 +131,9 @@ struct Fp8Softmax {
       scale[half] = {fmaf(row_scale[half], key_scales.x, FLT_MIN), fmaf(row_scale[half], key_scales.y, FLT_MIN)};
       const float2 own = largest(scores, half);
       // Rounded up, so that no byte passes the top weight's.
-      float top = fmaxf(__fmaf_ru(own.x, scale[half].x, TOP_WEIGHT), __fmaf_ru(own.y, scale[half].y, TOP_WEIGHT));
+      float top = fmaxf(__fmul_ru(own.x, scale[half].x), __fmul_ru(own.y, scale[half].y));
       top = fmaxf(row_max(top), FIRST ? NO_PEAK : peak[half]);
-      decay[half] = FIRST ? 0 : hopper::fast_exp2((peak[half] - top) * (1 / OCTAVE));
+      decay[half] = FIRST ? 0 : hopper::fast_exp2(peak[half] - top);
       peak[half] = top;
     }
     rescale = FIRST ? 0 : out_scale * hopper::reciprocal(value_scale);
@@ -142,7 +144,8 @@ struct Fp8Softmax {
 #pragma unroll
     for (int i = 0; i < BLOCK_KEYS / 2; ++i) {
       const int half = i / 2 % 2;
-      scores[i] = __saturatef(fmaf(scores[i], i % 2 ? -scale[half].y : -scale[half].x, peak[half]));
+      const float octaves = fmaf(scores[i], i % 2 ? scale[half].y : scale[half].x, -peak[half]);
+      scores[i] = __saturatef(fmaf(octaves, -OCTAVE, TOP_WEIGHT));
     }
   }
 
