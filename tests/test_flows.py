@@ -54,3 +54,9 @@ def test_completion_percentiles_of_an_incast():
     summary = traffic(topology(102), "incast").to_dict()["messages"]["completion_s"]
     idle_ns = 2 * PACKET_NS + 2 * LINK_NS + SWITCH_NS
     assert [summary[name] * 1e9 for name in ("p50", "p99")] == approx([idle_ns + n * PACKET_NS for n in (50, 99)])
+
+
+def test_a_file_with_too_many_flows_is_refused(write, monkeypatch):
+    monkeypatch.setattr("fabricsim.runtime.flows.MAX_FLOWS", 2)
+    with pytest.raises(fs.InputError, match="limit of 2 rows"):
+        messages_of(write("flows.csv", "src,dst,size\n" + "0,1,4 KiB\n" * 3))

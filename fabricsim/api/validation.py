@@ -1,5 +1,6 @@
-"""Scoring the simulator against measured collectives, and fitting a library to them."""
+"""Scoring the simulator against measurements, and fitting a library to measured collectives."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,12 +20,19 @@ from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.study.measured import score
 from fabricsim.study.measured.cases import Cases
 from fabricsim.study.measured.series import Hints
+from fabricsim.study.measured.tables import is_serving_table
 
 if TYPE_CHECKING:
     import pandas as pd
     import plotly.graph_objects as go
 
+    from fabricsim.api.serving_score import ServingScore
+
 Files = str | Path | Sequence[str | Path]
+
+PROGRESS_ROWS = 50
+
+log = logging.getLogger(__name__)
 
 
 class Validation(validation.Validation, View):
@@ -58,6 +66,11 @@ def _hints(op: str | None, ranks: int | None, nodes: int | None, topology: Sourc
     return Hints(op and parse_op(op), ranks, nodes, topology is not None)
 
 
+def _report(done: int, rows: int) -> None:
+    if done and done % PROGRESS_ROWS == 0:
+        log.info("simulated %d of %d rows", done, rows)
+
+
 def validate(
     files: Files,
     *,
@@ -71,16 +84,25 @@ def validate(
     set: Overrides | None = None,
     fidelity: str | None = None,
     seed: int = 0,
-) -> Validation:
-    """Simulate every row of nccl-tests logs, or of tables of collectives or expert exchanges.
+) -> "Validation | ServingScore":
+    """Simulate every row of nccl-tests logs, of tables of collectives or expert exchanges, or of one serving table.
 
     `topology` and `library` replace what the files name; `op`, `ranks` and `nodes` fill in what they
     lack. Rank counts in `held_out` are scored apart, and `flagged` includes rows marked unreliable.
     """
+    paths = _paths(files)
+    if serving := next(filter(is_serving_table, paths), None):
+        if len(paths) > 1 or any([topology, library, op, ranks, nodes, held_out, flagged]):
+            raise InputError(
+                f"{serving}: a serving table is scored alone, and changed only with --set; remove the rest"
+            )
+        from fabricsim.api.serving_score import score_serving
+
+        return score_serving(serving, set=set, fidelity=fidelity, seed=seed, progress=_report)
     options = RunOptions(fidelity, seed)
     counts = listed("--held-out", held_out, MAX_GPUS) if held_out else []
     cases = Cases(topology, library, set, flagged, _hints(op, ranks, nodes, topology))
-    cases.read(_paths(files))
+    cases.read(paths)
     return Validation(**vars(score.validate(cases, counts, options)))
 
 

@@ -1,13 +1,11 @@
 """`validate`, and the options that say what a measurement leaves out."""
 
-import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fabricsim.cli.common import FidelityOption, JsonOption, OutOption, SeedOption, SetOption, deliver, parse_settings
-from fabricsim.spec.errors import InputError
 
 if TYPE_CHECKING:
     from fabricsim.api.views import View
@@ -19,15 +17,6 @@ LibraryOption = Annotated[str | None, typer.Option(metavar="NAME", help="A prese
 OpOption = Annotated[str | None, typer.Option(metavar="NAME", help="The operation, where a file does not say.")]
 RanksOption = Annotated[int | None, typer.Option(metavar="N", help="The number of ranks, where a file does not say.")]
 NodesOption = Annotated[int | None, typer.Option(metavar="N", help="The number of servers, where a file does not say.")]
-
-PROGRESS_ROWS = 50
-
-log = logging.getLogger(__name__)
-
-
-def _report(done: int, rows: int) -> None:
-    if done and done % PROGRESS_ROWS == 0:
-        log.info("simulated %d of %d rows", done, rows)
 
 
 def validate(
@@ -49,33 +38,23 @@ def validate(
 ) -> None:
     """Score the simulator against measurements."""
     from fabricsim.api import validation
-    from fabricsim.study.measured.tables import is_serving_table
 
     changes = parse_settings(settings)
 
     def work() -> "View":
-        serving = next((path for path in files if is_serving_table(path.expanduser())), None)
-        if serving is None:
-            return validation.validate(
-                files,
-                topology=topology,
-                library=library,
-                op=op,
-                ranks=ranks,
-                nodes=nodes,
-                held_out=held_out,
-                flagged=flagged,
-                set=changes,
-                fidelity=fidelity,
-                seed=seed,
-            )
-        if len(files) > 1 or any([topology, library, op, ranks, nodes, held_out, flagged]):
-            raise InputError(
-                f"{serving}: a serving table is scored alone, and changed only with --set; remove the rest"
-            )
-        from fabricsim.api.serving_score import score_serving
-
-        return score_serving(serving, set=changes, fidelity=fidelity, seed=seed, progress=_report)
+        return validation.validate(
+            files,
+            topology=topology,
+            library=library,
+            op=op,
+            ranks=ranks,
+            nodes=nodes,
+            held_out=held_out,
+            flagged=flagged,
+            set=changes,
+            fidelity=fidelity,
+            seed=seed,
+        )
 
     deliver(work, out, as_json)
 

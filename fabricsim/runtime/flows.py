@@ -15,6 +15,7 @@ from fabricsim.spec.units import format_bytes, parse_bytes, parse_time_ps
 from fabricsim.topology.plane import Ints
 
 MAX_FILE_BYTES = 256 * 2**20
+MAX_FLOWS = 2**24
 MAX_FLOW_BYTES = 2**42
 
 _COLUMNS = {name: name for name in ("src", "dst", "size", "start", "class")}
@@ -51,7 +52,7 @@ def pattern_flows(pattern: str, ranks: int, size_bytes: int, seed: int) -> Flows
 
 
 def read_flows(path: Path, ranks: int) -> Flows:
-    text = read_text(path, MAX_FILE_BYTES)
+    text = read_text(path, MAX_FILE_BYTES, MAX_FLOWS)
     if _MATRIX_FLOW.search(text[:10_000]):
         table = _read_matrix(path, text)
     else:

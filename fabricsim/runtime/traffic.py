@@ -9,14 +9,13 @@ from fabricsim.packet.graph import MessageGraph
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.percentiles import summarise
 from fabricsim.results.result import Columns, NetworkTotals, Result
-from fabricsim.runtime.flows import Flows, pattern_flows, read_flows
+from fabricsim.runtime.flows import MAX_FLOWS, Flows, pattern_flows, read_flows
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.spec.workload import Traffic
 from fabricsim.topology.plane import Ints
 
-MAX_FLOWS = 2**24
 FIRST_SAMPLE_PS = 100_000
 MAX_SAMPLES = 400
 

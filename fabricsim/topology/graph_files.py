@@ -15,6 +15,7 @@ from fabricsim.spec.layout import Graph
 from fabricsim.spec.units import parse_rate_Bps, parse_time_ps
 
 MAX_FILE_BYTES = 64 * 2**20
+MAX_FILE_LINES = 2**20
 
 _GPU_NAME = re.compile(r"(?:gpu[-_]?)?(\d{1,9})", re.IGNORECASE)
 _HEADERS = {"source", "src", "from"}
@@ -31,7 +32,7 @@ def read_graph(layout: Graph) -> nx.MultiGraph:
     roles: dict[str, str | None] = {}
     if layout.file is None:
         edges: list[_Edge] = [("edges", a, b, {}) for a, b in layout.edges]
-    elif (text := read_text(layout.file, MAX_FILE_BYTES)).lstrip().startswith("<"):
+    elif (text := read_text(layout.file, MAX_FILE_BYTES, MAX_FILE_LINES)).lstrip().startswith("<"):
         parsed = _parse_graphml(layout.file, text)
         roles = dict(parsed.nodes(data="role"))
         edges = [(str(layout.file), a, b, data) for a, b, data in parsed.edges(data=True)]

@@ -186,3 +186,11 @@ def test_every_public_log_reads_or_names_the_option_that_it_needs():
                 read(path.read_text())
         found, _ = read(path.read_text(), op=op, has_topology=True)
         assert f"_{found[0][1]}ranks" in path.name or (found[0][1], "old_columns" in path.name) == (32, True)
+
+
+def test_python_scores_a_serving_table_as_the_command_does(write, monkeypatch):
+    monkeypatch.setattr("fabricsim.api.serving_score.score_serving", lambda path, **_: path)
+    table = write("serving.csv", "system,model,ttft_ms,tpot_ms\n")
+    assert str(validate(table)) == str(table)
+    with pytest.raises(InputError, match="scored alone"):
+        validate(table, ranks=8)
