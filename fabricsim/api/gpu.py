@@ -12,7 +12,6 @@ from pydantic import Field, model_validator
 
 from fabricsim.api.views import View
 from fabricsim.compute.calibration import Calibration
-from fabricsim.compute.files import check_output
 from fabricsim.compute.model import load_model
 from fabricsim.compute.ops import KernelSet, Precision
 from fabricsim.compute.scoring import StepScore, score_steps
@@ -22,6 +21,7 @@ from fabricsim.report.tables import Table
 from fabricsim.spec.base import KeyProblem, Spec, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError
+from fabricsim.spec.files import check_output
 from fabricsim.spec.resolve import resolve
 from fabricsim.spec.topology import MAX_GPUS, Accelerator
 from fabricsim.spec.units import Count

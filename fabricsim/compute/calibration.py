@@ -6,15 +6,15 @@ from math import log
 from pathlib import Path
 from typing import Annotated, Final, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
-from fabricsim.compute.files import read_json
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, Precision
 from fabricsim.spec import presets
-from fabricsim.spec.base import KeyProblem, validate
+from fabricsim.spec.base import KeyProblem, Stored, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
-from fabricsim.spec.files import check_format, write_atomically
+from fabricsim.spec.files import write_atomically
+from fabricsim.spec.json_files import read_stored
 from fabricsim.spec.topology import Accelerator
 from fabricsim.spec.units import Count, Number
 
@@ -25,11 +25,7 @@ FOLDER = presets.ROOT / "workloads" / "calibrations"
 Positive = Annotated[float, Field(gt=0)]
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
-
-
-class Datasheet(_Part):
+class Datasheet(Stored):
     """Of the measured GPU: what scaling to another accelerator divides by."""
 
     name: str
@@ -42,7 +38,7 @@ class Datasheet(_Part):
         return (precision == "fp8" and kind.endswith("gemm") and self.fp8_flops) or self.bf16_flops
 
 
-class Measurement(_Part):
+class Measurement(Stored):
     op: str
     shape: tuple[Count, ...]
     precision: Precision = "bf16"
@@ -62,7 +58,7 @@ class Measurement(_Part):
         return Op(self.op, self.shape, self.precision)
 
 
-class Load(_Part):
+class Load(Stored):
     """A whole step that ran for long enough to reach the GPU's power limit, beside the sums over its ops."""
 
     kernels: KernelSet
@@ -73,7 +69,7 @@ class Load(_Part):
     arithmetic_ns: Number
 
 
-class StepCheck(_Part):
+class StepCheck(Stored):
     """A whole step that was timed but not fitted."""
 
     model: str
@@ -90,7 +86,7 @@ class StepCheck(_Part):
     time_ns: Positive
 
 
-class Calibration(_Part):
+class Calibration(Stored):
     format: Literal[1]
     gpu: str
     datasheet: Datasheet
@@ -112,10 +108,9 @@ class Calibration(_Part):
 
 
 def _read(path: Path) -> Calibration:
-    data = read_json(path, MAX_FILE_BYTES, "a file from `fabricsim calibrate`")
-    if "measurements" not in data or "format" not in data:
+    data = read_stored(path, MAX_FILE_BYTES, FORMAT, "a file from `fabricsim calibrate`")
+    if "measurements" not in data:
         raise InputError(f"{path}: not a calibration; give a file from `fabricsim calibrate`")
-    check_format(path, data["format"], FORMAT)
     return validate(Calibration, Document(str(path), data))
 
 
