@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from fabricsim.spec.content import count_word, holds_more, text_chunks
 from fabricsim.spec.errors import InputError
@@ -30,7 +30,7 @@ UNKNOWN = -1
 _GPU_KINDS = {"kernel": KERNEL, "gpu_memcpy": COPY, "gpu_memset": COPY, "memcpy": COPY, "memset": COPY}
 _RUNTIME = {"cuda_runtime", "cuda_driver", "runtime", "hip_runtime"}
 _HOST = {"cpu_op", "user_annotation", "operator"}
-_LATEST_US = 2**61 // 1000
+_LATEST_US, _THOUSAND = Decimal(2**61 // 1000), Decimal(1000)
 
 
 def _column() -> "array[int]":
@@ -66,12 +66,14 @@ def _runtime_role(name: str) -> str | None:
 
 
 def _nanoseconds(value: Any) -> int:
-    if isinstance(value, str):
+    """Decimal's arithmetic is far quicker with its own kind than with whole numbers."""
+    if type(value) is not Decimal:
+        if isinstance(value, bool | list):
+            raise ValueError
         value = Decimal(value)
-    if isinstance(value, bool) or not -_LATEST_US < value < _LATEST_US:
+    if not abs(value) < _LATEST_US:
         raise ValueError
-    time_ns: int = round(value * 1000)
-    return time_ns
+    return round(cast(Decimal, value * _THOUSAND))
 
 
 def _id(value: object) -> int:

@@ -94,4 +94,6 @@ class JsonStream:
             raise InputError(f"{self.path}: holds a number of {len(_LONGEST_NUMBER)} digits or more, as no trace does")
         for key, seen in self._mentioned.items():
             self._mentioned[key] = seen or key.encode() in piece
-        return _NOT_FINITE.sub(b'": null', piece)
+        # The pattern is slow, and few pieces need it.
+        is_suspect = any(word in piece for word in (b"inf", b"nan", b"Infinity", b"NaN"))
+        return _NOT_FINITE.sub(b'": null', piece) if is_suspect else piece
