@@ -64,6 +64,12 @@ CASES = [
     Case("Llama 70B, chip-design agent", "chip-design-agent", {}, "serving.latency_s.mean"),
 ]
 STUDIED = [DENSE, EXPERTS]
+CAPTURED = {
+    "Llama 70B, TP8, decode": "llama-70b-decode",
+    "Llama 70B, TP8, prefill": "llama-70b-prefill",
+    "DeepSeek-V3, EP256, decode": "deepseek-v3-decode",
+    "DeepSeek-V3, EP32, prefill": "deepseek-v3-prefill",
+}
 
 NIC = {"fabric.endpoint": {"access": "dma", "latency": "1385 ns"}}
 STORES = {"fabric.endpoint": {"access": "store", "latency": "50 ns"}}
@@ -133,6 +139,19 @@ def enhancements(folder: str) -> Rows:
     for name, one in found.items():
         shares = [percent(one.shares[group] / one.start) if group in one.shares else "-" for group in groups]
         rows.append([name, f"{one.start * 1e3:.2f}", *shares, percent(one.end / one.start - 1)])
+    return rows
+
+
+def fusion(folder: str) -> Rows:
+    *others, nvlink = FABRICS.values()
+    rows = [["Step", "Kernels", f"{nvlink} (ms)", "Network's share of that", *others]]
+    for name, preset in CAPTURED.items():
+        for kernels, workload in (("unfused", f"{preset}-unfused"), ("fused", preset)):
+            *runs, reference = measured(Case(name, workload, {}), [{"topology": name} for name in FABRICS], folder)
+            time_s = reference["time_s"]
+            share = 1 - reference["breakdown_s"]["compute"] / time_s
+            gaps = [flagged(run["time_s"] / time_s - 1) for run in runs]
+            rows.append([name, kernels, f"{time_s * 1e3:.1f}", f"{share:.0%}", *gaps])
     return rows
 
 
@@ -211,7 +230,7 @@ def save_picture(figure: go.Figure, path: Path) -> None:
         page.locator(".svg-container").screenshot(path=path)
 
 
-SECTIONS = {section.__name__: section for section in (workloads, enhancements, break_evens, what_ifs, assumed_inputs)}
+SECTIONS = {one.__name__: one for one in (workloads, fusion, enhancements, break_evens, what_ifs, assumed_inputs)}
 
 
 def main() -> None:
