@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fabricsim.collectives.algorithms import Schedule
 from fabricsim.collectives.group import Group
-from fabricsim.collectives.plan import Floats, Ints, Phase
+from fabricsim.collectives.plan import QUEUED_CHUNKS, Floats, Ints, Phase
 from fabricsim.packet.formats import make_format
 from fabricsim.spec.fabric import Fabric
 from fabricsim.spec.layout import FullMesh, LeafSpine, Torus
@@ -171,12 +171,16 @@ def estimate(load: Load, size_bytes: float, protocol: Protocol, wires: tuple[Wir
         most = min(load.max_chunks, step_bytes / protocol.chunk_bytes, wire_ps(load.total) / max(1, endpoint_ps))
         chunks = 1 << max(1, int(most)).bit_length() - 1
     # The first chunk passes through every step, and the others follow at the busiest link's pace.
-    moving_ps = (sum(wire_ps(on) * count for on, count in load.steps) + (chunks - 1) * wire_ps(load.total)) / chunks
+    filling_ps = sum(wire_ps(on) * count for on, count in load.steps) / chunks
+    moving_ps = filling_ps + (chunks - 1) * wire_ps(load.total) / chunks
     steps, trips = sum(count for _, count in load.steps), _TRIPS[protocol.signal]
     switched_trips = 1 + (protocol.signal != "inline")
     inside_trips = (steps - load.network_steps - load.switched_steps) * trips + load.switched_steps * switched_trips
     latency_ps = inside_trips * fabric.latency_ps + load.network_steps * trips * network.latency_ps
     latency_ps += (protocol.handshake and steps > 0) * wires[load.first_crosses].latency_ps
+    if chunks > 1 and protocol.signal == "fence":
+        # Between steps, a chunk's flag waits behind the chunks that were queued meanwhile.
+        latency_ps += min(QUEUED_CHUNKS, chunks - 1) * filling_ps * (steps - 1) / steps
 
     setup_ps = protocol.setup_ps + protocol.peer_ps * (load.peers - 1)
     sync_ps = steps * protocol.sync_ps + load.network_steps * protocol.network_sync_ps

@@ -13,6 +13,9 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Split = Literal["none", "scatter", "gather"]
 
+# A member queues a step's next chunk behind the one that is leaving, which hides its endpoint's latency.
+QUEUED_CHUNKS = 2
+
 
 @dataclass(frozen=True, eq=False)
 class Phase:

@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from fabricsim.collectives.plan import Ints, Phase, Plan
+from fabricsim.collectives.plan import QUEUED_CHUNKS, Ints, Phase, Plan
 from fabricsim.packet.graph import MessageGraph
 
 # A pipeline's own chunks already keep the switches busy.
 SWITCH_CHUNKS, PIPELINED_SWITCH_CHUNKS = 64, 2
-# A member queues a step's next chunk behind the one that is leaving, which hides its endpoint's latency.
-QUEUED_CHUNKS = 2
 
 
 def lower(plan: Plan, gpus: tuple[int, ...]) -> tuple[MessageGraph, Ints, Ints]:

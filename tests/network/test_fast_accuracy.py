@@ -5,11 +5,12 @@ import pytest
 from network.networks import MIB, STUDY, US, alone, at, plain, send, simulate, study
 
 import fabricsim as fs
+from fabricsim.collectives.choice import choose
 from fabricsim.collectives.operation import ExpertRouting, Operation
 from fabricsim.network.fast import incast
 from fabricsim.network.fast.bundles import Bundles
 from fabricsim.packet.hardware import Hardware
-from fabricsim.spec.scenario import load_system
+from fabricsim.spec.scenario import load_library, load_system
 
 GPUS = tuple(range(16))
 
@@ -33,6 +34,15 @@ def test_even_operations_extended_from_short_runs(name, op, algorithm, budget_ho
 @pytest.mark.parametrize("algorithm", ["in-switch", "tree"])
 def test_trees_extended_from_short_runs(algorithm):
     assert_close(study("nvlink-256"), Operation("all_reduce", GPUS, 20_000_000, algorithm), 0.03, budget_hops=20_000)
+
+
+def test_the_flags_of_a_fenced_chain_wait_behind_its_chunks():
+    hardware, operation = study("sue-256"), Operation("broadcast", GPUS, 40_000_000)
+    fenced = {"operations": ["broadcast"], "algorithms": ["ring"], "signal": "fence", "chunk": "1 MB"}
+    library = load_library({"extends": "ideal", "protocols": {"fenced": fenced}}, hardware.system)
+    packet_ps = alone(hardware, operation, "packet", library=library).time_ps
+    assert alone(hardware, operation, budget_hops=20_000, library=library).time_ps == pytest.approx(packet_ps, rel=0.03)
+    assert choose(operation, library, hardware.topology).estimate_ps == pytest.approx(packet_ps, rel=0.1)
 
 
 def test_a_long_ring_is_extended_from_a_few_rounds():

@@ -22,6 +22,7 @@ _DECIDING_CODE = (
     "topology/routes.py",
     "topology/wiring.py",
     "spec/framing.py",
+    "collectives/plan.py",
     "network/lowering.py",
     *(f"network/fast/{name}.py" for name in ("bundles", "probe", "shortening", "thinning")),
 )

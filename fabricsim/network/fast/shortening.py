@@ -130,7 +130,7 @@ class Shortened:
         if (cut, halved) not in self._jobs:
             if cut.thin:
                 job = self._job(cut._replace(thin=False), halved)
-                job = job._replace(graph=one_plane(job.graph, self._gauge))
+                job = job._replace(graph=one_plane(job.graph, self._gauge, keep_flags=self._plan.chunks > 1))
             else:
                 plan = _capped(self._plan.shortened(cut.scale), cut.rounds, halved)
                 job = Job(*lower(plan, self._gpus), self._traffic_class)

@@ -74,10 +74,11 @@ def _busiest_plane(messages: Messages, first: Ints, stripes: Ints, planes: Ints)
     return int(np.rint(partial_bytes + whole_bytes[:, None]).max(axis=0).argmax())
 
 
-def one_plane(graph: MessageGraph, gauge: Gauge) -> MessageGraph:
+def one_plane(graph: MessageGraph, gauge: Gauge, keep_flags: bool) -> MessageGraph:
     """The stripes that the busiest plane carries. Planes are alike and never meet, so it stands for all.
 
-    A message with no stripe there becomes a delay.
+    A message with no stripe there becomes a delay. With `keep_flags` every empty one is sent, since
+    in a pipeline it waits behind the next chunks on whichever plane it takes.
     """
     messages, gpus = graph.messages, gauge.hardware.topology.gpus
     network = gauge.network(messages.src, messages.dst)
@@ -98,12 +99,13 @@ def one_plane(graph: MessageGraph, gauge: Gauge) -> MessageGraph:
     count = (last - plane) // planes - (first - 1 - plane) // planes
     unused_bytes = ((last - plane) % planes == 0) * (stripes * stripe_bytes - messages.size_bytes)
     size_bytes = count * stripe_bytes - unused_bytes
+    kept = (count > 0) | (keep_flags & (messages.size_bytes == 0))
     thin = MessageGraph()
     thin.gates(graph.gate_count, graph.delays_ps)
     thin.then(*graph.edges)
-    thin.send(*(column[count > 0] for column in messages._replace(size_bytes=size_bytes)))
-    for number in np.unique(network[count == 0]).tolist():
-        rows = (count == 0) & (network == number)
+    thin.send(*(column[kept] for column in messages._replace(size_bytes=size_bytes)))
+    for number in np.unique(network[~kept]).tolist():
+        rows = ~kept & (network == number)
         latency_ps = gauge.latency_ps(number, messages.src[rows], messages.dst[rows])
         starts, start = np.unique(messages.after[rows], return_inverse=True)
         landed = thin.gates(len(starts), latency_ps)

@@ -138,7 +138,6 @@ def serve(core: Core, index: int) -> None:
     if number:
         packet = core.packets[number]
         packet.lane = chosen
-        core.packet_hops += 1
         if fabric.flow_control == CREDITS:
             spend_credits(lane, packet.cost_bytes)
         if core.lane_shift:

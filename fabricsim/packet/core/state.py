@@ -426,7 +426,6 @@ class Core:
     wire_bytes: i64
     retransmits: i64
     timeouts: i64
-    packet_hops: i64
 
     chunk_pool: Pool
     heap_pool: Pool
