@@ -10,6 +10,7 @@ from fabricsim.spec.json_files import read_stored
 from fabricsim.spec.presets import home_expanded, is_file, is_folder
 
 MAX_FILE_BYTES = 2**30
+MAX_TABLE_CELLS = 2**28
 
 # Each kind of result is known by a key of its JSON: the first of these that it has.
 VIEWS = {
@@ -34,7 +35,11 @@ def _read_table(folder: Path, name: str) -> Columns:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise InputError(f"{folder / 'tables.json'}: tables: '{name}' lies outside the folder; remove it")
     try:
-        table = parquet.ParquetFile(path).read()
+        file = parquet.ParquetFile(path)
+        # A few kilobytes of Parquet can stand for billions of rows.
+        if file.metadata.num_rows * file.metadata.num_columns > MAX_TABLE_CELLS:
+            raise InputError(f"{path}: passes the limit of {MAX_TABLE_CELLS:,} cells; load result.json alone")
+        table = file.read()
     except (OSError, ArrowException) as error:
         raise InputError(f"{path}: cannot be read ({error}); load result.json alone to do without tables") from None
     return {name: table[name].to_numpy() for name in table.column_names}

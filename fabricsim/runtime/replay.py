@@ -1,12 +1,14 @@
 """`kind: replay`: a trace's kernels keep their recorded times, and the fabric supplies its collectives'."""
 
+import logging
+import time
 from collections.abc import Generator
 
 import numpy as np
 import simpy
 
 from fabricsim.network.fidelity import make_network
-from fabricsim.network.interface import Network
+from fabricsim.network.interface import Call, Network
 from fabricsim.packet.forecast import warn_if_long
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Columns, Result
@@ -16,6 +18,7 @@ from fabricsim.runtime.stretches import Stretch, Unrolled
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
+from fabricsim.spec.topology import Topology
 from fabricsim.spec.units import PS_PER_S, format_time
 from fabricsim.spec.workload import Replay
 from fabricsim.traces.files import load_trace
@@ -24,6 +27,24 @@ from fabricsim.traces.limits import too_long_to_replay
 
 # The clock is 64 bits of picoseconds.
 MAX_TIME_NS = 10**15
+PROGRESS_PERIOD_S = 15.0
+
+log = logging.getLogger(__name__)
+
+
+class _Opener:
+    """Opens each meeting's call on the network, and says now and then how far a long replay has come."""
+
+    def __init__(self, network: Network, workload: Replay, meetings: Meetings) -> None:
+        self._network, self._workload, self._meetings = network, workload, meetings
+        self._opened, self._reported_at_s = 0, time.monotonic()
+
+    def open(self, meeting: Meeting) -> Call:
+        self._opened += 1
+        if time.monotonic() > self._reported_at_s + PROGRESS_PERIOD_S:
+            self._reported_at_s = time.monotonic()
+            log.info(f"replayed {self._opened:,} of {len(self._meetings.all):,} collectives and transfers")
+        return self._network.open(meeting.operation(self._workload))
 
 
 class _Rank:
@@ -32,19 +53,14 @@ class _Rank:
         self._starts_ps, self._talk_ends_ps = [0] * program.count, [0] * len(meetings)
         self.end_ps = 0
 
-    def start(self, env: simpy.Environment, network: Network, workload: Replay) -> None:
+    def start(self, env: simpy.Environment, opener: _Opener) -> None:
         streams = self.program.streams
         over = {stretch.number: env.event() for stream in streams for stretch in stream if stretch.awaited}
         for stream in streams:
-            env.process(self._run_stream(env, network, workload, stream, over))
+            env.process(self._run_stream(env, opener, stream, over))
 
     def _run_stream(
-        self,
-        env: simpy.Environment,
-        network: Network,
-        workload: Replay,
-        stream: list[Stretch],
-        over: dict[int, simpy.Event],
+        self, env: simpy.Environment, opener: _Opener, stream: list[Stretch], over: dict[int, simpy.Event]
     ) -> Generator[simpy.Event, None, None]:
         for number, after, length_ps, talk, awaited in stream:
             for earlier in after:
@@ -56,7 +72,7 @@ class _Rank:
                 meeting, member = self._meetings[talk], self._places[talk]
                 meeting.last_arrival_ps = now_ps + length_ps
                 if (call := meeting.call) is None:
-                    call = meeting.call = network.open(meeting.operation(workload))
+                    call = meeting.call = opener.open(meeting)
                     meeting.algorithm, meeting.library_ps = call.algorithm, call.library_ps
                     meeting.first_arrival_ps = meeting.last_arrival_ps
                 meeting.arrived.append(member)
@@ -132,8 +148,9 @@ def _collectives(meetings: list[Meeting]) -> Columns:
     }
 
 
-def _check_fit(scenario: Scenario, trace: Trace) -> list[str]:
-    """Refuses a trace that is too large, and returns warnings about one that fits."""
+def check(scenario: Scenario, workload: Replay) -> dict[str, Trace]:
+    """Loads the trace, and refuses one that is too large."""
+    trace = load_trace(workload.trace)
     topology, error = scenario.topology, scenario.workload_document.error
     if trace.ranks > topology.gpus:
         raise scenario.system.document.error(
@@ -145,30 +162,33 @@ def _check_fit(scenario: Scenario, trace: Trace) -> list[str]:
         raise error("trace", f"{problem}; replay fewer steps or ranks")
     if sum(b.repeat * sum(op.gap_ns + getattr(op, "time_ns", 0) for op in b.ops) for _, b in blocks) > MAX_TIME_NS:
         raise error("trace", f"its times add up to over {MAX_TIME_NS // 10**9:,} s; check their unit, or replay less")
+    return {"trace": trace}
+
+
+def _warnings(topology: Topology, trace: Trace, meetings: list[Meeting]) -> list[str]:
     warnings = [f"the trace: {note}" for note in trace.source.assumed]
     recorded_on = trace.source.accelerator or trace.source.gpu
     if recorded_on and recorded_on != topology.accelerator.name:
         warnings.append(
             f"kernel times are those of {trace.source.gpu or recorded_on}, not of {topology.accelerator.name}"
         )
-    return warnings
-
-
-def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOptions) -> Result:
-    trace = load_trace(workload.trace)
-    warnings = _check_fit(scenario, trace)
-    env = simpy.Environment()
-    network = make_network(env, hardware, workload.library, options)
-    meetings, ranks = Meetings(trace, str(workload.trace), options.seed), {}
-    for program in map(Unrolled, trace.programs):
-        for rank, joined in meetings.join(program.ranks, program.talks).items():
-            ranks[rank] = _Rank(program, *joined)
-            ranks[rank].start(env, network, workload)
-    if unlike := [meeting for meeting in meetings.all if meeting.sizes_differ]:
+    if unlike := [meeting for meeting in meetings if meeting.sizes_differ]:
         warnings.append(
             f"ranks give different sizes to {len(unlike):,} of the trace's operations, first to {unlike[0].name}; "
             "each takes that of its first rank"
         )
+    return warnings
+
+
+def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOptions, trace: Trace) -> Result:
+    env = simpy.Environment()
+    network = make_network(env, hardware, workload.library, options)
+    meetings, ranks = Meetings(trace, str(workload.trace), options.seed), {}
+    opener = _Opener(network, workload, meetings)
+    for program in map(Unrolled, trace.programs):
+        for rank, joined in meetings.join(program.ranks, program.talks).items():
+            ranks[rank] = _Rank(program, *joined)
+            ranks[rank].start(env, opener)
     if options.fidelity == "packet":
         warn_if_long(hardware, sum(meeting.rough_bytes for meeting in meetings.all))
     env.run()
@@ -188,7 +208,7 @@ def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOp
         time_s=time_ps / PS_PER_S,
         breakdown_s=breakdown_s,
         network=totals,
-        warnings=warnings + network_warnings,
+        warnings=_warnings(scenario.topology, trace, meetings.all) + network_warnings,
         sections={"ranks": trace.ranks, "library": workload.library.name} | network.sections(),
         tables=tables | {"timeline": ranks[0].timeline(), "collectives": _collectives(meetings.all)},
     )

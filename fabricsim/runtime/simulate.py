@@ -14,11 +14,10 @@ def simulate(scenario: Scenario, options: RunOptions) -> Result:
     topology = scenario.topology
     # Imported only when it runs: start-up is a large part of a short run.
     runner = import_module(f"fabricsim.runtime.{scenario.workload.kind}")
-    # Some refusals should not wait for a large system to be wired.
-    if check := getattr(runner, "check", None):
-        check(scenario, scenario.workload)
+    # Refusals should not wait for a large system to be wired. What `check` has read goes on to `run`.
+    checked = runner.check(scenario, scenario.workload) if hasattr(runner, "check") else None
     hardware = Hardware(scenario.system)
-    result: Result = runner.run(scenario, scenario.workload, hardware, options)
+    result: Result = runner.run(scenario, scenario.workload, hardware, options, **checked or {})
     warnings = [topology.caveat] if topology.caveat else []
     if idle := topology.gpus - result.sections["ranks"]:
         warnings.append(f"{idle} of the {topology.gpus} GPUs are idle")

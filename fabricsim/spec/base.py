@@ -9,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from fabricsim.spec.document import Document, Key
 from fabricsim.spec.errors import InputError, suggest
+from fabricsim.spec.units import format_bytes, format_rate, format_time
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -86,6 +87,14 @@ def _follow(model: type[BaseModel], location: Key) -> tuple[Key, type[BaseModel]
     return tuple(key), holder
 
 
+def _with_unit(model: type[BaseModel], key: str | int, bound: float) -> str:
+    """Bounds are kept in picoseconds and bytes, which is not how a file gives them."""
+    attribute = next((name for name, field in model.model_fields.items() if field.alias == key), "")
+    formats = {"ps": format_time, "bytes": format_bytes, "Bps": format_rate}
+    unit = attribute.removeprefix(f"{key}_")
+    return formats[unit](bound) if bound and unit in formats else str(bound)
+
+
 def _explain(model: type[BaseModel], problem: ErrorDetails) -> tuple[Key, str]:
     key, holder = _follow(model, problem["loc"])
     context, value = problem.get("ctx", {}), problem["input"]
@@ -110,6 +119,12 @@ def _explain(model: type[BaseModel], problem: ErrorDetails) -> tuple[Key, str]:
             return key, f"must be a number with no unit, not '{str(value)[:80]}'"
         case "bool_parsing" | "bool_type":
             return key, f"must be true or false, not '{str(value)[:80]}'"
+        case "less_than_equal" | "greater_than_equal" | "greater_than":
+            (bound,) = context.values()
+            words = problem["type"].replace("_", " ").replace("equal", "or equal to")
+            return key, f"must be {words} {_with_unit(holder, key[-1], bound)}, not '{str(value)[:80]}'"
+        case "too_long":
+            return key, f"has {context['actual_length'] or 'too many'} entries; the limit is {context['max_length']}"
         case "value_error":
             error = context["error"]
             return (*key, *error.key.split(".")) if isinstance(error, KeyProblem) else key, str(error)

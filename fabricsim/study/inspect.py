@@ -195,8 +195,8 @@ def _kind_of(name: Source) -> tuple[str, Source]:
     raise InputError(f"no file or preset is named '{name}'; {suggest(name, names)}")
 
 
-def is_result(name: Source) -> bool:
-    return _kind_of(name)[0] == "result"
+def is_result(name: str) -> bool:
+    return recognise(presets.home_expanded(name)) == "result" and _kind_of(name)[0] == "result"
 
 
 def inspect(name: Source, overrides: Overrides) -> Inspection:

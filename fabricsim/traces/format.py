@@ -184,6 +184,7 @@ class Trace(Stored):
 
     def _check_program(self, key: str, program: Program) -> None:
         seen: set[str | None] = set()
+        members, ends = set(program.ranks), (min(program.ranks), max(program.ranks))
         sizes: dict[str | None, set[int]] = {None: {self.ranks}}
         for block_number, block in enumerate(program.blocks):
             for op_number, op in enumerate(block.ops):
@@ -192,8 +193,8 @@ class Trace(Stored):
                     raise KeyProblem(f"{where}.after", f"no earlier op has the id '{unknown[0]}'")
                 seen.add(op.id)
                 if isinstance(op, Transfer):
-                    peers = {op.peer + rank * op.relative: rank for rank in program.ranks}
-                    if any(peer == rank or not 0 <= peer < self.ranks for peer, rank in peers.items()):
+                    is_own = op.peer == 0 if op.relative else op.peer in members
+                    if is_own or not all(0 <= op.peer + rank * op.relative < self.ranks for rank in ends):
                         raise KeyProblem(f"{where}.peer", f"must be another rank below {self.ranks}")
                 elif isinstance(op, Collective):
                     if op.group not in sizes:

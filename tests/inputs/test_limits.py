@@ -67,7 +67,22 @@ def test_a_huge_file_is_refused_unread(name, tmp_path):
         tracemalloc.stop()
 
 
-def test_a_small_trace_that_repeats_past_all_limits(cli, write, tmp_path):
+def test_a_table_of_too_many_cells(monkeypatch):
+    monkeypatch.setattr("fabricsim.api.loading.MAX_TABLE_CELLS", 10)
+    with pytest.raises(fs.InputError, match=r"parquet: passes the limit of 10 cells"):
+        fs.load(STORED / "result")
+
+
+@pytest.mark.parametrize(
+    ("setting", "bound"),
+    [("size=5TiB", "4 TiB"), ("fabric.link.latency=1min", "10 s"), ("fabric.link.rate=1Pb/s", "800 Tb/s")],
+)
+def test_a_limit_is_given_in_the_key_s_own_units(setting, bound, cli):
+    assert f"must be less than or equal to {bound}, not" in cli("run", "sue-72", "pair", "--set", setting)[2]
+
+
+def test_a_small_trace_that_repeats_past_all_limits(cli, write, tmp_path, monkeypatch):
+    monkeypatch.setattr("fabricsim.runtime.simulate.Hardware", lambda _: pytest.fail("the system was wired first"))
     block = {"repeat": 10**6, "ops": [{"kind": "collective", "op": "barrier"}]}
     path = write("a.trace.json", {"format": 1, "ranks": 256, "programs": [{"ranks": "0-255", "blocks": [block]}]})
     for arguments in (("run", "sue-256", path), ("export", path, "-o", tmp_path)):

@@ -193,16 +193,15 @@ def test_audit_reports_the_error_that_a_packet_run_shows(run_experts):
     assert fast["network"]["payload_bytes"] == packet["network"]["payload_bytes"]
 
 
-@pytest.mark.parametrize(("size_bytes", "warns"), [(10**6, False), (50 * 10**6, True)])
-def test_a_receiver_hot_enough_for_dcqcn_draws_a_warning(write, size_bytes, warns):
-    programs = {"0": [collective("all_to_all", bytes_to=[0] * 4)]}
-    programs["1-3"] = [collective("all_to_all", bytes_to=[size_bytes, 0, 0, 0])]
-    result = fs.run("roce-256", write("t.trace.json", trace(programs)), set={"gpus": 4})
-    assert any("sets off DCQCN" in warning for warning in result.warnings) == warns
-
-
 def test_ranks_that_disagree_on_a_size_draw_a_warning(replay):
     agreed = replay(trace({"0-1": [collective()], "2-3": [kernel(0), collective()]}))
     unlike = replay(trace({"0-1": [collective()], "2-3": [collective(size=8)]}))
     assert (agreed.warnings, unlike.time_s) == ([], agreed.time_s)
     assert "different sizes to 1 of the trace's operations" in unlike.warnings[0]
+
+
+@pytest.mark.parametrize(("peer", "relative"), [(1, False), (4, False), (-1, False), (0, True), (-1, True), (3, True)])
+def test_a_peer_must_be_another_rank_for_all_that_run_the_op(write, peer, relative):
+    content = trace({"0-1": [transfer("send", peer, relative=relative)], "2-3": []})
+    with pytest.raises(InputError, match="peer: must be another rank below 4"):
+        fs.run(TOPOLOGY, write("t.trace.json", content))
