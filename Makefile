@@ -7,6 +7,7 @@ demo: .venv/.installed
 	$(BIN)/fabricsim compare deepseek-v3-chat roce-256 sue-256 nvlink-256 --out out/demo
 
 replay: .venv/.installed
+	$(BIN)/fabricsim compare deepseek-v3-decode-unfused roce-256 sue-256 nvlink-256 --out out/replay-unfused
 	$(BIN)/fabricsim compare deepseek-v3-decode roce-256 sue-256 nvlink-256 --out out/replay
 
 test: lint
