@@ -98,13 +98,16 @@ def measure(
         raise InputError(
             f"--algorithm: '{algorithm}' cannot run {op} here; {suggest(algorithm, ['auto', *possible])}{hint}"
         )
-    hardware, operations = Hardware(system), [point.on(gpus) for point in points]
+    operations = [point.on(gpus) for point in points]
+    # Choosing refuses a group that is too large, and wiring one takes long.
+    protocols = [choose(operation, library, topology).protocol_name for operation in operations]
+    hardware = Hardware(system)
     costs, run_warnings, audit = time_operations(hardware, library, operations, options)
     rows = []
-    for point, operation, cost in zip(points, operations, costs, strict=True):
+    for point, protocol, cost in zip(points, protocols, costs, strict=True):
         time_s, library_s = cost.time_ps / PS_PER_S, cost.library_ps / PS_PER_S
         algbw_Bps = point.total_bytes / time_s if time_s else 0.0
-        names = cost.algorithm, choose(operation, library, topology).protocol_name
+        names = cost.algorithm, protocol
         tokens = point.routing.tokens if point.routing else None
         busbw_Bps = algbw_Bps * bus_factor(op, ranks)
         rows.append(BandwidthRow(point.total_bytes, time_s, algbw_Bps, busbw_Bps, *names, library_s, tokens))

@@ -75,15 +75,19 @@ class Wiring:
         self.system = system
         self.topology = system.topology
         self.networks: list[Network] = []
-        self.nodes = self.links = 0
+        # Routes take far longer than planes, so the limit is checked first.
+        planes, links = {}, 0
         for name, fabric in self.topology.fabrics.items():
-            plane = Plane.of(build_plane(system, name), fabric)
-            network = Network(name, fabric, plane, find_routes(plane), self.nodes, self.links)
+            planes[name] = Plane.of(build_plane(system, name), fabric)
+            links += planes[name].links * fabric.layout.planes
+            if links > MAX_LINKS:
+                message = f"make {links // 2:,} links, past the limit of {MAX_LINKS // 2:,}; use fewer"
+                raise system.document.error(f"{name}.layout.planes", message)
+        self.nodes = self.links = 0
+        for name, plane in planes.items():
+            network = Network(name, self.topology.fabrics[name], plane, find_routes(plane), self.nodes, self.links)
             self.networks.append(network)
             self.nodes, self.links = network.nodes.stop, network.links.stop
-            if self.links > MAX_LINKS:
-                message = f"make {self.links // 2:,} links, past the limit of {MAX_LINKS // 2:,}; use fewer"
-                raise system.document.error(f"{name}.layout.planes", message)
         self.fault_links = [self._links_of_fault(number) for number in range(len(self.topology.faults))]
 
     def locate(self, link: int) -> tuple[Network, int, int]:
