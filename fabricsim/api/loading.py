@@ -23,6 +23,7 @@ VIEWS = {
     "designs": "study_views.Frontier",
     "inputs": "study_views.Sensitivity",
     "predictions": "validation.Validation",
+    "copy_time_s": "traces.ImportedTrace",
     "rows": "collectives.Bandwidth",
 }
 _EXPECTED = "a folder written by --out or save(), or a file of --json output"

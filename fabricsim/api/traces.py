@@ -5,10 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from fabricsim.api.views import View
 from fabricsim.report.tables import Table
+from fabricsim.results.result import FORMAT
 from fabricsim.spec.base import validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
@@ -43,7 +44,12 @@ class ImportedTrace(Imported, View):
         return {"kind": "replay", "name": trace_name(self.path), "trace": str(self.path.resolve())}
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": 1} | {key: value for key, value in vars(self).items() if key != "path"}
+        found = {key: value for key, value in vars(self).items() if key != "path"}
+        return {"format": FORMAT, "trace": str(self.path)} | found
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Self:
+        return cls(Path(data["trace"]), **{name: data[name] for name in cls.__dataclass_fields__ if name != "path"})
 
     def figures(self) -> "list[go.Figure]":
         import plotly.graph_objects as go

@@ -16,7 +16,7 @@ _KEYS = {
     "profile": "traceEvents|workload_graph",
     "calibration": "measurements|datasheet",
     "model": "num_hidden_layers|num_attention_heads",
-    "result": "breakdown_s|runs|points|rows|shares|probes|designs|inputs|predictions|serving_groups",
+    "result": "breakdown_s|runs|points|rows|shares|probes|designs|inputs|predictions|serving_groups|copy_time_s",
 }
 
 

@@ -9,6 +9,7 @@ import fabricsim as fs
 from fabricsim.api.loading import VIEWS
 from fabricsim.compute.calibration import load_calibration
 from fabricsim.compute.model import load_model
+from fabricsim.spec.recognise import recognise
 from fabricsim.spec.scenario import load_system, load_workload
 from fabricsim.traces.files import load_trace, save_trace
 
@@ -69,6 +70,7 @@ def holds(new, old):
 def test_results_open_whole(path):
     loaded = fs.load(path)
     assert holds(loaded.to_dict(), json.loads(path.read_text()))
+    assert recognise(path) == "result"
     assert repr(loaded) and loaded.plot().data
 
 
