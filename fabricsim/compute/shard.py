@@ -134,14 +134,6 @@ class Shard:
         kinds = self.stages[stage].items()
         return self._entry_bytes * sum(layers * min(tokens, kind.window or tokens) for kind, layers in kinds)
 
-    def cache_bytes_per_token(self, stage: int = 0) -> int:
-        """In the layers that keep every token."""
-        return self._entry_bytes * sum(layers for kind, layers in self.stages[stage].items() if not kind.window)
-
-    def window_cache_bytes(self, stage: int = 0) -> int:
-        """The most that a request holds in the layers with a window."""
-        return self._entry_bytes * sum(layers * (kind.window or 0) for kind, layers in self.stages[stage].items())
-
     def handover_bytes(self, tokens: int) -> int:
         """What each GPU sends to its peer in the next pipeline stage."""
         return 2 * tokens * self.model.hidden

@@ -35,7 +35,7 @@ def bandwidth_table(result: Bandwidth) -> Table:
 
 
 def bandwidth_figures(result: Bandwidth) -> "list[go.Figure]":
-    from fabricsim.report.style import fabric_colours, label, new_figure
+    from fabricsim.report.style import fabric_colours, label, new_figure, wide_axis
 
     rows = sorted(result.rows, key=lambda row: row.bytes)
     sizes, ticks = [row.bytes for row in rows], [row.bytes for row in rows[:: -(-len(rows) // 11)]]
@@ -52,5 +52,5 @@ def bandwidth_figures(result: Bandwidth) -> "list[go.Figure]":
             x=sizes, y=values, text=kernels, name=label(result.topology), mode="lines+markers", line_color=colour
         )
         figure.update_xaxes(type="log", tickvals=ticks, ticktext=[format_bytes(size, 3) for size in ticks])
-        figures.append(figure.update_yaxes(type=scale, rangemode="tozero"))
+        figures.append(figure.update_yaxes(wide_axis(values) if scale == "log" else {"rangemode": "tozero"}))
     return figures

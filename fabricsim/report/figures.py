@@ -7,7 +7,7 @@ import numpy as np
 import plotly.graph_objects as go
 from numpy.typing import NDArray
 
-from fabricsim.report.style import OTHERS, PART_COLOURS, fabric_colours, label, new_figure
+from fabricsim.report.style import OTHERS, PART_COLOURS, fabric_colours, label, new_figure, wide_axis
 from fabricsim.report.tables import parts_of
 from fabricsim.report.units import time_unit
 from fabricsim.results.result import Result
@@ -27,7 +27,7 @@ _CDFS = {
 
 
 def breakdown_figure(runs: Sequence[Result]) -> go.Figure:
-    unit, scale = time_unit(min(run.time_s for run in runs))
+    unit, scale = time_unit(min(run.time_s for run in runs), 1)
     figure = new_figure(f"Where the time goes: {runs[0].workload}", f"time ({unit})", height=200 + 45 * len(runs))
     rows = list(range(len(runs)))
     for part in parts_of(runs):
@@ -44,14 +44,21 @@ def _sample(run: Result, table: str, column: str) -> NDArray[np.float64]:
 
 def cdf_figure(runs: Sequence[Result], table: str, column: str, title: str) -> go.Figure:
     samples = [_sample(run, table, column) for run in runs]
-    unit, scale = time_unit(min(sample.max() for sample in samples)) if column.endswith("_s") else ("%", 100)
+    least, largest = min(sample.min() for sample in samples), max(sample.max() for sample in samples)
+    unit, scale = time_unit(largest, 1) if column.endswith("_s") else ("%", 100)
     figure = new_figure(title, f"time {'busy ' * (unit == '%')}({unit})", f"share of {table} (%)")
     shares = np.linspace(0, 1, _CDF_POINTS)
-    for run, sample, colour in zip(runs, samples, fabric_colours([run.topology for run in runs]), strict=True):
-        values = np.quantile(sample, shares, method="inverted_cdf") * scale
-        figure.add_scatter(x=values, y=shares * 100, name=label(run.topology), mode="lines", line_color=colour)
+    # Each line is thinner than those under it, so that equal runs all show.
+    widths = np.linspace(min(5, 0.5 + 1.5 * len(runs)), 1.5, len(runs))
+    colours = fabric_colours([run.topology for run in runs])
+    for run, sample, colour, width in zip(runs, samples, colours, widths, strict=True):
+        values, line = np.quantile(sample, shares, method="inverted_cdf") * scale, {"color": colour, "width": width}
+        figure.add_scatter(x=values, y=shares * 100, name=label(run.topology), mode="lines", line=line)
     # Round-off alone must not fill the axis where every value is the same.
-    return figure.update_layout(showlegend=True).update_xaxes(rangemode="tozero")
+    margin = max(0.05 * (largest - least), 0.01 * largest) or 0.01
+    return figure.update_layout(showlegend=True).update_xaxes(
+        range=[(least - margin) * scale, (largest + margin) * scale]
+    )
 
 
 def collectives_figure(runs: Sequence[Result]) -> go.Figure:
@@ -72,7 +79,7 @@ def message_sizes_figure(run: Result) -> go.Figure:
     for number, op in enumerate(dict.fromkeys(table["op"])):
         counts = [table["count"][(table["op"] == op) & (table["up_to_bytes"] == size)].sum() for size in sizes]
         figure.add_bar(x=list(map(format_bytes, sizes)), y=counts, name=op, marker_color=OTHERS[number % len(OTHERS)])
-    return figure.update_layout(showlegend=True).update_yaxes(type="log")
+    return figure.update_layout(showlegend=True).update_yaxes(wide_axis(table["count"]))
 
 
 def heat_map_figure(run: Result) -> go.Figure:
@@ -101,7 +108,7 @@ def heat_map_figure(run: Result) -> go.Figure:
 def goodput_figure(runs: Sequence[Result]) -> go.Figure:
     """Delivered bytes a second through the run, with its faults shaded."""
     end_s = max(run.time_s for run in runs)
-    unit, scale = time_unit(end_s)
+    unit, scale = time_unit(end_s, 1)
     figure = new_figure("Goodput around faults", f"time ({unit})", "goodput (GB/s)")
     spans = set()
     for run, colour in zip(runs, fabric_colours([run.topology for run in runs]), strict=True):

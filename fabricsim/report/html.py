@@ -10,6 +10,7 @@ from fabricsim.report.tables import Table
 
 _TEMPLATES = Environment(loader=PackageLoader("fabricsim.report"), autoescape=True, trim_blocks=True)
 _CONFIG = {"displaylogo": False}
+_LEADING_ROWS = 20
 
 
 def as_html(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
@@ -17,14 +18,16 @@ def as_html(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
 
 
 def page(title: str, tables: Sequence[Table], warnings: Sequence[str], figures: Sequence[go.Figure]) -> str:
-    """The first table and the warnings, then the figures, then the other tables."""
+    """The first table, unless it is long, and the warnings; then the figures; then the other tables."""
+    leading = int(len(tables[0].rows) <= _LEADING_ROWS)
     plots = [
         figure.to_html(full_html=False, include_plotlyjs=number == 0, div_id=f"figure-{number}", config=_CONFIG)
         for number, figure in enumerate(figures)
     ]
     return _TEMPLATES.get_template("page.html").render(
         title=title,
-        summary=Markup(as_html(tables[:1], warnings)),
+        subtitle="" if leading else tables[0].title,
+        summary=Markup(as_html(tables[:leading], warnings)),
         figures=map(Markup, plots),
-        details=Markup(as_html(tables[1:])),
+        details=Markup(as_html(tables[leading:])),
     )

@@ -24,7 +24,7 @@ def score_table(score: ServingScore) -> Table:
 
 
 def score_figures(score: ServingScore) -> "list[go.Figure]":
-    from fabricsim.report.style import label, new_figure
+    from fabricsim.report.style import label, new_figure, wide_axis
 
     figures = []
     for measure, (name, unit, scale) in _AXES.items():
@@ -40,5 +40,5 @@ def score_figures(score: ServingScore) -> "list[go.Figure]":
             figure.add_scatter(x=x, y=y, text=text, name=label(each), mode="markers", marker_size=5)
         ends = [pick((row[f"measured_{measure}"] * scale for row in rows), default=1) for pick in (min, max)]
         figure.add_scatter(x=ends, y=ends, mode="lines", line_color="grey", showlegend=False)
-        figures.append(figure.update_xaxes(type="log").update_yaxes(type="log"))
+        figures.append(figure.update_xaxes(wide_axis(ends)).update_yaxes(wide_axis(ends)))
     return figures

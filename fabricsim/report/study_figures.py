@@ -7,7 +7,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from fabricsim.report.study_tables import frontier_axes
-from fabricsim.report.style import BETTER, WORSE, fabric_colours, label, new_figure
+from fabricsim.report.style import BETTER, WORSE, fabric_colours, label, marker, new_figure, wide_axis
 from fabricsim.report.units import unit_of
 from fabricsim.results.frontier import Frontier
 from fabricsim.results.metrics import higher_is_better, loss
@@ -72,6 +72,7 @@ def sweep_figure(sweep: Sweep, metric: str, x: str | None) -> go.Figure:
             hovertemplate="%{text}: %{y:.5g}",
             name=label(name or fabrics[number]),
             mode="lines+markers",
+            marker=marker(number),
             line={"color": colour, "dash": _DASHES[fabrics[:number].count(fabrics[number]) % len(_DASHES)]},
         )
     return figure.update_xaxes(_ticks(places)).update_layout(showlegend=True)
@@ -98,7 +99,7 @@ def contour_figure(sweep: Sweep, metric: str) -> go.Figure:
         contours={"showlabels": True},
         colorbar_title=label(unit.title),
     )
-    return figure.update_xaxes(_ticks(across)).update_yaxes(_ticks(up))
+    return figure.update_xaxes(_ticks(across), ticks="outside").update_yaxes(_ticks(up), ticks="outside")
 
 
 def waterfall_figure(found: Explanation) -> go.Figure:
@@ -173,8 +174,9 @@ def frontier_figure(found: Frontier, y: str) -> go.Figure:
     axes = frontier_axes(found)
     if y not in axes:
         raise InputError(f"y: this frontier has no '{y}' (costs need `price` or `watts`); {suggest(y, axes)}")
-    figure = new_figure(f"Frontier: {found.workload}", "output tokens/s/user", axes[y], height=460)
-    for name, colour in zip(found.topologies, fabric_colours(found.topologies), strict=True):
+    title = f"Frontier: {found.workload} (faint points are designs that another beats)"
+    figure = new_figure(title, "output tokens/s/user", axes[y], height=460)
+    for number, (name, colour) in enumerate(zip(found.topologies, fabric_colours(found.topologies), strict=True)):
         front = found.front(name)
         beaten = [one for one in found.designs if one.topology == name and one not in front]
         for designs, look in ((front, {}), (beaten, {"mode": "markers", "opacity": 0.3, "showlegend": False})):
@@ -184,7 +186,7 @@ def frontier_figure(found: Frontier, y: str) -> go.Figure:
                 text=[f"{one.layout}, {one.concurrency} users" for one in designs],
                 name=label(name),
                 legendgroup=name,
-                marker_color=colour,
+                marker=marker(number) | {"color": colour},
                 **{"mode": "lines+markers"} | look,
             )
-    return figure.update_yaxes(type="log", dtick="D2").update_xaxes(rangemode="tozero").update_layout(showlegend=True)
+    return figure.update_yaxes(wide_axis(getattr(one, y) for one in found.designs)).update_layout(showlegend=True)

@@ -2,7 +2,7 @@
 
 import html
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import plotly.graph_objects as go
 
@@ -13,6 +13,20 @@ OTHERS = ["#56B4E9", "#882255", "#332288", "#999933", "#44AA99", "#AA4499", "#66
 BETTER, WORSE = "#44AA99", "#CC6677"
 PART_COLOURS = {"compute": "#9DA7B3", "library": "#DDCC77", "wire": "#332288", "waiting": "#CC6677", "host": "#88CCEE"}
 PART_COLOURS |= {"idle": "#E4E8ED"}
+# Fabrics often give the same curve, and one must not hide the other.
+_SYMBOLS = ("circle-open", "x-thin-open", "square-open", "diamond-open", "cross-thin-open", "triangle-up-open")
+
+
+def wide_axis(values: Iterable[float | None]) -> dict[str, object]:
+    """Logarithmic where the values spread widely, with ticks in full: plotly would label 200 as "2"."""
+    positive = [value for value in values if value] or [1]
+    if (spread := max(positive) / min(positive)) < 5:
+        return {}
+    return {"type": "log", "tickformat": ",~r", "dtick": "D2" if spread < 2000 else 1}
+
+
+def marker(number: int) -> dict[str, object]:
+    return {"symbol": _SYMBOLS[number % len(_SYMBOLS)], "size": 9, "line_width": 1.5}
 
 
 def fabric_colours(names: Sequence[str]) -> list[str]:

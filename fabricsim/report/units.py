@@ -8,9 +8,9 @@ from fabricsim.results.metrics import is_time
 _SPELLINGS = {"ttft": "TTFT", "tpot": "TPOT", "gpu": "GPU", "kv": "KV"}
 
 
-def time_unit(time_s: float) -> tuple[str, float]:
-    """The name of the unit that suits `time_s`, and how many of it make a second."""
-    return next(((name, scale) for name, scale in (("s", 1.0), ("ms", 1e3)) if time_s * scale >= 10), ("us", 1e6))
+def time_unit(time_s: float, least: float = 10) -> tuple[str, float]:
+    """The largest unit of which `time_s` is at least `least`, and how many of it make a second."""
+    return next(((name, scale) for name, scale in (("s", 1.0), ("ms", 1e3)) if time_s * scale >= least), ("us", 1e6))
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def validation_tables(result: Validation) -> list[Table]:
 
 
 def validation_figures(result: Validation) -> "list[go.Figure]":
-    from fabricsim.report.style import OTHERS, label, new_figure
+    from fabricsim.report.style import OTHERS, label, new_figure, wide_axis
 
     times = new_figure("Simulated against measured", "measured (us)", "simulated (us)", height=560)
     errors = new_figure("Error against size", "size (B)", "simulated / measured - 1 (%)")
@@ -46,8 +46,6 @@ def validation_figures(result: Validation) -> "list[go.Figure]":
         errors.add_scatter(x=[row.bytes for row in rows], y=[row.error * 100 for row in rows], **look)
     ends_us = [pick(row.measured_s for row in result.predictions) * 1e6 for pick in (min, max)]
     times.add_scatter(x=ends_us, y=ends_us, name="exact", mode="lines", line={"color": "#555555", "width": 1})
-    times.update_yaxes(type="log")
-    return [
-        figure.update_xaxes(type="log", exponentformat="SI").update_layout(showlegend=True)
-        for figure in (times, errors)
-    ]
+    times.update_xaxes(wide_axis(ends_us)).update_yaxes(wide_axis(ends_us))
+    errors.update_xaxes(type="log", tickformat="~s")
+    return [figure.update_layout(showlegend=True) for figure in (times, errors)]

@@ -19,7 +19,9 @@ def metrics_of(run: Run) -> dict[str, float]:
 
 def default_metric(run: Run) -> str:
     """Under a set arrival rate a serving run's length says little, so token latency stands for it."""
-    return "serving.tpot_s.mean" if "serving" in run else "time_s"
+    if "serving" not in run:
+        return "time_s"
+    return "serving.tpot_s.mean" if run["serving"]["tpot_s"]["mean"] else "serving.ttft_s.mean"
 
 
 def measure(run: Run, metric: str) -> float:

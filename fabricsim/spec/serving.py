@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from fabricsim.spec.base import KeyProblem, Spec
 from fabricsim.spec.fabric import Delay
 from fabricsim.spec.library import Algorithm, Library
-from fabricsim.spec.strategy import MAX_TOKENS, Strategy, Tokens, nested
+from fabricsim.spec.strategy import MAX_CALLS, MAX_TOKENS, Strategy, Tokens, most_calls, nested
 from fabricsim.spec.units import Count, Index, Number, Probability, Time, parse_quantity
 
 MAX_REQUESTS = 5_000_000
@@ -194,6 +194,10 @@ class Serving(Spec):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if (calls := most_calls(self.strategy)) > MAX_CALLS:
+            raise KeyProblem(
+                "strategy", f"can make {calls:,} calls a request, past the limit of {MAX_CALLS:,}; shrink it"
+            )
         seen: set[str] = set()
         for key, strategy in nested(self.strategy):
             if strategy.kind in seen & {"speculative", "test-time-training"}:

@@ -11,6 +11,8 @@ from fabricsim.spec.units import PS_PER_S, Count, Index, Number, Probability, Ti
 
 MAX_TOKENS = 2**24
 MAX_FAN_OUT = 1024
+# Of the model, by one request.
+MAX_CALLS = 100_000
 
 Tokens = Annotated[Count, Field(le=MAX_TOKENS)]
 Several = Annotated[Count, Field(le=MAX_FAN_OUT)]
@@ -118,6 +120,25 @@ def resolve_inner() -> None:
     """Lets an error inside `inner` name its key. It takes 0.1 s, and so is not done on import."""
     for model in _Strategy.__subclasses__():
         model.model_rebuild()
+
+
+def most_calls(strategy: Strategy | None) -> int:
+    """Of one request. A user's function is taken to ask for one answer."""
+    if strategy is None:
+        return 1
+    answer = most_calls(strategy.inner)
+    match strategy:
+        case BestOfN():
+            return strategy.n * (answer + bool(strategy.verifier_tokens and not strategy.verifier_model))
+        case Refine():
+            return answer + strategy.rounds * (1 + answer)
+        case Verify():
+            return strategy.attempts * (answer + bool(strategy.check_tokens))
+        case Adaptive():
+            return max(level.samples for level in strategy.levels) * answer
+        case Agent():
+            return strategy.turns * (1 + strategy.subtasks * answer) + 1
+    return answer
 
 
 def nested(strategy: Strategy | None) -> Iterator[tuple[str, Strategy]]:

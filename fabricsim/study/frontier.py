@@ -10,7 +10,7 @@ from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, Scenario
 from fabricsim.spec.serving import Pool, Serving
-from fabricsim.study.batch import Batch, run_warnings
+from fabricsim.study.batch import Batch, shortened
 from fabricsim.study.jobs import Job
 
 CONCURRENCY = (1, 4, 16, 64, 256, 1024, 4096)
@@ -82,20 +82,23 @@ def frontier(
                 pool = _serving(scenario).parallel
                 if concurrency or pool.dp <= users <= MAX_USERS_PER_GPU * pool.gpus:
                     scenarios.append(scenario)
-    designs, skipped, runs = [], [], []
+    designs, skipped = [], []
+    owners: dict[str, dict[str, None]] = {}
     for scenario, run in zip(scenarios, batch.run([Job(one, options) for one in scenarios]), strict=True):
         name, pool = scenario.topology.name, _serving(scenario).parallel
         users = _serving(scenario).requests.concurrency or 0
         if isinstance(run, Exception) or not (tpot_s := measure(run, "serving.tpot_s.mean")):
             skipped.append(f"{name}, {_name(pool)}: {run if isinstance(run, Exception) else 'no request decodes'}")
             continue
-        # Idle GPUs would hold the other replicas.
-        runs.append({"warnings": [warning for warning in run["warnings"] if not warning.endswith("GPUs are idle")]})
+        for warning in run["warnings"]:
+            # Idle GPUs would hold the other replicas.
+            if not warning.endswith("GPUs are idle"):
+                owners.setdefault(warning, {})[name] = None
         per_gpu, ttft_s = measure(run, THROUGHPUT) / pool.gpus, measure(run, "serving.ttft_s.p50")
         costs = token_costs(per_gpu, prices[name], powers[name])
         designs.append(Design(name, _name(pool), pool.gpus, users, 1 / tpot_s, per_gpu, ttft_s, **costs))
     if not designs:
         raise InputError(f"no layout can serve this workload; {skipped[-1] if skipped else 'give `layouts`'}")
-    warnings = run_warnings(runs)
+    warnings = shortened([f"{', '.join(of)}: " * (len(of) < len(names)) + warning for warning, of in owners.items()])
     warnings += [f"no layout runs on {name}" for name in names if all(one.topology != name for one in designs)]
     return Frontier(bases[0].workload.name, designs, list(dict.fromkeys(skipped)), warnings)

@@ -69,7 +69,6 @@ def test_a_config_by_path_or_folder_and_nested(write, encoding):
 def test_each_familys_sliding_windows(write, keys, window_layers):
     shard = Shard(load_model(write("m.json", LLAMA | keys)))
     assert shard.cache_bytes(10_000) == 4096 * (window_layers * 4096 + (32 - window_layers) * 10_000)
-    assert shard.cache_bytes(10_000) == 10_000 * shard.cache_bytes_per_token() + shard.window_cache_bytes()
 
 
 @pytest.mark.parametrize(

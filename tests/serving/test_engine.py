@@ -8,6 +8,7 @@ from fabricsim.compute.costs import StepCosts
 from fabricsim.compute.model import load_model
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch
+from fabricsim.results.metrics import default_metric
 from fabricsim.runtime.serving import replica
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.scenario import load_system
@@ -273,6 +274,22 @@ def test_a_hidden_collective_slows_the_kernels_beside_it_by_its_share_of_the_gpu
     assert run(collective_share=0.25).time_s - run().time_s == pytest.approx(0.25 * network_s)
     # One token is no two micro-batches.
     assert run(prompt_tokens=1).time_s == run(1, 1).time_s
+
+
+@pytest.mark.parametrize(
+    ("keys", "note"),
+    [
+        ({"requests": {"shared_tokens": 101}}, "100% of the prompts are shorter than requests.shared_tokens"),
+        ({"stragglers": {"gpus": [0, 5]}}, "no replica runs on GPU 5"),
+    ],
+)
+def test_a_setting_that_has_no_effect_is_named(serve, keys, note):
+    assert any(note in warning for warning in serve(**keys).warnings)
+
+
+def test_a_study_of_prefill_alone_is_about_ttft(serve):
+    assert default_metric(serve(requests={"output_tokens": 1}).to_dict()) == "serving.ttft_s.mean"
+    assert default_metric(serve().to_dict()) == "serving.tpot_s.mean"
 
 
 def test_goodput_counts_requests_within_every_target(serve):

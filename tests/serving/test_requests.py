@@ -49,6 +49,7 @@ def test_files_as_people_save_them(write, text):
     [
         ("time,prompt_tokens\n0,1\n", ":1: no column 'output_tokens'"),
         (AZURE, "holds 0 requests"),
+        (AZURE + "45246.76185,5,1\n45246.76191,5,1\n", ":2: TIMESTAMP: looks like a spreadsheet"),
         (AZURE + "0,5,-1\n", ":2: GeneratedTokens: '-1' is out of range"),
         (AZURE + "0,5,1\n1,1e12,1\n", ":3: ContextTokens: passes the limit"),
         (AZURE + "2023-01-01 00:00:00,5,1\nnoon,5,1\n", ":3: TIMESTAMP: 'noon' is not a time"),

@@ -1,6 +1,8 @@
 import pytest
 
 from fabricsim.spec.errors import InputError, SimulationError
+from fabricsim.spec.scenario import load_scenario
+from fabricsim.spec.strategy import most_calls
 
 ONE = {"count": 1}
 
@@ -116,6 +118,16 @@ def test_an_adapters_gradients_grow_with_its_rank(serve):
     # Rank x (inputs + outputs) for q, k, v, o and the MLP's three matrices, in 4 layers, in BF16.
     sides = 2 * (1024 + 1024) + 2 * (1024 + 512) + 3 * (1024 + 2048)
     assert gradient_bytes(8) == 8 * sides * 4 * 2
+
+
+@pytest.mark.parametrize("kind", ["best-of-n", "refine", "verify", "adaptive", "agent"])
+def test_the_most_calls_are_known_before_a_run_and_limited(serve, workload, kind):
+    worst = {"verify": {"pass_rate": 0}, "adaptive": {"levels": [{"share": 1, "samples": 3}]}}.get(kind, {})
+    strategy = {"kind": kind, "inner": {"kind": "refine", "rounds": 1}} | worst
+    calls = most_calls(load_scenario("hgx-h100", workload(strategy=strategy)).workload.strategy)
+    assert serve(strategy=strategy, requests={"count": 1}).sections["serving"]["calls"] == calls
+    with pytest.raises(InputError, match=r"strategy: can make .* past the limit"):
+        serve(strategy=strategy | {"inner": {"kind": "agent", "turns": 1000, "subtasks": 1000}})
 
 
 def test_strategies_nest(serve):

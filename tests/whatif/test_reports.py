@@ -94,5 +94,5 @@ def test_goodput_halves_with_the_planes():
     topology = plain(layout={"kind": "single-tier", "planes": 2}) | {"faults": [{"plane": 0, "at": "1 ms"}]}
     figure = fs.run(topology, PAIR, set={"size": "50 MB"}).plot("goodput")
     plane_GBps = 12.5 * 4096 / 4160
-    assert np.interp([500, 2000], figure.data[0].x, figure.data[0].y) == approx([2 * plane_GBps, plane_GBps], rel=0.02)
-    assert figure.layout.shapes[0].x0 == approx(1000)
+    assert np.interp([0.5, 2], figure.data[0].x, figure.data[0].y) == approx([2 * plane_GBps, plane_GBps], rel=0.02)
+    assert figure.layout.shapes[0].x0 == approx(1)

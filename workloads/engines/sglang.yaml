@@ -5,14 +5,14 @@ sequences: 1024
 mixed_steps: false
 schedule_ahead: true
 collective_share: 0.15
-step_time: 750 us
+step_time: 770 us
 sequence_time: 28 us
 kernel_gap: 0
 launch_time: 150 us
-request_time: 9800 us
+request_time: 10 ms
 token_time: 4 us
-prefill_factor: 1.13
-unpack_factor: 1.23
+prefill_factor: 1.15
+unpack_factor: 1.18
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults

@@ -9,11 +9,11 @@ collective_share: 0.15
 step_time: 0
 sequence_time: 0
 kernel_gap: 2.3 us
-launch_time: 120 us
+launch_time: 130 us
 request_time: 10 ms
 token_time: 4 us
-prefill_factor: 1.33
-unpack_factor: 1.67
+prefill_factor: 1.38
+unpack_factor: 1.57
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults

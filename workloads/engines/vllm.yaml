@@ -7,12 +7,12 @@ schedule_ahead: true
 collective_share: 0.15
 step_time: 0
 sequence_time: 34 us
-kernel_gap: 1.9 us
-launch_time: 39 us
+kernel_gap: 2 us
+launch_time: 38 us
 request_time: 10 ms
 token_time: 4 us
-prefill_factor: 1.19
-unpack_factor: 1.23
+prefill_factor: 1.23
+unpack_factor: 1.18
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults

@@ -106,7 +106,8 @@ class Executor:
         return ran
 
     def run_job(self, name: str, costs: Mapping[int, Cost]) -> Generator[simpy.Event, Any, int]:
-        return self._run(name, costs, {stage: self._host_ps(cost, stage, eager=True) for stage, cost in costs.items()})
+        eager = not self.engine.graphs or any(cost.prefill_tokens > self.engine.graph_tokens for cost in costs.values())
+        return self._run(name, costs, {stage: self._host_ps(cost, stage, eager) for stage, cost in costs.items()})
 
     def _run(
         self, kind: str, costs: Mapping[int, Cost], hosts_ps: dict[int, int], sequences: int = 0

@@ -51,4 +51,7 @@ def place(scenario: Scenario, workload: Serving, pools: Sequence[Pool]) -> tuple
         warnings.append(f"some replicas straddle scale-up domains of {domain}, as there are no GPUs to spare")
     if any(pool.tp > domain for pool in pools):
         warnings.append(f"tensor parallelism crosses the scale-out network, as a scale-up domain has {domain} GPUs")
+    used = {gpu for replicas in placed for stages in replicas for stage in stages for gpu in stage}
+    if spare := [gpu for gpu in workload.stragglers.gpus if gpu not in used]:
+        warnings.append(f"stragglers.gpus: no replica runs on GPU {spare[0]}, so it slows nothing")
     return placed, warnings

@@ -121,6 +121,10 @@ def _times_s(table: CsvFile, is_json: bool) -> np.ndarray:
     for unit_s in (1.0, 1e-3, 1e-6, 1e-9):
         if 1e9 <= times.min() * unit_s < 1e10:
             return np.asarray((times - times.min()) * unit_s)
+    # Spreadsheets count days from 1900. As seconds, these would be under a minute of requests, 10 to 20 hours in.
+    if not is_json and 36_526 < times.min() < times.max() < min(73_050, times.min() + 60):
+        fix = "format the column as dates, or title it arrival_s if it holds seconds"
+        raise table.error(0, "arrival", f"looks like a spreadsheet's day number; {fix}")
     return np.asarray(times / 1000) if title == "timestamp" and (is_json or "hashes" in table.cells) else times
 
 

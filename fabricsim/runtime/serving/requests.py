@@ -62,6 +62,10 @@ class Load:
         count = min(spec.count or len(rows.prompt_tokens), len(rows.prompt_tokens))
         if count < (spec.count or 0):
             self.warnings.append(f"requests.count is {spec.count:,}, but the file holds only {count:,} requests")
+        if (short := (rows.prompt_tokens[:count] < spec.shared_tokens).mean()) > 0.25:
+            self.warnings.append(
+                f"{short:.0%} of the prompts are shorter than requests.shared_tokens, and share nothing"
+            )
         if spec.warmup >= count:
             raise document.error("requests.warmup", f"leaves none of the {count:,} requests; lower it")
         if spec.concurrency:

@@ -88,7 +88,7 @@ def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iter
     if (share := ledger.launch_bound_steps / max(1, ledger.prefill_steps)) > HOST_BOUND_SHARE:
         yield (
             f"{share:.0%} of the steps with prompts wait for the host to launch their kernels, so neither kernels "
-            "nor fabric show in them; raise `engine.graph_tokens` to run them from graphs"
+            "nor fabric show in them; `engine.graphs` with a higher `engine.graph_tokens` avoids that"
         )
     if model.positions and service.longest > model.positions:
         yield f"contexts reach {service.longest:,} tokens, past the {model.positions:,} positions of {model.name}"

@@ -15,9 +15,8 @@ from fabricsim.runtime.serving.memory import Tenants
 from fabricsim.runtime.serving.requests import Request
 from fabricsim.runtime.serving.scheduler import Rank
 from fabricsim.spec.errors import SimulationError
+from fabricsim.spec.strategy import MAX_CALLS
 from fabricsim.spec.units import PS_PER_S
-
-MAX_CALLS = 100_000
 
 Process = Generator[simpy.Event, Any, Context]
 # Answers the context in about that many tokens, and returns the context with the answer.
