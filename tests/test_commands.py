@@ -205,3 +205,9 @@ def test_the_result_is_saved_even_if_nobody_reads_the_output(tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         process.stdout.close()
     assert (tmp_path / "result.json").exists()
+
+
+def test_totals_side_by_side_share_their_kind_of_unit(cli):
+    _, output, _ = cli("compare", "pair", "sue-72", "nvlink-256", "--set", "size=16MiB")
+    rows = {line.split()[0]: line.split()[1:] for line in output.splitlines() if line.startswith(("payload ", "wire "))}
+    assert rows["payload"] == ["16.78", "MB"] * 2 and rows["wire"][1::2] == ["MB"] * 2

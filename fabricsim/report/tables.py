@@ -8,7 +8,7 @@ from fabricsim.report.units import time_unit, unit_of
 from fabricsim.results.comparison import Comparison
 from fabricsim.results.metrics import metrics_of
 from fabricsim.results.result import Result
-from fabricsim.spec.units import PS_PER_S, format_bytes, format_time
+from fabricsim.spec.units import PS_PER_S, format_bytes, format_decimal_bytes, format_time
 
 _SERVING_ROWS = [
     *("output_tokens_per_s", "output_tokens_per_s_per_gpu", "output_tokens_per_s_per_user"),
@@ -53,7 +53,7 @@ def network_table(runs: Sequence[Result]) -> Table:
     rows = [
         [
             key.removesuffix("_bytes").replace("_", " "),
-            *(format_bytes(values[key], 4) if key.endswith("_bytes") else f"{values[key]:,}" for values in totals),
+            *(format_decimal_bytes(of[key], 4) if key.endswith("_bytes") else f"{of[key]:,}" for of in totals),
         ]
         for key in totals[0]
     ]

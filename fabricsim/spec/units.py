@@ -86,6 +86,11 @@ def format_bytes(size_bytes: float, digits: int = 6) -> str:
         return f"{size_bytes:.0f} B"
     if size_bytes % 1024 == 0 and size_bytes % 1000:
         return _format(size_bytes, {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1}, digits)
+    return format_decimal_bytes(size_bytes, digits)
+
+
+def format_decimal_bytes(size_bytes: float, digits: int = 6) -> str:
+    """For totals that stand side by side, of which one may be a multiple of 1024 by chance."""
     return _format(size_bytes, {"TB": 1e12, "GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1}, digits)
 
 
