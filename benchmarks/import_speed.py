@@ -5,12 +5,10 @@
 
 import argparse
 import json
-import resource
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
+
+from measure import fabricsim
 
 KERNEL = {
     "device": 0,
@@ -66,11 +64,9 @@ def main() -> None:
                 file.write(json.dumps(events_of(kernels, arguments.mode == "eager"))[1:-1].encode() + b",\n")
                 kernels += 1
             file.write(b"{}]}")
-        started = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "fabricsim", "import", path, "-o", Path(folder, "out.json")], check=True)
-        wall_s, usage = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
-        print(f"{path.stat().st_size / 1e9:.2f} GB, {kernels:,} kernels: {usage.ru_utime + usage.ru_stime:.1f} CPU s")
-        print(f"{wall_s:.1f} s in all, peak memory {usage.ru_maxrss / 1e3:.0f} MB")
+        run = fabricsim("import", str(path), "-o", str(Path(folder, "out.json")))
+        print(f"{run.output}{path.stat().st_size / 1e9:.2f} GB, {kernels:,} kernels: {run.cpu_s:.1f} CPU s")
+        print(f"{run.wall_s:.1f} s in all, peak memory {run.peak_mib:.0f} MiB")
 
 
 if __name__ == "__main__":

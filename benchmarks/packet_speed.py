@@ -59,7 +59,7 @@ def start_up() -> None:
 
 def demo() -> None:
     start_up_s()
-    for workload in ("deepseek-v3-chat", "deepseek-v3-decode"):
+    for workload in ("deepseek-v3-chat", "deepseek-v3-decode", "deepseek-v3-decode-unfused"):
         with tempfile.TemporaryDirectory() as folder:
             for cache in ("cold", "warm"):
                 command = ["compare", workload, "roce-256", "sue-256", "nvlink-256", "--out", f"{folder}/out"]

@@ -19,7 +19,7 @@ from fabricsim.packet.native import load_advance
 from fabricsim.packet.stalls import describe_stall
 from fabricsim.packet.trees import add_tree
 from fabricsim.spec.errors import SimulationError
-from fabricsim.spec.units import format_bytes, format_time
+from fabricsim.spec.units import format_decimal_bytes, format_time
 from fabricsim.topology.plane import Ints
 
 # Python gets control back this often, for Ctrl-C and progress.
@@ -169,7 +169,7 @@ class Engine:
             self.memory.make_room()
             if time.monotonic() > self._reported_at_s + PROGRESS_PERIOD_S:
                 self._reported_at_s = time.monotonic()
-                done, started = format_bytes(core.delivered_bytes, 3), format_bytes(core.payload_bytes, 3)
+                done, started = (format_decimal_bytes(size, 3) for size in (core.delivered_bytes, core.payload_bytes))
                 log.info("simulated %s: %s delivered of %s started", format_time(core.now_ps, 3), done, started)
 
     def settle(self) -> None:
