@@ -1,7 +1,6 @@
 """The packet core from Python: submit graphs of messages, open their entries, advance the clock."""
 
 import logging
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,7 @@ from fabricsim.packet.native import load_advance
 from fabricsim.packet.stalls import describe_stall
 from fabricsim.packet.trees import add_tree
 from fabricsim.spec.errors import SimulationError
+from fabricsim.spec.reminder import Reminder
 from fabricsim.spec.units import format_decimal_bytes, format_time
 from fabricsim.topology.plane import Ints
 
@@ -51,7 +51,7 @@ class Engine:
         self._advance = load_advance()
         self._arenas = {name: Arena(self.memory, name) for name in ("gates", "messages", "followers")}
         self._flights: list[Flight] = []
-        self._reported_at_s = time.monotonic()
+        self._reminder = Reminder(PROGRESS_PERIOD_S)
 
     @property
     def now_ps(self) -> int:
@@ -167,8 +167,7 @@ class Engine:
             if core.status != state.PAUSED:
                 return
             self.memory.make_room()
-            if time.monotonic() > self._reported_at_s + PROGRESS_PERIOD_S:
-                self._reported_at_s = time.monotonic()
+            if self._reminder.due():
                 done, started = (format_decimal_bytes(size, 3) for size in (core.delivered_bytes, core.payload_bytes))
                 log.info("simulated %s: %s delivered of %s started", format_time(core.now_ps, 3), done, started)
 

@@ -1,7 +1,6 @@
 """`kind: replay`: a trace's kernels keep their recorded times, and the fabric supplies its collectives'."""
 
 import logging
-import time
 from collections.abc import Generator
 
 import numpy as np
@@ -17,6 +16,7 @@ from fabricsim.runtime.meetings import Meeting, Meetings
 from fabricsim.runtime.stretches import Stretch, Unrolled
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.options import RunOptions
+from fabricsim.spec.reminder import Reminder
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.topology import Topology
 from fabricsim.spec.units import PS_PER_S, format_time
@@ -37,12 +37,11 @@ class _Opener:
 
     def __init__(self, network: Network, workload: Replay, meetings: Meetings) -> None:
         self._network, self._workload, self._meetings = network, workload, meetings
-        self._opened, self._reported_at_s = 0, time.monotonic()
+        self._opened, self._reminder = 0, Reminder(PROGRESS_PERIOD_S)
 
     def open(self, meeting: Meeting) -> Call:
         self._opened += 1
-        if time.monotonic() > self._reported_at_s + PROGRESS_PERIOD_S:
-            self._reported_at_s = time.monotonic()
+        if self._reminder.due():
             log.info(f"replayed {self._opened:,} of {len(self._meetings.all):,} collectives and transfers")
         return self._network.open(meeting.operation(self._workload))
 

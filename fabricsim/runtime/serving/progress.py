@@ -3,7 +3,8 @@
 import math
 import multiprocessing
 import sys
-import time
+
+from fabricsim.spec.reminder import Reminder
 
 EVERY_S = 15.0
 
@@ -12,10 +13,9 @@ class Progress:
     def __init__(self, requests: int) -> None:
         self.requests, self.finished = requests, 0
         # A sweep's workers share one terminal, and their parent reports for them.
-        self._due_s = math.inf if multiprocessing.parent_process() else time.monotonic() + EVERY_S
+        self._reminder = Reminder(math.inf if multiprocessing.parent_process() else EVERY_S)
 
     def show(self, simulated_s: float) -> None:
-        if time.monotonic() > self._due_s:
-            self._due_s = time.monotonic() + EVERY_S
+        if self._reminder.due():
             done = f"{self.finished:,} of {self.requests:,} requests"
             print(f"served {done} in {simulated_s:.3g} simulated seconds", file=sys.stderr)

@@ -1,13 +1,13 @@
 """Simulating measured series."""
 
 import logging
-import time
 from collections.abc import Collection, Sequence
 
 from fabricsim.network.fidelity import time_operations
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.validation import Prediction, Validation
 from fabricsim.spec.options import RunOptions
+from fabricsim.spec.reminder import Reminder
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.study.benchmark import Point
 from fabricsim.study.measured.cases import STAND_INS, Case, Cases, library_word
@@ -31,11 +31,10 @@ def scope_of(case: Case, point: Point) -> str:
 
 
 def predict(cases: Sequence[Case], options: RunOptions) -> list[Prediction]:
-    found, reported_s = [], time.monotonic()
+    found, reminder = [], Reminder(PROGRESS_PERIOD_S)
     hardware: Hardware | None = None
     for number, case in enumerate(cases):
-        if time.monotonic() > reported_s + PROGRESS_PERIOD_S:
-            reported_s = time.monotonic()
+        if reminder.due():
             log.info("simulated %d of %d series", number, len(cases))
         if hardware is None or hardware.topology is not case.system.topology:
             hardware = Hardware(case.system)
