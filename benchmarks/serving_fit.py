@@ -43,7 +43,7 @@ class Run:
         tables, engine = simulate(scenario, RunOptions()).tables, scenario.workload.engine
         self.row, self.spans, self.requests = row, tables["timeline"], tables["requests"]
         spans, requests = self.spans, self.requests
-        self.unpacks = scenario.workload.precision.weights == "fp4" and not scenario.topology.accelerator.fp4_flops
+        self.unpacks = not scenario.topology.accelerator.flops(scenario.workload.precision.weights)
         self.share = spans["prefill_tokens"] / (spans["prefill_tokens"] + spans["sequences"])
         self.eager = (spans["prefill_tokens"] > 0) & (
             spans["prefill_tokens"] + spans["sequences"] > engine.graph_tokens

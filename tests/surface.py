@@ -4,7 +4,6 @@ import inspect
 import tempfile
 from importlib import import_module
 from pathlib import Path
-from typing import Literal, get_args, get_origin
 
 import typer
 from readers import READERS, STORED
@@ -14,7 +13,7 @@ from fabricsim.cli import app
 from fabricsim.compute.calibration import Calibration
 from fabricsim.compute.model import Model
 from fabricsim.spec import presets
-from fabricsim.spec.base import keys_of, models_in
+from fabricsim.spec.base import choices_in, keys_of, models_in
 from fabricsim.spec.schema import FILES
 from fabricsim.spec.strategy import resolve_inner
 from fabricsim.traces.format import Trace
@@ -67,15 +66,10 @@ def command_lines():
             yield from (f"command {name} [{flag}={each.default}]" for flag in each.opts + each.secondary_opts)
 
 
-def choices(annotation):
-    arguments = get_args(annotation)
-    return arguments if get_origin(annotation) is Literal else [each for inner in arguments for each in choices(inner)]
-
-
 def key_lines(prefix, model, described):
     for key, annotation in keys_of(model).items():
         yield f"{prefix}{key}"
-        yield from (f"{prefix}{key}: {choice}" for choice in choices(annotation))
+        yield from (f"{prefix}{key}: {choice}" for choice in choices_in(annotation))
         inner = [each for each in models_in(annotation) if each not in described]
         for each in inner:
             yield from key_lines(f"{prefix}{key}.", each, [*described, *inner])

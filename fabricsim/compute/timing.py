@@ -72,8 +72,7 @@ class OpTimes:
         accelerator, sheet = self._accelerator, self._calibration.datasheet
         # Only GEMMs compute in FP4. Hardware without a format unpacks it and computes in BF16.
         is_gemm = kind.endswith("gemm")
-        native = {"bf16": accelerator.bf16_flops, "fp8": accelerator.fp8_flops, "fp4": accelerator.fp4_flops}
-        rate = native["fp8" if precision == "fp4" and not is_gemm else precision]
+        rate = accelerator.flops("fp8" if precision == "fp4" and not is_gemm else precision)
         measured: Precision = "fp8" if precision != "bf16" and rate and (kind, "fp8") in self._points else "bf16"
         if (kind, measured) not in self._points:
             measured = "fp8"

@@ -32,12 +32,12 @@ class Spec(BaseModel):
             return data
         keys = keys_of(cls)
         words = {key: value.lower() for key, value in data.items() if isinstance(value, str) and not value.islower()}
-        return data | {key: word for key, word in words.items() if word in _choices(keys.get(key))}
+        return data | {key: word for key, word in words.items() if word in choices_in(keys.get(key))}
 
 
-def _choices(annotation: Any) -> list[Any]:
+def choices_in(annotation: Any) -> list[Any]:
     arguments = get_args(annotation)
-    return list(arguments) if get_origin(annotation) is Literal else [c for each in arguments for c in _choices(each)]
+    return list(arguments) if get_origin(annotation) is Literal else [c for each in arguments for c in choices_in(each)]
 
 
 class Stored(BaseModel):

@@ -22,6 +22,10 @@ class Accelerator(Spec):
     fp8_flops: Flops | None = Field(default=None, gt=0)
     fp4_flops: Flops | None = Field(default=None, gt=0)
 
+    def flops(self, precision: str) -> float | None:
+        """None for a format that it cannot compute in."""
+        return {"bf16": self.bf16_flops, "fp8": self.fp8_flops, "fp4": self.fp4_flops}[precision]
+
 
 class Fault(LinkErrors):
     """Strikes a link (two node names), a node's links, or a plane; in every plane unless one is named."""

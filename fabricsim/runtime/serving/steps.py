@@ -69,8 +69,7 @@ class Kernels:
 
     def __init__(self, shard: Shard, accelerator: Accelerator, workload: Serving) -> None:
         self.costs, self.shard = StepCosts(shard, accelerator, workload.kernels, workload.calibration), shard
-        native = {"bf16": accelerator.bf16_flops, "fp8": accelerator.fp8_flops, "fp4": accelerator.fp4_flops}
-        self.expert_factor = 1.0 if native[shard.weights] else workload.engine.unpack_factor
+        self.expert_factor = 1.0 if accelerator.flops(shard.weights) else workload.engine.unpack_factor
         self.by_tokens = lru_cache(2**15)(self._by_tokens)
         self._knot_ps = lru_cache(2**16)(self._attention_ps)
 
