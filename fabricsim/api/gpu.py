@@ -17,11 +17,11 @@ from fabricsim.compute.ops import KernelSet, Precision
 from fabricsim.compute.scoring import StepScore, score_steps
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch
+from fabricsim.files.writing import check_output
 from fabricsim.report.tables import Table
 from fabricsim.spec.base import KeyProblem, Spec, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import check_output
 from fabricsim.spec.resolve import resolve
 from fabricsim.spec.topology import MAX_GPUS, Accelerator
 from fabricsim.spec.units import Count

@@ -4,10 +4,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from fabricsim.files.json_files import read_stored
+from fabricsim.files.paths import home_expanded, is_file, is_folder
 from fabricsim.results.result import FORMAT, Columns
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.json_files import read_stored
-from fabricsim.spec.presets import home_expanded, is_file, is_folder
 
 MAX_FILE_BYTES = 2**30
 MAX_TABLE_CELLS = 2**28

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 from fabricsim.api.views import View
+from fabricsim.files.paths import home_expanded, is_file
+from fabricsim.files.writing import check_output
 from fabricsim.report.tables import Table
 from fabricsim.results.result import FORMAT
 from fabricsim.spec.base import validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
-from fabricsim.spec.files import check_output
-from fabricsim.spec.presets import home_expanded, is_file
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import load_workload, trace_name
 from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.spec.units import PS_PER_S, format_bytes, format_time, parse_bytes
 from fabricsim.spec.workload import Replay
-from fabricsim.traces.chakra_export import Exported, export_chakra
+from fabricsim.traces.chakra.export import Exported, export_chakra
 from fabricsim.traces.files import load_trace
 from fabricsim.traces.format import MAX_BYTES, CollectiveName, Experts
 from fabricsim.traces.importing import Imported, import_files, number_order

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from fabricsim.api.collectives import Values, listed, parse_op, within
 from fabricsim.api.views import View
+from fabricsim.files.writing import check_writable
 from fabricsim.report.tables import Table
 from fabricsim.report.validation import validation_figures, validation_tables
 from fabricsim.results import validation
 from fabricsim.results.result import Columns
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import check_writable
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides

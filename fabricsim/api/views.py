@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from fabricsim.files.writing import write_atomically
 from fabricsim.report.files import as_csv, as_json, as_parquet
 from fabricsim.report.tables import Table, comparison_tables, comparison_warnings, run_tables
 from fabricsim.results import comparison, result
 from fabricsim.spec.errors import InputError, suggest
-from fabricsim.spec.files import write_atomically
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go

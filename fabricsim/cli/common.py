@@ -39,8 +39,8 @@ def parse_settings(settings: list[str] | None, option: str = "--set") -> dict[st
 
 def deliver(work: Callable[[], "View"], out: Path | None, as_json: bool) -> None:
     """Check that `out` can be written, do the work, and print and save its result."""
+    from fabricsim.files.writing import check_writable
     from fabricsim.report import files
-    from fabricsim.spec.files import check_writable
 
     if out:
         check_writable(out)

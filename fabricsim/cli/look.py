@@ -37,8 +37,8 @@ def show(
 ) -> None:
     """Show a preset's or file's values with their sources, and what follows from them."""
     from fabricsim.api import loading, look
+    from fabricsim.files.writing import write_atomically
     from fabricsim.report import files, inspection
-    from fabricsim.spec.files import write_atomically
     from fabricsim.study.inspect import is_result
 
     if not settings and not draw and is_result(name):

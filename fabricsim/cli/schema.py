@@ -12,7 +12,7 @@ def schema(
     output: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: print it.")] = None,
 ) -> None:
     """Write the JSON Schema that gives an editor completion and checks for YAML files."""
-    from fabricsim.spec.files import write_atomically
+    from fabricsim.files.writing import write_atomically
     from fabricsim.spec.schema import json_schema
 
     text = json.dumps(json_schema(kind), indent=1)

@@ -9,12 +9,13 @@ from typing import Annotated, Final, Literal, Self
 from pydantic import Field, model_validator
 
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, Precision
+from fabricsim.files.json_files import read_stored
+from fabricsim.files.paths import is_file
+from fabricsim.files.writing import write_atomically
 from fabricsim.spec import presets
 from fabricsim.spec.base import KeyProblem, Stored, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
-from fabricsim.spec.files import write_atomically
-from fabricsim.spec.json_files import read_stored
 from fabricsim.spec.topology import Accelerator
 from fabricsim.spec.units import Count, Number
 
@@ -125,7 +126,7 @@ def _shipped(name: str) -> Calibration:
 
 def load_calibration(source: str | Path) -> Calibration:
     """`source` is a path, or the name of a shipped calibration."""
-    if presets.is_file(path := Path(source).expanduser()):
+    if is_file(path := Path(source).expanduser()):
         return _read(path)
     if str(source) not in shipped_names():
         raise InputError(f"no file or calibration is named '{source}'; {suggest(source, shipped_names())}")

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from fabricsim.files.json_files import read_json
 from fabricsim.spec.document import MAX_FILE_BYTES, Document
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.json_files import read_json
 from fabricsim.spec.units import Count, Index
 
 # Keys of layers that are neither attention nor a gated MLP, or of attention that reads only a chosen part of the cache.

@@ -6,6 +6,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from fabricsim.compute.hugging_face import read_config
+from fabricsim.files.paths import is_file
 from fabricsim.spec import presets
 from fabricsim.spec.base import KeyProblem, Spec, validate
 from fabricsim.spec.errors import InputError
@@ -130,7 +131,7 @@ def load_model(source: str | Path, beside: Path | None = None) -> Model:
     """`source` is a preset's name, a file, or a folder that holds a config.json."""
     config = (beside or Path()) / Path(source).expanduser() / "config.json"
     try:
-        path = config if presets.is_file(config) else presets.find("model", source, beside)
+        path = config if is_file(config) else presets.find("model", source, beside)
     except LookupError as error:
         raise InputError(str(error)) from None
     return validate(Model, read_config(path) if path.suffix.lower() == ".json" else resolve("model", path))

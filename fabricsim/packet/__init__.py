@@ -1,4 +1,4 @@
 """The compiled packet core. It knows messages, never collectives or models.
 
-`core/` holds the mechanisms, a file each. The files beside it size, compile and drive them.
+`core/` holds the mechanisms, a file each. `native/` compiles and loads them. The other files size and drive them.
 """

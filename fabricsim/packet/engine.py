@@ -14,11 +14,11 @@ from fabricsim.packet.forecast import warn_if_long
 from fabricsim.packet.graph import NO_GATE, MessageGraph, Messages
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.memory import Arena
-from fabricsim.packet.native import load_advance
+from fabricsim.packet.native.loader import load_advance
 from fabricsim.packet.stalls import describe_stall
 from fabricsim.packet.trees import add_tree
+from fabricsim.rate_limiter import RateLimiter
 from fabricsim.spec.errors import SimulationError
-from fabricsim.spec.reminder import Reminder
 from fabricsim.spec.units import format_decimal_bytes, format_time
 from fabricsim.topology.plane import Ints
 
@@ -51,7 +51,7 @@ class Engine:
         self._advance = load_advance()
         self._arenas = {name: Arena(self.memory, name) for name in ("gates", "messages", "followers")}
         self._flights: list[Flight] = []
-        self._reminder = Reminder(PROGRESS_PERIOD_S)
+        self._progress_limiter = RateLimiter(PROGRESS_PERIOD_S)
 
     @property
     def now_ps(self) -> int:
@@ -167,7 +167,7 @@ class Engine:
             if core.status != state.PAUSED:
                 return
             self.memory.make_room()
-            if self._reminder.due():
+            if self._progress_limiter.due():
                 done, started = (format_decimal_bytes(size, 3) for size in (core.delivered_bytes, core.payload_bytes))
                 log.info("simulated %s: %s delivered of %s started", format_time(core.now_ps, 3), done, started)
 

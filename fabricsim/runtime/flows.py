@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fabricsim.spec.csv_files import CsvFile, read_csv
+from fabricsim.files.csv_files import CsvFile, read_csv
+from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import read_text
 from fabricsim.spec.units import format_bytes, parse_bytes, parse_time_ps
 from fabricsim.topology.plane import Ints
 

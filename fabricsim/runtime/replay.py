@@ -10,13 +10,13 @@ from fabricsim.network.fidelity import make_network
 from fabricsim.network.interface import Call, Network
 from fabricsim.packet.forecast import warn_if_long
 from fabricsim.packet.hardware import Hardware
+from fabricsim.rate_limiter import RateLimiter
 from fabricsim.results.result import Columns, Result
 from fabricsim.runtime.breakdown import PARTS, Spans, split_ps
 from fabricsim.runtime.meetings import Meeting, Meetings
 from fabricsim.runtime.stretches import Stretch, Unrolled
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.options import RunOptions
-from fabricsim.spec.reminder import Reminder
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.topology import Topology
 from fabricsim.spec.units import PS_PER_S, format_time
@@ -37,11 +37,11 @@ class _Opener:
 
     def __init__(self, network: Network, workload: Replay, meetings: Meetings) -> None:
         self._network, self._workload, self._meetings = network, workload, meetings
-        self._opened, self._reminder = 0, Reminder(PROGRESS_PERIOD_S)
+        self._opened, self._progress_limiter = 0, RateLimiter(PROGRESS_PERIOD_S)
 
     def open(self, meeting: Meeting) -> Call:
         self._opened += 1
-        if self._reminder.due():
+        if self._progress_limiter.due():
             log.info(f"replayed {self._opened:,} of {len(self._meetings.all):,} collectives and transfers")
         return self._network.open(meeting.operation(self._workload))
 

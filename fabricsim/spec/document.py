@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import read_text
 
 Key = tuple[str | int, ...]
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from fabricsim.files.paths import home_expanded, is_file, is_folder
 from fabricsim.spec.errors import suggest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -28,28 +29,6 @@ def preset_names(kind: str) -> list[str]:
 
 def preset_path(kind: str, name: str) -> Path:
     return ROOT / FOLDERS[kind] / (name + _SUFFIXES.get(kind, ".yaml"))
-
-
-def home_expanded(name: str | Path) -> Path:
-    """`~nobody` stays as it is, to be reported as a missing file."""
-    try:
-        return Path(name).expanduser()
-    except (RuntimeError, ValueError):
-        return Path(name)
-
-
-def is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except (OSError, ValueError):
-        return False
-
-
-def is_folder(path: Path) -> bool:
-    try:
-        return path.is_dir()
-    except (OSError, ValueError):
-        return False
 
 
 def find(kind: str, name: str | Path, beside: Path | None = None) -> Path:

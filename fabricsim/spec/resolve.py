@@ -7,10 +7,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from fabricsim.files.paths import home_expanded, is_file
+from fabricsim.files.versions import check_format
 from fabricsim.spec import presets
 from fabricsim.spec.document import Document, Key, leaves, parse_value, read_document
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import check_format
 from fabricsim.spec.merge import WHOLE_MAPPINGS, merge, spell_out
 
 FORMAT = 1
@@ -152,8 +153,8 @@ def _expand(document: Document, folder: Path, chain: tuple[Path, ...]) -> frozen
                 mapping[name] = _expand_part(document, inner, value, folder, chain)
                 named.add(inner)
             elif name in _PATHS and isinstance(value, str):
-                path = folder / presets.home_expanded(value)
-                if presets.is_file(path):
+                path = folder / home_expanded(value)
+                if is_file(path):
                     mapping[name] = str(path)
                 elif _PATHS[name]:
                     raise document.error(inner, f"no such file: {path}; paths are relative to this file")

@@ -9,12 +9,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from fabricsim.files.paths import home_expanded, is_file
+from fabricsim.files.recognise import NEEDS_IMPORT, recognise
 from fabricsim.spec import presets
 from fabricsim.spec.base import Spec, keys_of, models_in, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.library import Library
-from fabricsim.spec.recognise import NEEDS_IMPORT, recognise
 from fabricsim.spec.resolve import Source, fill_part, override, resolve
 from fabricsim.spec.strategy import resolve_inner
 from fabricsim.spec.topology import Topology
@@ -148,7 +149,7 @@ def _as_workload(source: Source) -> Source:
     """A trace file stands for its own replay."""
     if not isinstance(source, str | PathLike) or source in presets.preset_names("workload"):
         return source
-    path = presets.home_expanded(source)
+    path = home_expanded(source)
     match recognise(path):
         case "trace":
             return {"name": trace_name(path), "kind": "replay", "trace": path}
@@ -156,7 +157,7 @@ def _as_workload(source: Source) -> Source:
             raise InputError(f"{path}: {NEEDS_IMPORT}")
         case "model" | "calibration" as key:
             raise InputError(f"{path}: this is a {key}; give a serving workload, with --set {key}={path}")
-    if path.suffix.lower() in (".csv", ".jsonl") and presets.is_file(path):
+    if path.suffix.lower() in (".csv", ".jsonl") and is_file(path):
         fix = f"name one, and add --set requests.file={path} (for flows, --set file={path})"
         raise InputError(f"{path}: this is a table, where a workload is expected; {fix}")
     return source

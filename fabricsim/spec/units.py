@@ -2,9 +2,12 @@
 
 import re
 from decimal import Decimal
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, overload
 
 from pydantic import BeforeValidator, Field
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 PS_PER_NS = 10**3
 PS_PER_US = 10**6
@@ -27,6 +30,17 @@ _EXPONENT = re.compile(r"\d{1,9}(\.\d{0,9})?[eE]\+?\d\d?")
 # Leaves room to add quantities in the packet core's 64-bit integers.
 _LARGEST = 2**60
 _LONGEST = 64
+
+
+@overload
+def ceil_div(dividend: int, divisor: int) -> int: ...
+@overload
+def ceil_div(dividend: "NDArray[Any]", divisor: "int | NDArray[Any]") -> "NDArray[Any]": ...
+@overload
+def ceil_div(dividend: int, divisor: "NDArray[Any]") -> "NDArray[Any]": ...
+def ceil_div(dividend: Any, divisor: Any) -> Any:
+    """The quotient rounded up. It stays exact for integers that are too large for a float."""
+    return -(-dividend // divisor)
 
 
 def parse_quantity(value: object, units: dict[str, int], example: str) -> Decimal:

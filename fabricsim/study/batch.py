@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fabricsim.files.writing import check_writable, write_atomically
+from fabricsim.rate_limiter import RateLimiter
 from fabricsim.results.metrics import Run
 from fabricsim.results.result import FORMAT
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import check_writable, write_atomically
-from fabricsim.spec.reminder import Reminder
 from fabricsim.study.jobs import Job, Outcome
 from fabricsim.study.pools import run_locally, run_on_cluster
 
@@ -66,14 +66,14 @@ class Batch:
             log.info("resuming: %d of %d runs are already in %s", len(outcomes), len(distinct), self.out)
         if todo := {key: job for key, job in distinct.items() if key not in outcomes}:
             finished = run_on_cluster(todo, self.scheduler) if self.scheduler else run_locally(todo, self.processes)
-            started_s, reminder = time.monotonic(), Reminder(PROGRESS_PERIOD_S)
+            started_s, progress_limiter = time.monotonic(), RateLimiter(PROGRESS_PERIOD_S)
             with closing(finished):
                 for done, (key, outcome) in enumerate(finished, start=1):
                     outcomes[key] = outcome
                     if self.out:
                         saved = {"error": str(outcome)} if isinstance(outcome, Exception) else {"result": outcome}
                         write_atomically(self.out / "points" / f"{key}.json", json.dumps({"format": FORMAT} | saved))
-                    if done < len(todo) and reminder.due():
+                    if done < len(todo) and progress_limiter.due():
                         left_s = (time.monotonic() - started_s) * (len(todo) / done - 1)
                         # Not through the log, which a notebook does not show.
                         print(f"{len(outcomes)} of {len(distinct)} runs, about {left_s:.0f} s left", file=sys.stderr)

@@ -10,6 +10,8 @@ from pydantic import BaseModel
 
 from fabricsim.compute.calibration import load_calibration
 from fabricsim.compute.model import Model, load_model
+from fabricsim.files.paths import home_expanded, is_file
+from fabricsim.files.recognise import recognise
 from fabricsim.packet.fec import frame_loss
 from fabricsim.packet.formats import make_format, message_wire_bytes
 from fabricsim.packet.hardware import Hardware
@@ -22,7 +24,6 @@ from fabricsim.spec.document import Document, dotted, read_document
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.fabric import Endpoint
 from fabricsim.spec.framing import Framing
-from fabricsim.spec.recognise import recognise
 from fabricsim.spec.resolve import MAX_EXTENDS, Source, fill_part, override, resolve
 from fabricsim.spec.scenario import DEFAULT_FRAMING, Overrides, load_system, load_workload
 from fabricsim.spec.schema import FILES
@@ -171,7 +172,7 @@ def _kind_by_keys(data: Mapping[str, Any], folder: Path, depth: int = 0) -> str:
     """The kind of file that knows most of these keys. Among equals, that of the file which it extends."""
     known = {kind: set().union(*map(keys_of, models)) for kind, models in (FILES | {"model": [Model]}).items()}
     parent, inherited = str(data.get("extends")), None
-    if presets.is_file(path := folder / presets.home_expanded(parent)) and depth < MAX_EXTENDS:
+    if is_file(path := folder / home_expanded(parent)) and depth < MAX_EXTENDS:
         inherited = _kind_by_keys(read_document(path).data, path.parent, depth + 1)
     related = [kind for kind in known if kind == inherited or parent.lower() in presets.preset_names(kind)]
     return max(related or known, key=lambda kind: len(known[kind] & data.keys()))
@@ -184,19 +185,19 @@ def _kind_of(name: Source) -> tuple[str, Source]:
     kind, _, rest = str(name).partition(":")
     if kind in presets.FOLDERS and rest:
         return kind, rest
-    path = presets.home_expanded(str(name))
+    path = home_expanded(str(name))
     names = {preset: kind for kind in reversed(presets.FOLDERS) for preset in presets.preset_names(kind)}
-    if str(name).lower() in names and not presets.is_file(path):
+    if str(name).lower() in names and not is_file(path):
         return names[str(name).lower()], name
     if found := recognise(path):
         return "workload" if found in ("trace", "profile") else found, name
-    if presets.is_file(path) or path.suffix in (".yaml", ".yml", ".json"):
+    if is_file(path) or path.suffix in (".yaml", ".yml", ".json"):
         return _kind_by_keys(read_document(path).data, path.parent), name
     raise InputError(f"no file or preset is named '{name}'; {suggest(name, names)}")
 
 
 def is_result(name: str) -> bool:
-    return recognise(presets.home_expanded(name)) == "result" and _kind_of(name)[0] == "result"
+    return recognise(home_expanded(name)) == "result" and _kind_of(name)[0] == "result"
 
 
 def inspect(name: Source, overrides: Overrides) -> Inspection:

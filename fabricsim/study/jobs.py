@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fabricsim.packet.native import load_advance
+from fabricsim.packet.native.loader import load_advance
 from fabricsim.results.metrics import Run
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.errors import InputError, SimulationError

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fabricsim.packet.native import load_advance
+from fabricsim.packet.native.loader import load_advance
 from fabricsim.spec.errors import InputError, SimulationError
 from fabricsim.study.jobs import Job, Outcome
 

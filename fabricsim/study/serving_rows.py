@@ -7,10 +7,11 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
+from fabricsim.files.csv_files import plain_title, read_csv
+from fabricsim.files.paths import is_file
+from fabricsim.files.text import read_text
 from fabricsim.spec import presets
-from fabricsim.spec.csv_files import plain_title, read_csv
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import read_text
 
 MAX_FILE_BYTES = 2**26
 # Benchmarks send about ten requests for each user. Three are run: the first burst, a steady one and the drain.
@@ -55,9 +56,7 @@ class Row:
             return short
         file = name.replace("/", "--") + ".json"
         places = (self.folder / name, self.folder / file, self.folder.parent / "model-configs" / file)
-        if found := next(
-            (path for path in places if presets.is_file(path) or presets.is_file(path / "config.json")), None
-        ):
+        if found := next((path for path in places if is_file(path) or is_file(path / "config.json")), None):
             return str(found)
         raise InputError(f"no preset for {name}; put its config.json beside the table as {file}")
 
@@ -140,7 +139,7 @@ class Row:
         # An H800 is an H100 with less NVLink, which these runs hardly use.
         system = self.texts["system"].replace("hgx-h800", "hgx-h100")
         beside = self.folder / system
-        topology: dict[str, Any] = {"extends": str(beside) if presets.is_file(beside) else system, "name": system}
+        topology: dict[str, Any] = {"extends": str(beside) if is_file(beside) else system, "name": system}
         return topology | {"gpus": -(-gpus // 8) * 8}, workload | pools
 
 

@@ -9,8 +9,8 @@ from xml.etree.ElementTree import ParseError
 
 import networkx as nx
 
+from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import read_text
 from fabricsim.spec.layout import Graph
 from fabricsim.spec.units import parse_rate_Bps, parse_time_ps
 

@@ -1,1 +1,1 @@
-"""The trace format, and a file per importer."""
+"""The trace format, and a sub-package for each importer."""

@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from fabricsim.spec.content import text_chunks
+from fabricsim.files.content import text_chunks
+from fabricsim.files.paths import is_folder
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.presets import is_folder
-from fabricsim.traces import chakra, chakra_proto
-from fabricsim.traces.chakra_export import GROUPS_FILE
+from fabricsim.traces.chakra import proto as chakra_proto
+from fabricsim.traces.chakra import reader as chakra
+from fabricsim.traces.chakra.export import GROUPS_FILE
 from fabricsim.traces.files import write_trace
 from fabricsim.traces.format import FORMAT, format_ranks
 from fabricsim.traces.job import Job
 from fabricsim.traces.limits import MAX_FILE_BYTES, too_long_to_replay
-from fabricsim.traces.profiler import read_profiler_trace
+from fabricsim.traces.profiler.reader import read_profiler_trace
 from fabricsim.traces.ranks import Disagreement, assemble, peer_of
 from fabricsim.traces.recording import (
     COMMUNICATION,

@@ -8,9 +8,9 @@ from typing import Any
 
 import ijson
 
-from fabricsim.spec.content import text_chunks
+from fabricsim.files.content import text_chunks
+from fabricsim.files.json_files import Nesting
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.json_files import Nesting
 
 MAX_STREAM_BYTES = 8 * 2**30
 MAX_ITEM_BYTES = 8 * 2**20

@@ -8,8 +8,8 @@ import pytest
 from readers import STORED
 
 import fabricsim as fs
-from fabricsim.spec import content
-from fabricsim.spec.files import read_text
+from fabricsim.files import content
+from fabricsim.files.text import read_text
 from fabricsim.traces.files import load_trace
 
 ROWS = {
@@ -60,9 +60,9 @@ def test_a_bomb_behind_honest_content(tmp_path):
 @pytest.mark.parametrize(
     ("limit", "start", "item"),
     [
-        ("profiler_events.MAX_OPS", '{"traceEvents": [', '{"ph": "X", "cat": "kernel", "ts": "damaged"},'),
-        ("profiler_events.MAX_OPS", '{"traceEvents":[', '{"ph":"X","cat":"kernel","ts":"damaged"},'),
-        ("chakra.MAX_NODES", '{"workload_graph": [', '{"Id": 1, "NodeType": "damaged"},'),
+        ("profiler.events.MAX_OPS", '{"traceEvents": [', '{"ph": "X", "cat": "kernel", "ts": "damaged"},'),
+        ("profiler.events.MAX_OPS", '{"traceEvents":[', '{"ph":"X","cat":"kernel","ts":"damaged"},'),
+        ("chakra.reader.MAX_NODES", '{"workload_graph": [', '{"Id": 1, "NodeType": "damaged"},'),
     ],
 )
 def test_an_import_counts_before_it_meets_the_first_item(limit, start, item, write, tmp_path, monkeypatch):
@@ -74,8 +74,8 @@ def test_an_import_counts_before_it_meets_the_first_item(limit, start, item, wri
 
 def test_protobuf_nodes_are_counted_unparsed(tmp_path, monkeypatch):
     path = fs.export_trace(STORED / "run.trace.json", tmp_path).files[0]
-    monkeypatch.setattr("fabricsim.traces.chakra.MAX_NODES", 2)
-    monkeypatch.setattr("fabricsim.traces.chakra._node", lambda *_: pytest.fail("a node was parsed"))
+    monkeypatch.setattr("fabricsim.traces.chakra.reader.MAX_NODES", 2)
+    monkeypatch.setattr("fabricsim.traces.chakra.reader._node", lambda *_: pytest.fail("a node was parsed"))
     with pytest.raises(fs.InputError, match="limit of 2 nodes"):
         fs.import_trace(path, tmp_path / "out.json")
 

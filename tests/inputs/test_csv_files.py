@@ -1,6 +1,6 @@
 import pytest
 
-from fabricsim.spec.csv_files import read_csv
+from fabricsim.files.csv_files import read_csv
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.units import parse_bytes
 

@@ -9,7 +9,7 @@ from readers import STORED
 
 import fabricsim as fs
 from fabricsim.compute.calibration import load_calibration
-from fabricsim.spec.json_files import read_json
+from fabricsim.files.json_files import read_json
 from fabricsim.traces.files import load_trace
 
 READ = {

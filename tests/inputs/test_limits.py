@@ -9,7 +9,7 @@ import pytest
 from readers import READERS, STORED
 
 import fabricsim as fs
-from fabricsim.spec.files import write_atomically
+from fabricsim.files.writing import write_atomically
 
 LAUGHS = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 EVENTS = b'{"traceEvents": ['

@@ -5,7 +5,7 @@ from profiler_traces import layer
 
 import fabricsim as fs
 from fabricsim.api.traces import export_trace, import_trace
-from fabricsim.traces import chakra_proto
+from fabricsim.traces.chakra import proto as chakra_proto
 from fabricsim.traces.files import load_trace
 
 

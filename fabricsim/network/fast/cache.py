@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fabricsim.files.writing import cache_folder, write_atomically
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import cache_folder, write_atomically
 from fabricsim.topology.plane import Floats
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -22,6 +22,7 @@ _DECIDING_CODE = (
     "topology/routes.py",
     "topology/wiring.py",
     "spec/framing.py",
+    "spec/units.py",
     "collectives/plan.py",
     "network/lowering.py",
     *(f"network/fast/{name}.py" for name in ("bundles", "probe", "shortening", "thinning")),

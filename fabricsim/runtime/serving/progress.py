@@ -4,7 +4,7 @@ import math
 import multiprocessing
 import sys
 
-from fabricsim.spec.reminder import Reminder
+from fabricsim.rate_limiter import RateLimiter
 
 EVERY_S = 15.0
 
@@ -13,9 +13,9 @@ class Progress:
     def __init__(self, requests: int) -> None:
         self.requests, self.finished = requests, 0
         # A sweep's workers share one terminal, and their parent reports for them.
-        self._reminder = Reminder(math.inf if multiprocessing.parent_process() else EVERY_S)
+        self._progress_limiter = RateLimiter(math.inf if multiprocessing.parent_process() else EVERY_S)
 
     def show(self, simulated_s: float) -> None:
-        if self._reminder.due():
+        if self._progress_limiter.due():
             done = f"{self.finished:,} of {self.requests:,} requests"
             print(f"served {done} in {simulated_s:.3g} simulated seconds", file=sys.stderr)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from fabricsim.files.csv_files import CsvFile, plain_title, read_csv
+from fabricsim.files.text import read_text
 from fabricsim.runtime.serving.cache import Ints
-from fabricsim.spec.csv_files import CsvFile, plain_title, read_csv
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import read_text
 from fabricsim.spec.serving import MAX_REQUESTS
 from fabricsim.spec.strategy import MAX_TOKENS
 

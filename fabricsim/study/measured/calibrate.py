@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
+from fabricsim.files.writing import write_atomically
 from fabricsim.results.validation import Score, Validation
 from fabricsim.spec.base import file_key, validate
 from fabricsim.spec.describe import format_value
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import write_atomically
 from fabricsim.spec.library import Library, Protocol
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import FORMAT, resolve

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fabricsim.collectives.operation import Operation
+from fabricsim.files.text import read_text
 from fabricsim.spec import presets
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import read_text
 from fabricsim.spec.library import Library
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides, System, load_library, load_system

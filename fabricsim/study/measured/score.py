@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 
 from fabricsim.network.fidelity import time_operations
 from fabricsim.packet.hardware import Hardware
+from fabricsim.rate_limiter import RateLimiter
 from fabricsim.results.validation import Prediction, Validation
 from fabricsim.spec.options import RunOptions
-from fabricsim.spec.reminder import Reminder
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.study.benchmark import Point
 from fabricsim.study.measured.cases import STAND_INS, Case, Cases, library_word
@@ -31,10 +31,10 @@ def scope_of(case: Case, point: Point) -> str:
 
 
 def predict(cases: Sequence[Case], options: RunOptions) -> list[Prediction]:
-    found, reminder = [], Reminder(PROGRESS_PERIOD_S)
+    found, progress_limiter = [], RateLimiter(PROGRESS_PERIOD_S)
     hardware: Hardware | None = None
     for number, case in enumerate(cases):
-        if reminder.due():
+        if progress_limiter.due():
             log.info("simulated %d of %d series", number, len(cases))
         if hardware is None or hardware.topology is not case.system.topology:
             hardware = Hardware(case.system)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fabricsim.collectives.experts import PAYLOADS
 from fabricsim.collectives.operation import ExpertRouting
-from fabricsim.spec.csv_files import CsvFile, plain_title, read_csv
+from fabricsim.files.csv_files import CsvFile, plain_title, read_csv
+from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest
-from fabricsim.spec.files import read_text
 from fabricsim.spec.library import ALGORITHMS
 from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.spec.units import parse_bytes

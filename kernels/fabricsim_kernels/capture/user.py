@@ -13,8 +13,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fabricsim.files.writing import check_output
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import check_output
 from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.traces.files import save_trace
 from fabricsim.traces.format import FORMAT, CollectiveName, Trace

@@ -14,10 +14,10 @@ from typing import Any
 import llvmlite
 from llvmlite import binding as llvm
 
+from fabricsim.files.writing import cache_folder, write_atomically
 from fabricsim.packet.core import loop
 from fabricsim.packet.core.state import Core
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import cache_folder, write_atomically
 
 ENTRY = "fabricsim_advance"
 
@@ -41,7 +41,7 @@ def target_machine() -> Any:
 
 def _cache_path() -> Path:
     """Named after every file that goes into the core, so that an edit to any of them recompiles it."""
-    sources = [*sorted(_HERE.glob("core/*.py")), _HERE / "compiler.py", _HERE / "numba_records.py"]
+    sources = [*sorted(_HERE.parent.glob("core/*.py")), _HERE / "compiler.py", _HERE / "numba_records.py"]
     digest = hashlib.sha256(repr((llvmlite.__version__, llvm.get_process_triple(), _processor())).encode())
     for source in sources:
         digest.update(source.read_bytes())
@@ -51,8 +51,8 @@ def _cache_path() -> Path:
 def _compile() -> bytes:
     print("Compiling the packet core for this processor. This happens once and takes under a minute.", file=sys.stderr)
     # The whole program is optimised once at the end, not function by function.
-    settings = {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join([str(_HERE.parents[1]), *sys.path])}
-    command = [sys.executable, "-P", "-m", "fabricsim.packet.compiler"]
+    settings = {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join([str(_HERE.parents[2]), *sys.path])}
+    command = [sys.executable, "-P", "-m", "fabricsim.packet.native.compiler"]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, check=False)
     if done.returncode:
         hint = "NUMBA_DISABLE_JIT=1 runs it uncompiled"

@@ -8,10 +8,10 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, cast
 
-from fabricsim.spec.content import count_word, holds_more, text_chunks
+from fabricsim.files.content import count_word, holds_more, text_chunks
 from fabricsim.spec.errors import InputError
 from fabricsim.traces.limits import MAX_OPS
-from fabricsim.traces.profiler_calls import Call, call_level, describe_call, describe_kernel, is_communication_kernel
+from fabricsim.traces.profiler.calls import Call, call_level, describe_call, describe_kernel, is_communication_kernel
 from fabricsim.traces.recording import (
     COMMUNICATION,
     COPY,

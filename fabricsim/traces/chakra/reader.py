@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from fabricsim.spec.content import count_word, holds_more
+from fabricsim.files.content import count_word, holds_more
 from fabricsim.spec.errors import InputError
-from fabricsim.traces import chakra_proto as proto
+from fabricsim.traces.chakra import proto
 from fabricsim.traces.recording import (
     COMMUNICATION,
     COPY,

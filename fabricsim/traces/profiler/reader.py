@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from fabricsim.spec.errors import InputError
-from fabricsim.traces.profiler_collectives import find_collectives
-from fabricsim.traces.profiler_events import HEADER_KEYS, Events, read_events
-from fabricsim.traces.profiler_gpu import Gpu
+from fabricsim.traces.profiler.collectives import find_collectives
+from fabricsim.traces.profiler.events import HEADER_KEYS, Events, read_events
+from fabricsim.traces.profiler.gpu import Gpu
 from fabricsim.traces.recording import (
     Recording,
     listed,

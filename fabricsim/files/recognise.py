@@ -4,9 +4,9 @@ import re
 from itertools import islice
 from pathlib import Path
 
-from fabricsim.spec.content import text_chunks
+from fabricsim.files.content import text_chunks
+from fabricsim.files.paths import is_file, is_folder
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.presets import is_file, is_folder
 
 NEEDS_IMPORT = "this is a profiler or Chakra trace; convert it with `fabricsim import FILE -o TRACE`"
 

@@ -1,9 +1,9 @@
-"""When a long piece of work should next say how far it has come."""
+"""Limits how often long work prints its progress."""
 
 import time
 
 
-class Reminder:
+class RateLimiter:
     def __init__(self, period_s: float) -> None:
         self._period_s, self._last_s = period_s, time.monotonic()
 

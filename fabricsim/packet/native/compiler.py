@@ -12,9 +12,10 @@ import numba
 from llvmlite import binding as llvm
 from numba.extending import register_jitable
 
-from fabricsim.packet import core, numba_records
+from fabricsim.packet import core
 from fabricsim.packet.core import loop, records, state
-from fabricsim.packet.native import ENTRY, target_machine
+from fabricsim.packet.native import numba_records
+from fabricsim.packet.native.loader import ENTRY, target_machine
 
 # Division by zero is never checked, so no function can raise.
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}

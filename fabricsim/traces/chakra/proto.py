@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, proto
 from google.protobuf.message import DecodeError
 
-from fabricsim.spec.content import chunks
+from fabricsim.files.content import chunks
 from fabricsim.traces.streams import MAX_ITEM_BYTES, MAX_STREAM_BYTES
 
 METADATA_NODE, COMP_NODE, SEND_NODE, RECV_NODE, COLLECTIVE_NODE = 1, 4, 5, 6, 7

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from fabricsim.spec.content import text_chunks
+from fabricsim.files.content import text_chunks
+from fabricsim.files.paths import is_file
+from fabricsim.files.text import read_text
+from fabricsim.files.versions import check_format
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.files import check_format, read_text
-from fabricsim.spec.presets import is_file
 
 MAX_DEPTH = 100
 

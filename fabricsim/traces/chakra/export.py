@@ -8,9 +8,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from fabricsim.files.writing import write_atomically
 from fabricsim.spec.errors import InputError, suggest
-from fabricsim.spec.files import write_atomically
-from fabricsim.traces import chakra_proto as proto
+from fabricsim.traces.chakra import proto
 from fabricsim.traces.format import Collective, Kernel, Op, Program, Trace
 
 # Over all ranks, since each has a file of its own.

@@ -3,9 +3,9 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 
-from fabricsim.traces.profiler_calls import FRAMEWORK, GLOO, WAIT, Call, outermost
-from fabricsim.traces.profiler_events import UNKNOWN
-from fabricsim.traces.profiler_gpu import Gpu
+from fabricsim.traces.profiler.calls import FRAMEWORK, GLOO, WAIT, Call, outermost
+from fabricsim.traces.profiler.events import UNKNOWN
+from fabricsim.traces.profiler.gpu import Gpu
 from fabricsim.traces.recording import COMMUNICATION, EXPERT_OPS, KERNEL, TRANSFERS, Communication
 
 # Kernels that may carry any operation, or several.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fabricsim.traces.profiler_events import UNKNOWN, Events
-from fabricsim.traces.profiler_streams import Timeline, schedule
+from fabricsim.traces.profiler.events import UNKNOWN, Events
+from fabricsim.traces.profiler.streams import Timeline, schedule
 from fabricsim.traces.recording import (
     COMMUNICATION,
     HOST,

@@ -1,0 +1,1 @@
+"""Compiling `core/` to machine code, and loading that. No mechanism lives here."""

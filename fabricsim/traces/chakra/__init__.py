@@ -1,0 +1,1 @@
+"""The importer and exporter of MLCommons Chakra traces."""
