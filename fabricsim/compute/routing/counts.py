@@ -1,0 +1,104 @@
+"""Reads `expert_load`: the tokens that an engine counted for each expert of each layer."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fabricsim.files.csv_files import plain_title, read_csv
+from fabricsim.files.json_files import read_json
+from fabricsim.files.text import read_text
+from fabricsim.spec.errors import InputError
+
+Counts = NDArray[np.float64]
+
+MAX_BYTES = 256 * 2**20
+
+_EXPERT_TITLE = re.compile(r"(?:e|expert)?(\d{1,6})")
+_LAYER_TITLES = ("layer", "layerid", "layeridx", "layerindex")
+_JSON_EXPECTED = "SGLang's record, with `logical_count`, or a CSV file of `layer,e0,e1,...`"
+
+
+def _column_of(title: str) -> str | None:
+    plain = plain_title(title)
+    if match := _EXPERT_TITLE.fullmatch(plain):
+        return f"e{int(match[1])}"
+    return "layer" if plain in _LAYER_TITLES else None
+
+
+def _wrong_width(label: str, found: int, experts: int) -> InputError:
+    return InputError(
+        f"{label}: has counts for {found} experts, and the model has {experts}; "
+        "give this model's counts, by expert and not by slot"
+    )
+
+
+def _from_csv(path: Path, text: str, experts: int, warnings: list[str]) -> Counts:
+    table = read_csv(str(path), text, ("layer", "e0"), _column_of)
+    if not table.lines:
+        raise InputError(f"{path}: has a header and no rows; add a row of counts for each layer")
+    if len(table.titles) - 1 != experts:
+        raise _wrong_width(f"{path}:{table.lines[0]}", len(table.titles) - 1, experts)
+    columns = [f"e{expert}" for expert in range(experts)]
+    if missing := [column for column in columns if column not in table.titles]:
+        raise InputError(f"{path}:{table.lines[0]}: no column '{missing[0]}'; number the experts 0 to {experts - 1}")
+    layers, layer_of_row = np.unique(table.counts("layer"), return_inverse=True)
+    counts = np.zeros((len(layers), experts))
+    np.add.at(counts, layer_of_row, np.transpose([table.numbers(column) for column in columns]))
+    if len(layer_of_row) > len(layers):
+        warnings.append(
+            f"{path}: has {len(layer_of_row):,} rows for {len(layers)} layers, so each layer's rows were added up. "
+            "If they are separate recordings, their sum is more even than they are; keep the rows of one"
+        )
+    return counts
+
+
+def _from_json(path: Path, experts: int) -> Counts:
+    record = read_json(path, MAX_BYTES, _JSON_EXPECTED)
+    if "logical_count" not in record:
+        raise InputError(f"{path}: logical_count: missing; give {_JSON_EXPECTED}")
+    label = f"{path}: logical_count"
+    try:
+        counts = np.array(record["logical_count"])
+    except ValueError:
+        raise InputError(f"{label}: its lists differ in length; give every layer {experts} counts") from None
+    if counts.ndim not in (2, 3) or counts.dtype.kind not in "iuf":
+        raise InputError(f"{label}: must be lists of numbers, as [layers][experts] or [steps][layers][experts]")
+    if counts.shape[-1] != experts:
+        raise _wrong_width(label, counts.shape[-1], experts)
+    if counts.min() < 0:
+        place = "".join(f"[{index}]" for index in np.argwhere(counts < 0)[0])
+        raise InputError(f"{label}{place}: is negative; give a count from 0 up")
+    return np.asarray(counts.reshape(-1, *counts.shape[-2:]).sum(axis=0, dtype=np.float64))
+
+
+def _fit_to_layers(path: Path, counts: Counts, layers: int, warnings: list[str]) -> Counts:
+    # Engines record zeros for dense layers.
+    counts = counts[counts.any(axis=1)]
+    if not len(counts):
+        raise InputError(f"{path}: every count is 0; record while the engine serves requests")
+    found = f"{path}: has counts for {len(counts)} of the model's {layers} layers of experts"
+    if len(counts) < layers:
+        warnings.append(f"{found}, so each was repeated over its share of the depth")
+        return counts[np.arange(layers) * len(counts) // layers]
+    if len(counts) > layers:
+        warnings.append(f"{path}: has counts for {len(counts)} layers of experts; the model uses the first {layers}")
+    return counts[:layers]
+
+
+def read_counts(path: Path, layers: int, experts: int, top_k: int) -> tuple[Counts, list[str]]:
+    """[layers, experts], and a warning for each liberty taken with the file."""
+    warnings: list[str] = []
+    text = read_text(path, MAX_BYTES)
+    is_json = re.match(r"\s*[{\[]", text)
+    counts = _from_json(path, experts) if is_json else _from_csv(path, text, experts, warnings)
+    counts = _fit_to_layers(path, counts, layers, warnings)
+    counts = counts / counts.max(axis=1, keepdims=True)
+    # Rounded shares may be a little over.
+    if counts.sum(axis=1).min() < 0.99 * top_k:
+        warnings.append(
+            f"{path}: an expert has over 1/{top_k} of a layer's count, which top-{top_k} routing cannot give; "
+            "it gets every token, and the rest goes to the others. Check that the counts are of this model"
+        )
+    return counts, warnings
