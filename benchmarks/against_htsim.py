@@ -103,7 +103,7 @@ def main() -> None:
                 theirs, their_us = run_htsim(program, transport, ROWS[name], Path(folder))
                 ours, our_us = run_ours(transport, ROWS[name], Path(folder))
             ratio = theirs.cpu_s / ours.cpu_s
-            ratios += [ratio] * ROWS[name].timed
+            ratios += [ratio] if ROWS[name].timed else []
             cells = f"{their_us:.3f} | {our_us:.3f} | {theirs.cpu_s:.2f} | {ours.cpu_s:.2f} | {ratio:.1f}x"
             print(f"| {name} | {transport} | {cells} | {theirs.peak_mib:.0f} | {ours.peak_mib:.0f} |", flush=True)
     if ratios:

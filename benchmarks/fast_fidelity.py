@@ -58,7 +58,7 @@ def compare(cases):
         cells = []
         for topology in STUDY:
             fast, packet = (ends_ps(topology, fidelity, starts)[:, 0] for fidelity in ("fast", "packet"))
-            worst = f" ({max(fast / packet - 1, key=abs):+.0%})" * (len(starts) > 1)
+            worst = f" ({max(fast / packet - 1, key=abs):+.0%})" if len(starts) > 1 else ""
             cells.append(f"{fast.max() / packet.max() - 1:+.1%}{worst}")
         print(f"{label:34}" + "".join(f"{cell:>18}" for cell in cells), flush=True)
 

@@ -14,7 +14,7 @@ from fabricsim.spec.base import file_key
 from fabricsim.spec.scenario import load_library, load_system
 from fabricsim.study.measured.calibrate import spell
 from fabricsim.study.measured.cases import Cases, library_word
-from fabricsim.study.measured.fit import fit, parameters_of, with_values
+from fabricsim.study.measured.fit import fit, fitted_values_of, with_values
 from fabricsim.study.measured.score import OTHER_NETWORKS
 
 HELD_OUT = (4, 10, 32, 72, 128, 256)
@@ -57,7 +57,7 @@ def main(folder):
     inherited = {}
     for name, protocols, words in STAGES:
         library = with_values(load_library(name, load_system("hgx-h100")), inherited)
-        parameters = [each for each in parameters_of(library, protocols) if each[:2] not in FIXED]
+        parameters = [each for each in fitted_values_of(library, protocols) if each[:2] not in FIXED]
         own = [case for case in cases.found if usable(case) and library_word(case.series) in words]
         own = [case for case in own if name not in FRAMEWORKS or case.series.op == "all_reduce"]
         library = fit(own, library, parameters)

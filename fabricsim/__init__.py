@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 # Names load on first use, so that `fabricsim --help` need not wait for numpy.
-_HOMES = {
+_MODULES = {
     "api.collectives": ["collective"],
     "api.gpu": ["calibrate", "capture"],
     "api.loading": ["load"],
@@ -57,9 +57,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version("fabricsim")
-    for home, names in _HOMES.items():
+    for module, names in _MODULES.items():
         if name in names:
-            return getattr(import_module(f"fabricsim.{home}"), name)
+            return getattr(import_module(f"fabricsim.{module}"), name)
     raise AttributeError(f"module 'fabricsim' has no attribute '{name}'")
 
 

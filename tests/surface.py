@@ -126,7 +126,11 @@ def result_lines():
         yield from json_lines(f"json {kind} ", result.to_dict())
         for table, columns in getattr(result, "tables", {}).items():
             yield from (f"table {kind} {table}.{column}" for column in columns)
-        for name in ["to_dict", *["plot", "figures", "save"] * (kind != "show"), *MEMBERS.get(kind, "").split()]:
+        for name in [
+            "to_dict",
+            *([] if kind == "show" else ["plot", "figures", "save"]),
+            *MEMBERS.get(kind, "").split(),
+        ]:
             label, member = f"{kind.split()[0]}().{name}", getattr(result, name)
             yield from call_lines(label, member) if inspect.ismethod(member) else [f"python {label}"]
 

@@ -83,7 +83,7 @@ class Capture(View):
     path: Path
 
     def _time_ns(self) -> dict[tuple[str, str], float]:
-        """By op and implementation, through all pipeline stages."""
+        """Time spent in each op and implementation, summed over the pipeline stages."""
         totals: Counter[tuple[str, str]] = Counter()
         for block in (block for program in self.trace.programs for block in program.blocks):
             for op in block.ops:

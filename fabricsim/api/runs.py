@@ -53,6 +53,6 @@ def compare(
 def _told_apart(topologies: list[Topology]) -> list[str]:
     """Unlike topologies of one name get their place in the list, or no table or figure could tell them apart."""
     return [
-        one.name + f" #{place}" * any(other.name == one.name and other != one for other in topologies)
+        f"{one.name} #{place}" if any(other.name == one.name and other != one for other in topologies) else one.name
         for place, one in enumerate(topologies, start=1)
     ]

@@ -19,7 +19,7 @@ from fabricsim.study import frontier as designs
 from fabricsim.study import sensitivity as assumptions
 from fabricsim.study import sweep as grid
 from fabricsim.study.batch import Batch
-from fabricsim.study.dials import parse_share
+from fabricsim.study.parameters import parse_share
 
 Folder = str | Path | None
 

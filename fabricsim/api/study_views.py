@@ -106,7 +106,7 @@ class Frontier(frontier.Frontier, View):
 
     def _summary(self) -> tuple[list[Table], list[str]]:
         skipped = f"{len(self.skipped)} layouts do not run (see `skipped`), such as {''.join(self.skipped[:1])}"
-        return study_tables.frontier_tables(self), self.warnings + [skipped] * bool(self.skipped)
+        return study_tables.frontier_tables(self), [*self.warnings, skipped] if self.skipped else self.warnings
 
     def _csv_files(self) -> dict[str, Columns]:
         return {"designs": self.columns()}

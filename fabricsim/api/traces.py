@@ -65,23 +65,27 @@ class ImportedTrace(Imported, View):
 
     def _summary(self) -> tuple[list[Table], list[str]]:
         rows = [["kernels", f"{self.kernels:,}", "", "", _time(self.kernel_time_s)]]
-        rows += [["copies", f"{self.copies:,}", "", "", _time(self.copy_time_s)]] * bool(self.copies)
+        if self.copies:
+            rows.append(["copies", f"{self.copies:,}", "", "", _time(self.copy_time_s)])
         alike = defaultdict(list)
         for each in self.collectives:
             alike[each["op"], each["ranks"]].append(each)
         for (op, ranks), found in alike.items():
             sizes = sorted(each["bytes"] for each in found)
             size = " to ".join(dict.fromkeys(format_bytes(each, 4) for each in (sizes[0], sizes[-1])))
-            size += " a token" * (op in ("dispatch", "combine"))
+            if op in ("dispatch", "combine"):
+                size += " a token"
             rows.append([op, f"{len(found):,}", str(ranks), size, _time(sum(e["recorded_time_s"] for e in found))])
         if self.recorded_time_s is not None:
             rows.append(["first op to last", "", "", "", _time(self.recorded_time_s)])
-        title = f"{self.path}: {self.ranks} rank{'s' * (self.ranks > 1)}" + f" of {self.gpu}" * bool(self.gpu)
+        title = f"{self.path}: {self.ranks} rank{'s' if self.ranks > 1 else ''}"
+        if self.gpu:
+            title += f" of {self.gpu}"
         return [Table(title, ["lowest rank", "count", "ranks", "size", "recorded time"], rows)], self.warnings
 
 
 def _paths(files: str | Path | Iterable[str | Path]) -> list[Path]:
-    """Neither Python nor a Windows shell expands `*`."""
+    """The files named, with `*` expanded, which neither Python nor a Windows shell does."""
     paths: list[Path] = []
     for path in map(home_expanded, [files] if isinstance(files, str | os.PathLike) else files):
         is_pattern = "*" in path.name and not is_file(path)

@@ -38,7 +38,7 @@ class View(ABC):
         return {}
 
     def _restore_tables(self, tables: dict[str, result.Columns]) -> None:  # noqa: B027
-        """Take back what `_csv_files` gave, where `to_dict` does not hold it."""
+        """Reattach the saved tables that the JSON does not hold."""
 
     def plot(self) -> "go.Figure":
         """The main figure."""

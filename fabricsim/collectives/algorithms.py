@@ -118,10 +118,10 @@ def _rooted(group: Group, algorithm: str, root: int, reduces: bool) -> Schedule:
     else:
         # The root deals its buffer to the rails, trees carry it along them, and each domain puts it together.
         group = Group((0,) * group.size) if algorithm == "two-shot" else group
-        rails, home = group.rails, group.domain_of[root]
+        rails, root_domain = group.rails, group.domain_of[root]
         buffer, block = Buffer(np.ones(2 * len(rails))), 2 * np.arange(len(rails))
-        deal = buffer.send(root, rails[:, home], block, block + 2)
-        along = buffer.down_trees(np.delete(rails, home, axis=1), rails[:, home])
+        deal = buffer.send(root, rails[:, root_domain], block, block + 2)
+        along = buffer.down_trees(np.delete(rails, root_domain, axis=1), rails[:, root_domain])
         inside = _in_domains(buffer, group, 2, algorithm, reduces)
         phases = [*inside, *_mirrored(along), deal.backwards(reduces=False)] if reduces else [deal, *along, *inside]
         return Schedule(phases, pipelined=len(group.domains) > 1)

@@ -15,9 +15,9 @@ from fabricsim.spec.errors import InputError
 from fabricsim.spec.library import FREE, Library, Protocol
 from fabricsim.spec.topology import Topology
 
-# Operations that run on another's kernels.
+# Operations that have no kernels of their own, and the operation whose kernels they use.
 _KINDS = {"barrier": "all_reduce", "shift": "send_recv", "scatter": "send_recv", "gather": "send_recv"}
-# Every member talks to every other only in groups up to the first size, or the second if nothing else will do.
+# Algorithms with a message for every pair are avoided in groups above the first size, and refused above the second.
 USUAL_DENSE_MEMBERS, MAX_DENSE_MEMBERS = 1024, 2048
 
 
@@ -61,19 +61,19 @@ def schedule_of(operation: Operation, algorithm: str, group: Group, drawn: bool 
 
 
 def unit_bytes(operation: Operation) -> int:
-    """What the shares of its schedule are shares of."""
+    """The bytes that a share of 1 stands for in the operation's schedule."""
     return 1 if operation.bytes_between is not None else 0 if operation.name == "barrier" else operation.size_bytes
 
 
 def formula_bytes(operation: Operation) -> int:
-    """What the shares of its load are shares of."""
+    """The bytes that a share of 1 stands for in the formula, which takes expert traffic per token."""
     drawn = operation.routing if operation.bytes_between is None else None
     return unit_bytes(operation) * (max(drawn.tokens, drawn.peak_tokens) if drawn else 1)
 
 
 def _load(shape: Operation, algorithm: str, group: Group) -> Load:
     load = load_of(schedule_of(shape, algorithm, group, drawn=False), group)
-    # A kernel deals one token at a time.
+    # A kernel sends one token at a time, so it addresses at most `top_k` peers at once.
     return replace(load, peers=min(load.peers, shape.routing.top_k)) if shape.routing else load
 
 

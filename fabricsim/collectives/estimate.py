@@ -107,7 +107,7 @@ class _Flows(NamedTuple):
         return cls(np.pad(phase.src + 1, (0, down)), np.pad(phase.dst + 1, (up, 0)), np.repeat(shares, [up, down]))
 
     def crossing(self, group: Group) -> NDArray[np.bool_]:
-        crosses: NDArray[np.bool_] = group.homes[self.src - 1] != group.homes[self.dst - 1]
+        crosses: NDArray[np.bool_] = group.domain_ids[self.src - 1] != group.domain_ids[self.dst - 1]
         return crosses & (self.src > 0) & (self.dst > 0)
 
     def on_ports(self) -> float:

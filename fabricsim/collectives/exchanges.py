@@ -28,8 +28,8 @@ def of_shares(shares: Floats, algorithm: str, group: Group, to_domains: Floats |
         to_domains = np.stack([shares[:, members].sum(axis=1) for members in group.domains], axis=1)
     across, inside, on_rail = np.zeros_like(shares), np.zeros_like(shares), np.zeros(shares.shape, dtype=bool)
     across[everyone[:, None], landings], on_rail[everyone[:, None], landings] = to_domains, True
-    np.add.at(inside, (landings[:, group.homes], everyone), shares)
-    phases = [exchange(across, on_rail), exchange(inside, group.homes[:, None] == group.homes)]
+    np.add.at(inside, (landings[:, group.domain_ids], everyone), shares)
+    phases = [exchange(across, on_rail), exchange(inside, group.domain_ids[:, None] == group.domain_ids)]
     return Schedule(phases, pipelined=True, own_share=own_share)
 
 
@@ -42,7 +42,7 @@ def of_experts(name: str, routing: ExpertRouting, algorithm: str, group: Group, 
         return np.tile(copies_per_token(routing, place_of_rank, once), (group.size, 1))
 
     to_ranks = copies(np.arange(group.size), algorithm in _ONCE_PER_RANK)
-    found = of_shares(to_ranks, algorithm, group, copies(group.homes, True) if algorithm in _FORWARDED else None)
+    found = of_shares(to_ranks, algorithm, group, copies(group.domain_ids, True) if algorithm in _FORWARDED else None)
     return _returned(found) if name == "combine" else found
 
 

@@ -31,12 +31,12 @@ class Group:
         return len(self.domain_of)
 
     @cached_property
-    def homes(self) -> Ints:
+    def domain_ids(self) -> Ints:
         return np.array(self.domain_of, dtype=np.int64)
 
     @cached_property
     def domains(self) -> list[Ints]:
-        return [np.flatnonzero(self.homes == number) for number in range(max(self.domain_of) + 1)]
+        return [np.flatnonzero(self.domain_ids == number) for number in range(max(self.domain_of) + 1)]
 
     @cached_property
     def rails(self) -> Ints:

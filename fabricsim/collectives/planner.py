@@ -26,7 +26,7 @@ def make_plan(operation: Operation, library: Library, topology: Topology, choice
 
 
 def _with_protocol(phase: Phase, protocol: Protocol, group: Group, chunk_bytes: float) -> Phase:
-    crosses = np.zeros(1, dtype=bool) if phase.switched else group.homes[phase.src] != group.homes[phase.dst]
+    crosses = np.zeros(1, dtype=bool) if phase.switched else group.domain_ids[phase.src] != group.domain_ids[phase.dst]
     share = phase.share / np.where(crosses, protocol.network_efficiency or protocol.efficiency, protocol.efficiency)
     delay_ps = protocol.sync_ps + protocol.network_sync_ps * bool(crosses.any())
     return replace(phase, share=share, unit_bytes=chunk_bytes, delay_ps=delay_ps, signal=protocol.signal)

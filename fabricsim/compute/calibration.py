@@ -27,7 +27,7 @@ Positive = Annotated[float, Field(gt=0)]
 
 
 class Datasheet(Stored):
-    """Of the measured GPU: what scaling to another accelerator divides by."""
+    """Peak rates of the measured GPU. Times are scaled to another accelerator by the ratio of these."""
 
     name: str
     memory_bandwidth_Bps: Positive
@@ -43,7 +43,7 @@ class Measurement(Stored):
     op: str
     shape: tuple[Count, ...]
     precision: Precision = "bf16"
-    # By implementation. Empty if the shape did not fit.
+    # The time of each implementation. Empty if the shape did not fit in memory.
     time_ns: dict[str, Positive]
 
     @model_validator(mode="after")
@@ -64,9 +64,9 @@ class Load(Stored):
 
     kernels: KernelSet
     time_ns: Positive
-    # With each op timed alone.
+    # The sum of its ops' times when each is timed alone.
     alone_ns: Positive
-    # FLOPs at the datasheet's rates.
+    # The time that its FLOPs take at the datasheet's rates.
     arithmetic_ns: Number
 
 
@@ -97,7 +97,7 @@ class Calibration(Stored):
     measurements: tuple[Measurement, ...]
     loads: tuple[Load, ...] = ()
     steps: tuple[StepCheck, ...] = ()
-    # Seconds spent measuring, over all sittings.
+    # Seconds spent measuring, over every run that resumed this calibration.
     elapsed_s: Number = 0
 
     @model_validator(mode="after")

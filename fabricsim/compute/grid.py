@@ -14,7 +14,7 @@ from fabricsim.compute.step import Batch, step_blocks
 
 FITTED_MODELS = ("llama-3.1-8b", "llama-3.1-70b", "llama-3.1-405b", "gpt-oss-120b", "deepseek-v3", "deepseek-v3")
 
-# Shapes for each precision.
+# How many shapes of each kind of op are measured at each precision.
 _QUOTAS = defaultdict(
     lambda: 30,
     {
@@ -33,7 +33,7 @@ _MAX_ATTENTION_FLOPS = 6e11
 
 
 def _between(random: Random, low: int, high: int, step: int = 1) -> int:
-    """Even on a logarithmic scale."""
+    """A random whole number, uniform on a logarithmic scale."""
     return max(1, round(exp(random.uniform(log(low), log(high))) / step)) * step
 
 

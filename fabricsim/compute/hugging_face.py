@@ -87,9 +87,10 @@ def _window(config: _Config, layers: int) -> dict[str, int]:
 
 
 def _check_layers(config: _Config) -> None:
-    """Anything else would be costed, in silence, as what it is not."""
+    """Refuse kinds of layer that are not modelled, which would otherwise be costed silently as another kind."""
     unknown = [key for key in _UNSUPPORTED if config.data.get(key)]
-    unknown += ["layer_types"] * any(kind not in _LAYER_TYPES for kind in config.items("layer_types") or ())
+    if any(kind not in _LAYER_TYPES for kind in config.items("layer_types") or ()):
+        unknown.append("layer_types")
     if unknown:
         raise config.error(unknown[0], "this kind of layer is not modelled; use a model with GQA or latent attention")
     if _UNGATED.match(str(config.data.get("hidden_act"))) and not config.family.startswith(("gemma", "grok")):

@@ -11,7 +11,7 @@ from fabricsim.spec import presets
 from fabricsim.spec.base import KeyProblem, Spec, validate
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.resolve import resolve
-from fabricsim.spec.units import Count, Index
+from fabricsim.spec.units import Count, Index, ceil_div
 
 _MAX_WIDTH = 2**24
 
@@ -20,7 +20,7 @@ class Experts(Spec):
     count: Count = Field(le=2**16)
     top_k: Count = Field(le=64)
     width: Count = Field(le=_MAX_WIDTH)
-    # Of all shared experts together.
+    # The width of all shared experts together.
     shared_width: Index = Field(default=0, le=_MAX_WIDTH)
     # Layers with a plain MLP, taken to be the first ones.
     dense_layers: Index = 0
@@ -56,7 +56,7 @@ class Model(Spec):
     heads: Count = Field(le=4096)
     kv_heads: Count
     head_size: Count = Field(le=4096)
-    # Of the gated MLP in layers without experts.
+    # The width of the gated MLP in layers without experts.
     width: Index = Field(default=0, le=_MAX_WIDTH)
     vocabulary: Count = Field(le=_MAX_WIDTH)
     positions: Count | None = None
@@ -86,7 +86,7 @@ class Model(Spec):
         return self.experts.dense_layers if self.experts else self.layers
 
     def attention_parameters(self, heads: int, kv_heads: int) -> int:
-        """Of one layer, on a GPU that holds this many heads."""
+        """One layer's attention parameters, on a GPU that holds this many heads."""
         if (latent := self.latent) is None:
             return 2 * self.hidden * self.head_size * (heads + kv_heads)
         queries = (latent.query_rank or self.hidden) * heads * (self.head_size + latent.rope_size)
@@ -105,7 +105,7 @@ class Model(Spec):
 
     @property
     def parameters(self) -> int:
-        """Without norms and biases."""
+        """The parameter count, without norms and biases."""
         return self._count(self.experts.count if self.experts else 0)
 
     @property
@@ -118,7 +118,7 @@ class Model(Spec):
         if not changes["window_layers"]:
             changes["window"] = None
         if self.experts:
-            dense = min(-(-self.dense_layers * layers // self.layers), layers - 1)
+            dense = min(ceil_div(self.dense_layers * layers, self.layers), layers - 1)
             changes["experts"] = self.experts.model_copy(update={"dense_layers": dense})
         return self.model_copy(update=changes)
 

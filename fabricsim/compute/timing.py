@@ -10,7 +10,7 @@ from fabricsim.compute.curve import Curve, fit_curve, tiled_work
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, Precision
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.topology import Accelerator
-from fabricsim.spec.units import PS_PER_NS
+from fabricsim.spec.units import PS_PER_NS, ceil_div
 
 # A size this many times the largest measured one earns a warning.
 _RANGE_MARGIN = 2
@@ -28,7 +28,7 @@ class _Scaled(NamedTuple):
 def _coarse(size: int) -> int:
     """Rounded up to five significant bits, so that nearby shapes share a cached correction."""
     spare_bits = size.bit_length() - 5
-    return size if spare_bits <= 0 else -(-size >> spare_bits) << spare_bits
+    return size if spare_bits <= 0 else ceil_div(size, 1 << spare_bits) << spare_bits
 
 
 def _slowdown(loads: list[Load]) -> tuple[float, float]:

@@ -14,7 +14,7 @@ from fabricsim.spec.errors import InputError
 
 # Real traces shrink 10 to 30 times; gzip can reach 1,030.
 MAX_EXPANSION = 500
-# So much of a file is counted in about a second.
+# Items are counted in this much of a file, which takes about a second.
 COUNTED_BYTES = 2**28
 
 # For each piece of a file in turn: its bytes, and the things in it.
@@ -22,7 +22,7 @@ Counts = Iterator[tuple[int, int]]
 
 _CHUNK_BYTES = 2**16
 # How far gzip expands is judged over this much content at a time.
-_STRETCH_BYTES = 2**25
+_WINDOW_BYTES = 2**25
 _GZIP_MARK = b"\x1f\x8b"
 _BYTE_ORDER_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
 _BYTE_ORDER_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -33,7 +33,7 @@ def _opened(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """The file as it is stored, and its content."""
     try:
         with path.open("rb") as raw:
-            # Gzip would read far ahead, and hide how much of the file a stretch came from.
+            # Gzip would read far ahead, and hide how much of the file a window came from.
             sips: Any = SimpleNamespace(read=lambda size: raw.read(min(size, 2**13)))
             is_gzip = raw.peek(2)[:2] == _GZIP_MARK
             yield raw, cast(IO[bytes], gzip.GzipFile(fileobj=sips, mode="rb")) if is_gzip else raw
@@ -48,7 +48,7 @@ def _content_bytes(path: Path) -> float:
     with _opened(path) as (raw, content):
         if content is raw:
             return path.stat().st_size
-        expected = len(content.read(_STRETCH_BYTES)) / raw.tell() * path.stat().st_size
+        expected = len(content.read(_WINDOW_BYTES)) / raw.tell() * path.stat().st_size
         raw.seek(-4, io.SEEK_END)
         recorded = int.from_bytes(raw.read(4), "little")
     recorded += max(0, round((expected - recorded) / 2**32)) * 2**32
@@ -56,19 +56,19 @@ def _content_bytes(path: Path) -> float:
 
 
 def chunks(path: Path, limit_bytes: int) -> Iterator[bytes]:
-    """A file past the limit is refused at once, or if gzipped, within its first stretch."""
+    """A file past the limit is refused at once, or if gzipped, within its first window."""
     with _opened(path) as (raw, content):
-        size_bytes, read_bytes, stretch_start = float(path.stat().st_size), 0, 0
+        size_bytes, read_bytes, window_start = float(path.stat().st_size), 0, 0
         while chunk := content.read(_CHUNK_BYTES):
             read_bytes += len(chunk)
-            if content is not raw and read_bytes % _STRETCH_BYTES == 0 and raw.seekable():
-                if (raw.tell() - stretch_start) * MAX_EXPANSION < _STRETCH_BYTES:
+            if content is not raw and read_bytes % _WINDOW_BYTES == 0 and raw.seekable():
+                if (raw.tell() - window_start) * MAX_EXPANSION < _WINDOW_BYTES:
                     raise InputError(f"{path}: expands past the limit of {MAX_EXPANSION} times its size; check it")
-                if not stretch_start:
+                if not window_start:
                     size_bytes = _content_bytes(path)
-                stretch_start = raw.tell()
+                window_start = raw.tell()
             if max(size_bytes, read_bytes) > limit_bytes:
-                unzipped = ", once unzipped," * (content is not raw)
+                unzipped = "" if content is raw else ", once unzipped,"
                 raise InputError(
                     f"{path}: larger{unzipped} than the limit of {limit_bytes:,} bytes for this kind of file; "
                     "give a part of it"
@@ -114,10 +114,10 @@ def count_word(path: Path, limit_bytes: int, word: str) -> Counts:
 
 
 def count_lines(path: Path, limit_bytes: int) -> Counts:
-    """Those that are not blank."""
+    """Counts the lines that are not blank."""
     tail = ""
     for piece_bytes, text in _decoded(path, limit_bytes):
-        # The stop keeps the last line, which the next piece may go on with, from being dropped when empty.
+        # The next piece may continue the last line. The added dot stops `splitlines` dropping it when empty.
         *lines, last = (tail + text + ".").splitlines()
         yield piece_bytes, len(list(filter(None, map(str.strip, lines))))
         tail = last[:-1].strip()[:1]

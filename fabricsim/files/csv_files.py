@@ -16,7 +16,7 @@ Value = TypeVar("Value")
 
 _HEADER_WITHIN_LINES = 100
 _DELIMITERS = ",;\t|"
-# 1,234 and 1.234 are a thousand and more to some, and one and a bit to others.
+# 1,234 and 1.234 are ambiguous: the mark separates thousands in some locales, and decimals in others.
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 # A comment, or the fence round a pasted table. A spreadsheet's #N/A or #DIV/0! is a cell, to be refused.
 _REMARK = re.compile(r"```|#(?!N/A$|[A-Z/0]+[!?]$)")
@@ -31,7 +31,7 @@ def plain_title(title: str) -> str:
 
 
 def _decimal_mark(cells: Iterable[str]) -> str | None:
-    """From the first number that can be read only one way."""
+    """The file's decimal mark, from the first number that can be read only one way."""
     for cell in cells:
         match = _DIGITS.match(cell) if "," in cell or "." in cell else None
         if match and not _EITHER_WAY.fullmatch(match[0]):
@@ -71,11 +71,11 @@ class CsvFile:
         return self.parse(column, lambda cell: parser(cell if cell.isdigit() else _respell(cell, mark, whole)))
 
     def numbers(self, column: str) -> list[float]:
-        """Finite, and not negative."""
+        """A column of finite numbers that are not negative."""
         return self.quantities(column, _number)
 
     def counts(self, column: str) -> list[int]:
-        """Whole, and not negative."""
+        """A column of whole numbers that are not negative."""
         return self.quantities(column, _count, whole=True)
 
     @cached_property

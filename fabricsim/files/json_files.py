@@ -29,7 +29,7 @@ class Nesting:
 
     def check(self, piece: bytes) -> None:
         piece = _ESCAPE.sub(b"", self._escape + piece)
-        self._escape = b"\\" * piece.endswith(b"\\")
+        self._escape = b"\\" if piece.endswith(b"\\") else b""
         if marks := piece.translate(None, _NOT_STRUCTURE).replace(b'""', b""):
             codes = np.frombuffer(marks, np.uint8)
             in_string = (np.cumsum(codes == ord('"')) + self._in_string) % 2
@@ -40,7 +40,7 @@ class Nesting:
 
 
 class _Ambiguous(Exception):
-    """Python's parser would take it, and JSON gives it no meaning."""
+    """A repeated key or a number that is not finite, which Python's parser accepts and JSON leaves undefined."""
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -28,12 +28,12 @@ def write_atomically(path: Path, content: str | bytes | Iterable[bytes]) -> None
 
 def check_writable(folder: Path) -> None:
     """Fail now rather than after a long run."""
-    probe = folder / f".fabricsim-{uuid.uuid4().hex}"
+    scratch = folder / f".fabricsim-{uuid.uuid4().hex}"
     try:
-        write_atomically(probe, "")
+        write_atomically(scratch, "")
     except InputError:
         raise InputError(f"{folder}: not a folder that can be written; choose another place") from None
-    probe.unlink()
+    scratch.unlink()
 
 
 def check_output(name: str | Path) -> Path:

@@ -28,9 +28,10 @@ def link_table(hardware: Hardware, memory: Memory, time_ps: int) -> Columns:
     for network in hardware.wiring.networks:
         plane, control = network.plane, network.fabric.flow_control.kind
         links, stats = memory["links"][network.links], memory["stats"][network.links]
-        lanes = memory["lanes"].reshape(-1, 1 << hardware.lane_shift)[network.links]
+        vcs = memory["vcs"].reshape(-1, 1 << hardware.vc_shift)[network.links]
         names = np.array(plane.names, dtype=object)
         busy_ps = stats["busy_ps"] + (links["wire_bytes"] - stats["busy_wire_bytes"]) * links["ps_per_byte"]
+        blocked_s = stats["blocked_ps"] / PS_PER_S
         parts.append(
             {
                 "network": np.full(len(links), network.name, dtype=object),
@@ -39,9 +40,9 @@ def link_table(hardware: Hardware, memory: Memory, time_ps: int) -> Columns:
                 "to": np.tile(names[plane.head], network.planes),
                 "wire_bytes": links["wire_bytes"],
                 "utilisation": np.minimum(1.0, busy_ps / max(1, time_ps)),
-                "peak_queue_bytes": lanes["peak_bytes"].max(axis=1, initial=0),
-                "pause_s": stats["blocked_ps"] * (control == "pfc") / PS_PER_S,
-                "credit_stall_s": stats["blocked_ps"] * (control == "credit") / PS_PER_S,
+                "peak_queue_bytes": vcs["peak_bytes"].max(axis=1, initial=0),
+                "pause_s": blocked_s if control == "pfc" else np.zeros(len(links)),
+                "credit_stall_s": blocked_s if control == "credit" else np.zeros(len(links)),
                 "link_retries": stats["retries"],
                 "frame_errors": stats["lost_frames"],
                 "drops": stats["drops"] + stats["trims"],

@@ -109,7 +109,7 @@ class Faults:
         schedule(core, core.now_ps, state.REROUTE, 1, parked)
 
     def _recall_unsent(self) -> None:
-        """Links have returned, so what is still to be sent is dealt out again.
+        """Links have returned, so the bytes still to be sent are striped over the links again.
 
         Each piece keeps one stripe, whose last packet asks for its connection's ACK.
         """
@@ -117,7 +117,8 @@ class Faults:
         pieces = memory["pieces"][: memory.core.piece_pool.used]
         numbers = np.maximum(pieces["message"], ~pieces["message"])
         stripe_bytes = memory["fabrics"]["stripe_bytes"][memory["messages"]["fabric"][numbers]]
-        spare_bytes = np.maximum(0, pieces["left_bytes"] - stripe_bytes) * (memory["messages"]["link"][numbers] < 0)
+        routed = memory["messages"]["link"][numbers] < 0
+        spare_bytes = np.where(routed, np.maximum(0, pieces["left_bytes"] - stripe_bytes), 0)
         pieces["left_bytes"] -= spare_bytes
         recalled_bytes = np.bincount(numbers, spare_bytes).astype(np.int64)
         memory.make_room(piece_pool=int(np.count_nonzero(recalled_bytes)))

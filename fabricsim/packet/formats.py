@@ -28,7 +28,7 @@ def make_format(framing: Framing, endpoint: Endpoint) -> Format:
         format.command_data_bytes = data_bytes
         format.payload_bytes = data_bytes * max(1, min(commands, framing.commands_per_packet))
     else:
-        format.first_packet_bytes = framing.command_bytes * (framing.dma_commands == "first-packet")
+        format.first_packet_bytes = framing.command_bytes if framing.dma_commands == "first-packet" else 0
         format.command_data_bytes = format.payload_bytes = room_bytes
     format.wire_bytes = packet_wire_bytes(format, format.payload_bytes, False)
     return format

@@ -25,8 +25,8 @@ class Hardware:
         self._detours: dict[tuple[str, bytes], Routes] = {}
         self.sizings = [Sizing(system, network, self._layers(network)) for network in self.wiring.networks]
         self.warnings = [warning for sizing in self.sizings for warning in sizing.warnings]
-        lanes = max(sizing.fabric.classes * sizing.fabric.layers for sizing in self.sizings)
-        self.lane_shift = (lanes - 1).bit_length()
+        vcs = max(sizing.fabric.classes * sizing.fabric.layers for sizing in self.sizings)
+        self.vc_shift = (vcs - 1).bit_length()
 
     def routes_without(self, network: Network, dead: Mask) -> list[Routes]:
         """Each plane's routes, given which of all the system's links are dead."""
@@ -57,10 +57,11 @@ class Hardware:
     def new_memory(self, seed: int) -> Memory:
         """The core's state for an idle system."""
         controls = {sizing.fabric.congestion_control for sizing in self.sizings}
-        memory = Memory(["rates"] * (state.DCQCN in controls) + ["windows"] * (state.NSCC in controls))
+        tables = {state.DCQCN: "rates", state.NSCC: "windows"}
+        memory = Memory([table for control, table in tables.items() if control in controls])
         core, gpus, links = memory.core, self.topology.gpus, self.wiring.links
         random = np.random.default_rng(seed)
-        core.gpus, core.lane_shift, core.seed = gpus, self.lane_shift, int(random.integers(2**31))
+        core.gpus, core.vc_shift, core.seed = gpus, self.vc_shift, int(random.integers(2**31))
         # A timeout that the user gave may run out in a queue; the default waits for the first loss.
         core.timers_on = any(getattr(fabric.transport, "timeout_ps", None) for fabric in self.topology.fabrics.values())
         core.scan_period_ps = max(1, min(sizing.fabric.timeout_ps for sizing in self.sizings) // 2)
@@ -68,9 +69,9 @@ class Hardware:
         memory.make_room(per_event=8 * first_hops + 64)
         networks = len(self.sizings)
         rows = dict.fromkeys(("links", "link_shares", "stats", "errors", "retries"), links + 1)
-        rows |= dict.fromkeys(("lanes", "lane_shares"), links << self.lane_shift)
-        rows["link_slots"] = 2 * links << self.lane_shift
-        rows |= {"fabrics": networks, "class_costs": networks << self.lane_shift, "nodes": self.wiring.nodes}
+        rows |= dict.fromkeys(("vcs", "vc_shares"), links << self.vc_shift)
+        rows["link_slots"] = 2 * links << self.vc_shift
+        rows |= {"fabrics": networks, "class_costs": networks << self.vc_shift, "nodes": self.wiring.nodes}
         rows |= {"pairs": gpus * gpus, "stripers": networks * gpus, "first_hops": first_hops}
         for name, count in rows.items():
             memory.allocate(name, count)
@@ -98,7 +99,7 @@ class Hardware:
         plane, spec = network.plane, network.fabric
         memory.core.fabrics[number] = sizing.fabric
         costs = np.repeat([1 / weight for weight in spec.classes.values()], sizing.fabric.layers)
-        memory["class_costs"][number << self.lane_shift :][: len(costs)] = costs
+        memory["class_costs"][number << self.vc_shift :][: len(costs)] = costs
         first_node = network.first_node + np.arange(network.planes)[:, None] * plane.nodes
         first_link = network.first_link + np.arange(network.planes)[:, None] * plane.links
 
@@ -120,8 +121,8 @@ class Hardware:
         errors["per_frame"], errors["per_byte"] = hazards(spec.link, spec.link)
         if spec.link_retry.enabled:
             links["retry"] = state.KEEPS_FRAMES if sizing.fabric.replay_can_fill else state.ACKS_ONLY
-        lanes = memory["lanes"].reshape(-1, 1 << self.lane_shift)[network.links]
-        lanes["allowance_bytes"] = np.tile(sizing.allowance_bytes, network.planes)[:, None]
+        vcs = memory["vcs"].reshape(-1, 1 << self.vc_shift)[network.links]
+        vcs["credit_bytes"] = np.tile(sizing.credit_bytes, network.planes)[:, None]
 
     def _load_dealers(self, memory: Memory) -> None:
         gpus, dealers = self.topology.gpus, 0

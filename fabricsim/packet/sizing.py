@@ -29,7 +29,7 @@ _ROUTING = {"ecmp": state.ECMP, "spray": state.SPRAY, "adaptive": state.ADAPTIVE
 
 
 class Sizing:
-    """`fabric` is the core's record; `buffer_bytes` is per node and `allowance_bytes` per link of a plane."""
+    """`fabric` is the core's record; `buffer_bytes` is per node and `credit_bytes` per link of a plane."""
 
     def __init__(self, system: System, network: Network, layers: int) -> None:
         self._system, self._network, self._spec = system, network, network.fabric
@@ -141,7 +141,7 @@ class Sizing:
             )
 
     def _size_buffers(self) -> None:
-        """Every lane into a switch gets an equal share of its buffer."""
+        """Every virtual channel into a switch gets an equal share of its buffer."""
         spec, fabric, plane = self._spec, self.fabric, self._network.plane
         control = spec.flow_control
         loop_bytes = self._bytes_in(2 * self._latency_ps + spec.switch.latency_ps) + 3 * fabric.largest_bytes
@@ -154,13 +154,13 @@ class Sizing:
             wanted_bytes = (control.headroom_bytes or loop_bytes) + (control.xoff_bytes or 2 * loop_bytes)
         else:
             wanted_bytes = 2 * loop_bytes
-        lanes = np.maximum(1, plane.degree) * fabric.classes * fabric.layers
-        self._lanes = int(lanes[plane.forwards].max(initial=1))
-        default_bytes = max(DEFAULT_BUFFER_BYTES, wanted_bytes * self._lanes)
+        vcs = np.maximum(1, plane.degree) * fabric.classes * fabric.layers
+        self._vcs = int(vcs[plane.forwards].max(initial=1))
+        default_bytes = max(DEFAULT_BUFFER_BYTES, wanted_bytes * self._vcs)
         self.switch_buffer_bytes = self._given_or("switch.buffer", spec.switch.buffer_bytes, default_bytes)
-        self.buffer_bytes = np.where(plane.forwards, self.switch_buffer_bytes, wanted_bytes * lanes)
-        share_bytes = (self.buffer_bytes // lanes)[plane.head]
-        self.allowance_bytes = share_bytes
+        self.buffer_bytes = np.where(plane.forwards, self.switch_buffer_bytes, wanted_bytes * vcs)
+        share_bytes = (self.buffer_bytes // vcs)[plane.head]
+        self.credit_bytes = share_bytes
         if isinstance(control, Credit):
             self._size_credits(control, loop_bytes)
         elif isinstance(control, Pfc):
@@ -169,45 +169,45 @@ class Sizing:
             self._check_size("switch.buffer", self.switch_buffer_bytes, fabric.largest_bytes, 0)
 
     def _size_credits(self, control: Credit, loop_bytes: int) -> None:
-        fabric, lanes = self.fabric, self._lanes
+        fabric, vcs = self.fabric, self._vcs
         needed_bytes = loop_bytes + control.return_spacing_bytes
         fabric.credit_spacing_bytes = control.return_spacing_bytes
         if control.credits_bytes is None:
-            self.defaults["flow_control.credits"] = self.switch_buffer_bytes // lanes
+            self.defaults["flow_control.credits"] = self.switch_buffer_bytes // vcs
             self._check_size(
-                "switch.buffer", self.switch_buffer_bytes, fabric.largest_cost_bytes * lanes, needed_bytes * lanes
+                "switch.buffer", self.switch_buffer_bytes, fabric.largest_cost_bytes * vcs, needed_bytes * vcs
             )
             return
         self._check_size("flow_control.credits", control.credits_bytes, fabric.largest_cost_bytes, needed_bytes)
-        if control.credits_bytes * lanes > self.switch_buffer_bytes:
-            fix = f"give switch.buffer {control.credits_bytes * lanes} B, or lower this"
+        if control.credits_bytes * vcs > self.switch_buffer_bytes:
+            fix = f"give switch.buffer {control.credits_bytes * vcs} B, or lower this"
             raise self._error("flow_control.credits", f"promise more than the switch's buffer holds; {fix}")
-        self.allowance_bytes = np.full_like(self.allowance_bytes, control.credits_bytes)
+        self.credit_bytes = np.full_like(self.credit_bytes, control.credits_bytes)
 
     def _size_pfc(self, control: Pfc, loop_bytes: int) -> None:
-        fabric, lanes, buffer_bytes = self.fabric, self._lanes, self.switch_buffer_bytes
+        fabric, vcs, buffer_bytes = self.fabric, self._vcs, self.switch_buffer_bytes
         fabric.pause_reaction_ps = control.reaction_ps
         headroom_bytes = self._given_or("flow_control.headroom", control.headroom_bytes, loop_bytes)
         fabric.headroom_bytes = control.headroom_bytes or state.NEVER // 2
         if headroom_bytes < loop_bytes:
             self._warn("flow_control.headroom", f"{headroom_bytes} B may drop packets; lossless needs {loop_bytes} B")
         least_xoff_bytes = control.xoff_bytes or fabric.largest_bytes
-        lossless_bytes = (least_xoff_bytes + headroom_bytes) * lanes
+        lossless_bytes = (least_xoff_bytes + headroom_bytes) * vcs
         if buffer_bytes < lossless_bytes:
             self._check_size("switch.buffer", buffer_bytes, fabric.largest_bytes, 0)
             message = f"{buffer_bytes} B lacks the PFC headroom and may drop packets; lossless needs {lossless_bytes} B"
             self._warn("switch.buffer", message)
         elif control.xoff_bytes is None:
-            self._check_size("switch.buffer", buffer_bytes, 0, (loop_bytes + headroom_bytes) * lanes)
+            self._check_size("switch.buffer", buffer_bytes, 0, (loop_bytes + headroom_bytes) * vcs)
         xoff_bytes = self._given_or(
-            "flow_control.xoff", control.xoff_bytes, max(least_xoff_bytes, buffer_bytes // lanes - headroom_bytes)
+            "flow_control.xoff", control.xoff_bytes, max(least_xoff_bytes, buffer_bytes // vcs - headroom_bytes)
         )
         xon_bytes = self._given_or("flow_control.xon", control.xon_bytes, max(0, xoff_bytes - 2 * fabric.largest_bytes))
         if xon_bytes >= xoff_bytes:
             raise self._error("flow_control.xon", f"must be below xoff, which is {xoff_bytes} B")
         fabric.xon_gap_bytes = xoff_bytes - xon_bytes
-        spare_bytes = np.maximum(least_xoff_bytes, self.allowance_bytes - headroom_bytes)
-        self.allowance_bytes = np.minimum(spare_bytes, control.xoff_bytes or state.NEVER)
+        spare_bytes = np.maximum(least_xoff_bytes, self.credit_bytes - headroom_bytes)
+        self.credit_bytes = np.minimum(spare_bytes, control.xoff_bytes or state.NEVER)
 
     def _size_transport(self, transport: Reliable) -> None:
         fabric = self.fabric

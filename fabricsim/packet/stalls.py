@@ -12,7 +12,7 @@ _SHOWN = 4
 
 
 def _some(lines: list[str], total: int) -> list[str]:
-    return lines + [f"... and {total - len(lines):,} more"] * (total > len(lines))
+    return [*lines, f"... and {total - len(lines):,} more"] if total > len(lines) else lines
 
 
 def _end(gpu: int) -> str:
@@ -41,7 +41,9 @@ def _cause(hardware: Hardware, memory: Memory) -> str:
         if core.stats[core.culprit].drops:
             what, fix = "overflowed the buffer at the end of", f"{fix}, or use flow control"
         else:
-            what, fix = "was lost on", fix + ", or turn on link_retry" * (not core.links[core.culprit].down)
+            what = "was lost on"
+            if not core.links[core.culprit].down:
+                fix += ", or turn on link_retry"
         return f"a packet {what} link {wiring.link_name(core.culprit)} and nothing resends it; {fix}"
     if core.status == state.GAVE_UP:
         connection = core.connections[core.culprit]
@@ -65,7 +67,7 @@ def describe_stall(hardware: Hardware, memory: Memory, unfinished: Ints) -> str:
     down = np.flatnonzero(memory["links"]["down"])
     lines += _some([f"link {hardware.wiring.link_name(link)} is down" for link in down[:_SHOWN]], len(down))
     if memory.core.status == state.DRAINED:
-        blocked = np.flatnonzero(memory["lanes"]["blocked"]) >> hardware.lane_shift
+        blocked = np.flatnonzero(memory["vcs"]["blocked"]) >> hardware.vc_shift
         names = [hardware.wiring.link_name(link) for link in blocked[:_SHOWN]]
         lines += _some([f"link {name} waits for buffer at its far end" for name in names], len(blocked))
     return "\n  ".join(lines)

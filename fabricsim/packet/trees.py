@@ -15,6 +15,7 @@ from fabricsim.packet.core.framing import round_up
 from fabricsim.packet.graph import MessageGraph, Tree
 from fabricsim.packet.hardware import Hardware
 from fabricsim.spec.errors import SimulationError
+from fabricsim.spec.units import ceil_div
 from fabricsim.topology.plane import Floats, Ints, Mask, Plane
 from fabricsim.topology.routes import UNREACHABLE, Routes
 
@@ -63,11 +64,11 @@ def add_tree(graph: MessageGraph, tree: Tree, hardware: Hardware, dead: Mask) ->
             shapes[routes] = (root, up, down)
     usable = [index for index, routes in enumerate(plane_routes) if routes in shapes]
     if not usable:
-        # The GPU that the fewest nodes can still reach.
+        # Name the GPU that the fewest nodes can still reach.
         gpu = members[np.argmin(sum((routes.hops[:, members] < UNREACHABLE).sum(axis=0) for routes in plane_routes))]
         raise SimulationError(f"GPU {gpu} (gpu{gpu}) is cut off: no switch reaches it and the rest of its group")
-    share_bytes = round_up(max(1, -(-tree.size_bytes // len(usable))), fabric.stripe_bytes)
-    chunk_bytes = round_up(max(SMALL_CHUNK_BYTES, -(-share_bytes // tree.max_chunks)), fabric.format.payload_bytes)
+    share_bytes = round_up(max(1, ceil_div(tree.size_bytes, len(usable))), fabric.stripe_bytes)
+    chunk_bytes = round_up(max(SMALL_CHUNK_BYTES, ceil_div(share_bytes, tree.max_chunks)), fabric.format.payload_bytes)
     for turn, offset in enumerate(range(0, max(1, tree.size_bytes), share_bytes)):
         index = usable[(members[0] + turn) % len(usable)]
         size_bytes = min(share_bytes, tree.size_bytes - offset)

@@ -4,14 +4,15 @@ from typing import TYPE_CHECKING
 
 from fabricsim.report.tables import Table
 from fabricsim.results.bandwidth import Bandwidth
-from fabricsim.spec.units import format_bytes
+from fabricsim.spec.units import ceil_div, format_bytes
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
 
 def title_of(result: Bandwidth) -> str:
-    return f"{result.op} on {result.ranks} GPU{'s' * (result.ranks > 1)} of {result.topology}, library {result.library}"
+    gpus = "1 GPU" if result.ranks == 1 else f"{result.ranks} GPUs"
+    return f"{result.op} on {gpus} of {result.topology}, library {result.library}"
 
 
 def bandwidth_table(result: Bandwidth) -> Table:
@@ -20,7 +21,7 @@ def bandwidth_table(result: Bandwidth) -> Table:
     width = len(str(max(row.bytes for row in result.rows)))
     rows = [
         [
-            *[str(row.tokens)] * experts,
+            *([str(row.tokens)] if experts else []),
             str(row.bytes).rjust(width),
             *(
                 f"{value:.2f}"
@@ -31,14 +32,14 @@ def bandwidth_table(result: Bandwidth) -> Table:
         ]
         for row in result.rows
     ]
-    return Table(f"{title_of(result)}, {result.fidelity} fidelity", ["tokens"] * experts + header, rows)
+    return Table(f"{title_of(result)}, {result.fidelity} fidelity", ["tokens", *header] if experts else header, rows)
 
 
 def bandwidth_figures(result: Bandwidth) -> "list[go.Figure]":
     from fabricsim.report.style import fabric_colours, label, new_figure, wide_axis
 
     rows = sorted(result.rows, key=lambda row: row.bytes)
-    sizes, ticks = [row.bytes for row in rows], [row.bytes for row in rows[:: -(-len(rows) // 11)]]
+    sizes, ticks = [row.bytes for row in rows], [row.bytes for row in rows[:: ceil_div(len(rows), 11)]]
     kernels = [label(f"{row.algorithm} {row.protocol}") for row in rows]
     curves = {
         ("bus bandwidth (GB/s)", "linear"): [row.busbw_Bps / 1e9 for row in rows],

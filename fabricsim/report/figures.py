@@ -11,7 +11,7 @@ from fabricsim.report.style import OTHERS, PART_COLOURS, fabric_colours, label, 
 from fabricsim.report.tables import parts_of
 from fabricsim.report.units import time_unit
 from fabricsim.results.result import Result
-from fabricsim.spec.units import format_bytes
+from fabricsim.spec.units import ceil_div, format_bytes
 
 _CDF_POINTS = 401
 _HEAT_MAP_COLUMNS = 1024
@@ -46,7 +46,7 @@ def cdf_figure(runs: Sequence[Result], table: str, column: str, title: str) -> g
     samples = [_sample(run, table, column) for run in runs]
     least, largest = min(sample.min() for sample in samples), max(sample.max() for sample in samples)
     unit, scale = time_unit(largest, 1) if column.endswith("_s") else ("%", 100)
-    figure = new_figure(title, f"time {'busy ' * (unit == '%')}({unit})", f"share of {table} (%)")
+    figure = new_figure(title, "time busy (%)" if unit == "%" else f"time ({unit})", f"share of {table} (%)")
     shares = np.linspace(0, 1, _CDF_POINTS)
     # Each line is thinner than those under it, so that equal runs all show.
     widths = np.linspace(min(5, 0.5 + 1.5 * len(runs)), 1.5, len(runs))
@@ -91,17 +91,17 @@ def heat_map_figure(run: Result) -> go.Figure:
     for row, network in enumerate(networks, start=1):
         rows = np.flatnonzero(links["network"] == network).reshape(-1, 1)
         rows = rows.reshape(links["plane"][rows].max() + 1, -1)
-        step = -(-rows.shape[1] // _HEAT_MAP_COLUMNS)
+        step = ceil_div(rows.shape[1], _HEAT_MAP_COLUMNS)
         busy = np.maximum.reduceat(links["utilisation"][rows], np.arange(0, rows.shape[1], step), axis=1)
         names = [label(f"{links['from'][link]} → {links['to'][link]}") for link in rows[0, ::step]]
         hover = "%{text}, plane %{y}: %{z:.1f}% busy<extra></extra>"
         figure.add_heatmap(
             z=busy * 100, text=[names] * len(busy), hovertemplate=hover, coloraxis="coloraxis", row=row, col=1
         )
-        ticks = list(range(0, len(names), -(-len(names) // 6)))
-        title = f"link of {network}" + f" (the busiest of each {step})" * (step > 1)
+        ticks = list(range(0, len(names), ceil_div(len(names), 6)))
+        title = f"link of {network} (the busiest of each {step})" if step > 1 else f"link of {network}"
         figure.update_xaxes(title=title, tickvals=ticks, ticktext=[names[tick] for tick in ticks], row=row)
-        figure.update_yaxes(title="plane", dtick=-(-len(busy) // 9), row=row)
+        figure.update_yaxes(title="plane", dtick=ceil_div(len(busy), 9), row=row)
     return figure.update_layout(coloraxis={"colorscale": "Viridis", "cmin": 0, "colorbar_title": "busy (%)"})
 
 

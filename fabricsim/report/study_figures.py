@@ -27,7 +27,7 @@ def _places(values: Sequence[Any]) -> dict[str, float]:
     if found and (positive := places[places > 0]).size and positive.max() > 10 * positive.min():
         logarithms = np.log10(np.maximum(places, positive.min()))
         # Zero has no logarithm, so it stands one step to the left.
-        places = logarithms - (places <= 0) * np.ptp(logarithms) / len(places)
+        places = np.where(places > 0, logarithms, logarithms - np.ptp(logarithms) / len(places))
     return dict(sorted(zip(texts, places.tolist(), strict=True), key=lambda item: item[1]))
 
 
@@ -56,7 +56,7 @@ def sweep_figure(sweep: Sweep, metric: str, x: str | None) -> go.Figure:
     others = [key for key in sweep.keys if len(pairs[key]) > len(places)]
     lines: dict[str, list[Estimate]] = {}
     for row in rows:
-        parts = [f"{key} " * (key not in ("topology", "workload")) + as_text(row.set.get(key)) for key in others]
+        parts = [("" if key in ("topology", "workload") else f"{key} ") + as_text(row.set.get(key)) for key in others]
         lines.setdefault(", ".join(parts), []).append(row)
     topology_of = {as_text(point.set): point.result["topology"] for point in sweep.points if point.result}
     fabrics = [next(filter(None, (topology_of.get(as_text(row.set)) for row in line)), "") for line in lines.values()]
@@ -129,14 +129,14 @@ def waterfall_figure(found: Explanation) -> go.Figure:
 
 
 def break_even_figure(found: BreakEven) -> go.Figure:
-    probes = [probe for probe in found.probes if probe.measured is not None]
-    places = _places([probe.value for probe in probes])
+    probes = [point for point in found.probes if point.measured is not None]
+    places = _places([point.value for point in probes])
     title = unit_of(found.metric, found.reference).title.partition(" (")[0]
     figure = new_figure(f"Break-even: {found.workload}", found.key, f"{title}, worse than {found.against} (%)")
     figure.add_scatter(
-        x=[places[probe.value] for probe in probes],
-        y=[100 * loss(probe.measured or 0, found.reference, found.metric) for probe in probes],
-        text=[label(probe.value) for probe in probes],
+        x=[places[point.value] for point in probes],
+        y=[100 * loss(point.measured or 0, found.reference, found.metric) for point in probes],
+        text=[label(point.value) for point in probes],
         hovertemplate="%{text}: %{y:+.1f}%",
         name=label(found.topology),
         mode="lines+markers",

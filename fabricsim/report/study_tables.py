@@ -26,7 +26,7 @@ def sweep_tables(sweep: Sweep) -> list[Table]:
             [unit.text(row.mean) + text if row.seeds else "failed" for row, text in zip(rows, spreads, strict=True)]
         )
     settings = [[as_text(row.set[key]) if key in row.set else "-" for key in sweep.keys] for row in rows[:MAX_ROWS]]
-    notes = [f"the first {MAX_ROWS} of {len(rows):,} settings"] * (len(rows) > MAX_ROWS)
+    notes = [f"the first {MAX_ROWS} of {len(rows):,} settings"] if len(rows) > MAX_ROWS else []
     if (seeds := len({point.seed for point in sweep.points})) > 1:
         notes.append(f"mean and 95% confidence interval over {seeds} seeds")
     cells = [[*setting, *values] for setting, *values in zip(settings, *columns, strict=False)]
@@ -41,7 +41,7 @@ def explanation_tables(found: Explanation) -> list[Table]:
     ]
     rows = [[found.topologies[0], unit.text(found.start), ""], *shares, [found.topologies[1], unit.text(found.end), ""]]
     tables = [Table(found.workload, ["", unit.title, "of the gap"], rows)]
-    # The parts of a framing are told by its name.
+    # Where a framing's name differs, its fields are not listed as well.
     differences = [
         [group, key, *values]
         for group, keys in found.differences.items()
@@ -49,7 +49,9 @@ def explanation_tables(found: Explanation) -> list[Table]:
         if not any(key.startswith(name[:-4]) and key != name for name in keys if name.endswith(".name"))
         and (len(keys) < 8 or "-" not in values)
     ]
-    return tables + [Table("What differs", ["group", "setting", *found.topologies], differences, False)] * bool(shares)
+    if shares:
+        tables.append(Table("What differs", ["group", "setting", *found.topologies], differences, False))
+    return tables
 
 
 def _loss_text(measured: float | None, reference: float | None, metric: str) -> str:
@@ -59,8 +61,8 @@ def _loss_text(measured: float | None, reference: float | None, metric: str) -> 
 def break_even_tables(found: BreakEven) -> list[Table]:
     unit = unit_of(found.metric, found.reference)
     rows = [
-        [probe.value, unit.text(probe.measured), _loss_text(probe.measured, found.reference, found.metric)]
-        for probe in found.probes
+        [point.value, unit.text(point.measured), _loss_text(point.measured, found.reference, found.metric)]
+        for point in found.probes
     ]
     header = [found.key, unit.title, f"worse than {found.against}'s {unit.text(found.reference)}"]
     return [Table(f"{found.workload}: {found.verdict}", header, rows)]

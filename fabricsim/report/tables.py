@@ -45,7 +45,9 @@ def time_table(runs: Sequence[Result], ratios: Sequence[float] = ()) -> Table:
             [*row, "-" if share is None else f"{share:.1%}", *(f"{r:.3f}x" for r in ratios[number : number + 1])]
         )
     header = ["topology", *(f"{name} ({unit})" for name in ["time", *parts]), "payload share"]
-    return Table(f"{runs[0].workload}, {runs[0].fidelity} fidelity", header + ["ratio to best"] * bool(ratios), rows)
+    if ratios:
+        header.append("ratio to best")
+    return Table(f"{runs[0].workload}, {runs[0].fidelity} fidelity", header, rows)
 
 
 def network_table(runs: Sequence[Result]) -> Table:
@@ -98,9 +100,9 @@ def comparison_tables(comparison: Comparison) -> list[Table]:
     runs = comparison.runs
     differences = [[key, *values] for key, values in comparison.differences.items()]
     tables = run_tables(runs, comparison.ratios)
-    return tables + [Table("What differs", ["setting", *(run.topology for run in runs)], differences)] * bool(
-        differences
-    )
+    if differences:
+        tables.append(Table("What differs", ["setting", *(run.topology for run in runs)], differences))
+    return tables
 
 
 def comparison_warnings(comparison: Comparison) -> list[str]:

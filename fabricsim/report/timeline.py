@@ -34,7 +34,9 @@ def _events(run: Result, process: int) -> Iterator[dict[str, Any]]:
     """Perfetto drops slices that overlap on a track, so a stream gets as many tracks as it has at once."""
     slices = _slices(run)
     rows = len((run.tables.get("timeline") or run.tables.get("messages", {})).get("start_s", ()))
-    title = f"{run.workload} on {run.topology}" + f" (the first {len(slices):,} of {rows:,})" * (rows > len(slices))
+    title = f"{run.workload} on {run.topology}"
+    if rows > len(slices):
+        title += f" (the first {len(slices):,} of {rows:,})"
     yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}
     busy: dict[Any, list[tuple[int, int]]] = defaultdict(list)
     tracks = 0

@@ -12,7 +12,7 @@ from fabricsim.results.result import FORMAT, Columns
 @dataclass(frozen=True)
 class Prediction:
     series: str
-    # The kind of measurement that it is scored with.
+    # The group of measurements whose score it counts in.
     scope: str
     op: str
     ranks: int

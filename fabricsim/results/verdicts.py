@@ -31,8 +31,8 @@ class Explanation:
 
 
 @dataclass(frozen=True)
-class Probe:
-    """A key's value as a file would give it, and the metric there, or why there is none."""
+class SearchPoint:
+    """One value that a break-even search tried, as a file would spell it, with its metric or its error."""
 
     value: str
     measured: float | None
@@ -58,15 +58,15 @@ class _Match:
 @dataclass(frozen=True, eq=False, repr=False)
 class BreakEven(_Match):
     key: str
-    # In the order of their values.
-    probes: list[Probe]
-    # The worst value that still matches; None where every probe matches or none does.
+    # The values that were tried, in rising order.
+    probes: list[SearchPoint]
+    # The worst value that still matches; None where every point matches or none does.
     value: str | None
 
     @property
     def verdict(self) -> str:
         margin = f"within {self.within * 100:g}% of {self.against}"
-        matching = [self.matches(probe.measured, self.reference) for probe in self.probes]
+        matching = [self.matches(point.measured, self.reference) for point in self.probes]
         if self.value is not None:
             bound = "up to" if matching[0] else "down to"
             return f"{self.topology} stays {margin} for {self.key} {bound} {self.value}"
@@ -79,7 +79,7 @@ class BreakEven(_Match):
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         fields = {name: data[name] for name in cls.__dataclass_fields__}
-        fields["probes"] = [Probe(**probe) for probe in data["probes"]]
+        fields["probes"] = [SearchPoint(**point) for point in data["probes"]]
         return cls(**fields)
 
 

@@ -79,7 +79,7 @@ class Protocol(Spec):
     chunk_bytes: Size = Field(default=32 * 1024, gt=0)
 
 
-# For whatever a library has no kernels of its own.
+# The protocol of operations that a library has no kernels for. It costs nothing.
 FREE = Protocol(operations=OPERATIONS)
 
 
@@ -130,7 +130,7 @@ class Library(Spec):
         return self
 
     def protocol_on(self, accelerator: str, name: str) -> Protocol:
-        """With the values that hold on this GPU. Where the library has no such protocol, one that costs nothing."""
+        """The named protocol, scaled to this GPU. If the library has no such protocol, one that costs nothing."""
         protocol = self.protocols.get(name, FREE)
         generation = next((each for each in self.generations.values() if accelerator in each.accelerators), None)
         for key in ("all", name):
@@ -139,6 +139,6 @@ class Library(Spec):
         return protocol
 
     def on(self, accelerator: str) -> "Library":
-        """The same on this GPU, with no factors left."""
+        """This library with the factors for this GPU applied to its protocols."""
         protocols = {name: self.protocol_on(accelerator, name) for name in self.protocols}
         return self.model_copy(update={"protocols": protocols, "generations": {}})

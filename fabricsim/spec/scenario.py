@@ -101,7 +101,7 @@ def load_system(source: Source, overrides: Overrides | None = None) -> System:
 
 
 def _stand_in(document: Document, system: System | None) -> None:
-    """A library preset gives way to the topology's own profile of that name."""
+    """Replace a library preset by the topology's own profile of that name."""
     library, profiles = document.data.get("library"), system.document.data.get("libraries", {}) if system else {}
     name = library.get("name") if isinstance(library, dict) else None
     if name in presets.preset_names("library") and name in profiles and library == resolve("library", name).data:

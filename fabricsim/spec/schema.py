@@ -54,7 +54,7 @@ def _name(kind: str) -> Schema:
 
 
 def _shorthands(key: str, models: list[type[BaseModel]]) -> list[Schema]:
-    """Found by trying them, so that they cannot drift from what loading accepts."""
+    """A key's short spellings, found by trying them so that they cannot drift from what loading accepts."""
 
     def spelt_out(value: object) -> bool:
         return not isinstance(spell_out(key, value), type(value))
@@ -69,7 +69,9 @@ def _shorthands(key: str, models: list[type[BaseModel]]) -> list[Schema]:
     if spelt_out(True):
         return [_SWITCH]
     words = [word for word in words if spelt_out(word)]
-    return [{"enum": words + [False, "off"] * ("none" in words and spelt_out(False))}] if words else []
+    if "none" in words and spelt_out(False):
+        return [{"enum": [*words, False, "off"]}]
+    return [{"enum": words}] if words else []
 
 
 class _Builder:
@@ -108,7 +110,8 @@ class _Builder:
         if origin in (Union, UnionType):
             return _any_of(*(self._value(key, each, notes) for each in arguments if each is not NoneType))
         if origin is Literal:
-            return _any_of({"enum": list(arguments)}, *[{"type": "string"}] * (key in _FREELY_SPELT))
+            listed = {"enum": list(arguments)}
+            return _any_of(listed, {"type": "string"}) if key in _FREELY_SPELT else _any_of(listed)
         if origin is dict:
             return {
                 "type": "object",

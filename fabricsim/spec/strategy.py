@@ -11,7 +11,7 @@ from fabricsim.spec.units import PS_PER_S, Count, Index, Number, Probability, Ti
 
 MAX_TOKENS = 2**24
 MAX_FAN_OUT = 1024
-# Of the model, by one request.
+# The most calls of the model that one request may make.
 MAX_CALLS = 100_000
 
 Tokens = Annotated[Count, Field(le=MAX_TOKENS)]
@@ -123,7 +123,7 @@ def resolve_inner() -> None:
 
 
 def most_calls(strategy: Strategy | None) -> int:
-    """Of one request. A user's function is taken to ask for one answer."""
+    """The most model calls that one request makes. A user's function is taken to ask for one answer."""
     if strategy is None:
         return 1
     answer = most_calls(strategy.inner)

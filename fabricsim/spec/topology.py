@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from fabricsim.spec.base import KeyProblem, Spec
 from fabricsim.spec.fabric import Fabric, LinkErrors
 from fabricsim.spec.library import Library
-from fabricsim.spec.units import PS_PER_US, Count, Flops, Index, Rate, Size, Time
+from fabricsim.spec.units import PS_PER_US, Count, Flops, Index, Rate, Size, Time, ceil_div
 
 MAX_GPUS = 8192
 
@@ -23,7 +23,7 @@ class Accelerator(Spec):
     fp4_flops: Flops | None = Field(default=None, gt=0)
 
     def flops(self, precision: str) -> float | None:
-        """None for a format that it cannot compute in."""
+        """Peak FLOP/s at this precision, or None if the accelerator cannot compute in it."""
         return {"bf16": self.bf16_flops, "fp8": self.fp8_flops, "fp4": self.fp4_flops}[precision]
 
 
@@ -89,7 +89,7 @@ class Topology(Spec):
 
     @property
     def domains(self) -> int:
-        return -(-self.gpus // self.domain_gpus)
+        return ceil_div(self.gpus, self.domain_gpus)
 
     @property
     def fabrics(self) -> dict[NetworkName, Fabric]:

@@ -17,7 +17,7 @@ from fabricsim.rate_limiter import RateLimiter
 from fabricsim.results.metrics import Run
 from fabricsim.results.result import FORMAT
 from fabricsim.spec.errors import InputError
-from fabricsim.study.jobs import Job, Outcome
+from fabricsim.study.jobs import Outcome, RunJob
 from fabricsim.study.pools import run_locally, run_on_cluster
 
 PROGRESS_PERIOD_S = 3.0
@@ -36,7 +36,7 @@ def _digest(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Batch:
-    # None: every core.
+    # How many worker processes run at once. None uses every core.
     processes: int | None = None
     # A Dask scheduler's address, a Client or a cluster.
     scheduler: Any = None
@@ -57,7 +57,7 @@ class Batch:
                 return dict(saved["result"])
         return None
 
-    def run(self, jobs: Sequence[Job]) -> list[Outcome]:
+    def run(self, jobs: Sequence[RunJob]) -> list[Outcome]:
         digest_of = functools.cache(_digest)
         keys = [job.key(digest_of) for job in jobs]
         distinct = dict(zip(keys, jobs, strict=True))
@@ -75,7 +75,7 @@ class Batch:
                         write_atomically(self.out / "points" / f"{key}.json", json.dumps({"format": FORMAT} | saved))
                     if done < len(todo) and progress_limiter.due():
                         left_s = (time.monotonic() - started_s) * (len(todo) / done - 1)
-                        # Not through the log, which a notebook does not show.
+                        # Printed rather than logged, since a notebook does not show the log.
                         print(f"{len(outcomes)} of {len(distinct)} runs, about {left_s:.0f} s left", file=sys.stderr)
             log.info("%d of %d runs done in %.1f s", len(outcomes), len(distinct), time.monotonic() - started_s)
         return [outcomes[key] for key in keys]
@@ -89,7 +89,7 @@ def succeeded(outcome: Outcome) -> Run:
 
 def shortened(warnings: list[str]) -> list[str]:
     more = len(warnings) - MAX_WARNINGS
-    return warnings[:MAX_WARNINGS] + [f"and {more} more"] * (more > 0)
+    return [*warnings[:MAX_WARNINGS], f"and {more} more"] if more > 0 else list(warnings)
 
 
 def run_warnings(runs: Sequence[Run]) -> list[str]:

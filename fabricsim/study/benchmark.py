@@ -15,7 +15,7 @@ from fabricsim.spec.library import OPERATIONS, Library
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, System
 from fabricsim.spec.topology import Topology
-from fabricsim.spec.units import PS_PER_S
+from fabricsim.spec.units import PS_PER_S, ceil_div
 
 OPS = (*OPERATIONS, "scatter", "gather")
 EXPERT_OPS = ("dispatch", "combine")
@@ -23,7 +23,7 @@ MAX_BYTES = 2**42
 
 
 def split_overrides(overrides: Overrides | None) -> tuple[Overrides, Overrides]:
-    """Those for the topology, and those for the library."""
+    """Split overrides into the topology's and the library's."""
     of_library = {key: value for key, value in (overrides or {}).items() if key.partition(".")[0] == "library"}
     return {key: value for key, value in (overrides or {}).items() if key not in of_library}, of_library
 
@@ -76,25 +76,23 @@ def place(ranks: int, nodes: int | None, topology: Topology) -> tuple[int, ...]:
     host = min(span, topology.host or span)
     if not 1 <= nodes <= ranks <= nodes * host:
         raise InputError(f"{ranks} ranks do not make {nodes} nodes of 1 to {host} GPUs; check --ranks and --nodes")
-    domains = -(-nodes // (span // host))
-    nodes_each = -(-nodes // domains)
+    domains = ceil_div(nodes, span // host)
+    nodes_each = ceil_div(nodes, domains)
     firsts = [node // nodes_each * span + node % nodes_each * host for node in range(nodes)]
-    return tuple(
-        first + slot for node, first in enumerate(firsts) for slot in range((ranks + nodes - 1 - node) // nodes)
-    )
+    return tuple(first + slot for node, first in enumerate(firsts) for slot in range(ceil_div(ranks - node, nodes)))
 
 
 def measure(
     system: System, library: Library, points: Sequence[Point], gpus: tuple[int, ...], options: RunOptions
 ) -> Bandwidth:
-    """The points are one operation's."""
+    """Time each of `points`, which are all of the same operation."""
     topology, op, ranks = system.topology, points[0].op, len(gpus)
     if max(gpus) >= topology.gpus:
         fix = f"add --set gpus={max(gpus) + 1}, or lower --ranks"
         raise system.document.error("gpus", f"{topology.gpus} are too few for {ranks} ranks placed so; {fix}")
     possible = algorithms_for(op, Group.of(gpus, topology))
     if (algorithm := points[0].algorithm) not in ("auto", *possible):
-        hint = "; in-switch needs fabric.switch.reduction" * (algorithm == "in-switch")
+        hint = "; in-switch needs fabric.switch.reduction" if algorithm == "in-switch" else ""
         raise InputError(
             f"--algorithm: '{algorithm}' cannot run {op} here; {suggest(algorithm, ['auto', *possible])}{hint}"
         )

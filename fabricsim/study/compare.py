@@ -15,7 +15,7 @@ _NOT_SETTINGS = ("name", "caveat", "workload")
 
 
 def _settings(scenario: Scenario) -> dict[str, str]:
-    """A framing or accelerator that has a name is told by that name, and by what was changed in it."""
+    """A topology's settings. A named framing or accelerator is shown as its name and what was changed in it."""
     topology = scenario.topology
     values = {key: text for key, text in flatten(topology).items() if key not in _NOT_SETTINGS}
     if topology.domains == 1:
@@ -40,7 +40,7 @@ def _rows_that_differ(settings: list[dict[str, str]]) -> dict[str, list[str]]:
     keys = dict.fromkeys(key for values in settings for key in values)
     rows = {key: [values.get(key, "-") for values in settings] for key in keys}
     rows = {key: row for key, row in rows.items() if len(set(row)) > 1}
-    # The parameters of a kind or a named part go without saying once that differs.
+    # Where a kind or a named part differs, its parameters are not listed as well.
     told = [
         key.rpartition(".")[0] + "."
         for key, row in rows.items()

@@ -16,7 +16,7 @@ from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.topology import Topology
 from fabricsim.study.batch import Batch, run_warnings, succeeded
-from fabricsim.study.jobs import Job
+from fabricsim.study.jobs import RunJob
 
 ENDPOINT, HEADERS, LAYOUT = "endpoint", "headers", "layout and bandwidth"
 # The attributes of a fabric in each group. Those that only work together share one: go-back-N needs ordered
@@ -90,14 +90,14 @@ def explain(start: Scenario, end: Scenario, metric: str | None, options: RunOpti
     alone = {group: _hybrid(start, end, frozenset([group])).topology for group in GROUPS}
     differences = {group: found for group in GROUPS if (found := _differences(start.topology, alone[group]))}
     # The two ends come first, so that a bad metric or scenario shows before the many runs between them.
-    ends = [succeeded(outcome) for outcome in batch.run([Job(start, options), Job(end, options)])]
+    ends = [succeeded(outcome) for outcome in batch.run([RunJob(start, options), RunJob(end, options)])]
     metric = metric or default_metric(ends[0])
     first, last = (measure(run, metric) for run in ends)
     values = {frozenset(differences): last, frozenset[str](): first}
     orders = _orders(list(differences), start.topology, end.topology)
     between = list(dict.fromkeys(step for order in orders for step in _steps(order) if step not in values))
     failures = []
-    outcomes = batch.run([Job(_hybrid(start, end, step), options) for step in between])
+    outcomes = batch.run([RunJob(_hybrid(start, end, step), options) for step in between])
     for step, outcome in zip(between, outcomes, strict=True):
         if isinstance(outcome, Exception):
             failures.append(f"changing only {' and '.join(sorted(step))} fails: {outcome}")

@@ -11,7 +11,7 @@ from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, Scenario
 from fabricsim.spec.serving import Pool, Serving
 from fabricsim.study.batch import Batch, shortened
-from fabricsim.study.jobs import Job
+from fabricsim.study.jobs import RunJob
 
 CONCURRENCY = (1, 4, 16, 64, 256, 1024, 4096)
 MAX_USERS_PER_GPU = 256
@@ -84,7 +84,7 @@ def frontier(
                     scenarios.append(scenario)
     designs, skipped = [], []
     owners: dict[str, dict[str, None]] = {}
-    for scenario, run in zip(scenarios, batch.run([Job(one, options) for one in scenarios]), strict=True):
+    for scenario, run in zip(scenarios, batch.run([RunJob(one, options) for one in scenarios]), strict=True):
         name, pool = scenario.topology.name, _serving(scenario).parallel
         users = _serving(scenario).requests.concurrency or 0
         if isinstance(run, Exception) or not (tpot_s := measure(run, "serving.tpot_s.mean")):
@@ -99,6 +99,8 @@ def frontier(
         designs.append(Design(name, _name(pool), pool.gpus, users, 1 / tpot_s, per_gpu, ttft_s, **costs))
     if not designs:
         raise InputError(f"no layout can serve this workload; {skipped[-1] if skipped else 'give `layouts`'}")
-    warnings = shortened([f"{', '.join(of)}: " * (len(of) < len(names)) + warning for warning, of in owners.items()])
+    warnings = shortened(
+        [f"{', '.join(of)}: {warning}" if len(of) < len(names) else warning for warning, of in owners.items()]
+    )
     warnings += [f"no layout runs on {name}" for name in names if all(one.topology != name for one in designs)]
     return Frontier(bases[0].workload.name, designs, list(dict.fromkeys(skipped)), warnings)

@@ -76,13 +76,13 @@ def _summarise_network(network: Network, sizing: Sizing) -> dict[str, Any]:
     plane, spec, fabric = network.plane, network.fabric, sizing.fabric
     roles = Counter(plane.roles.tolist())
     # The way from a GPU to a NIC that it shares is inside the server.
-    cables = (plane.links // 2 - plane.gpus * (roles["nic"] > 0)) * network.planes
+    cables = (plane.links // 2 - (plane.gpus if roles["nic"] else 0)) * network.planes
     return {
         "planes": network.planes,
         "switches": (plane.nodes - plane.gpus - roles["nic"]) * network.planes,
         "ports_used": int(plane.degree[plane.gpus :].max(initial=0)),
         "cables": cables,
-        "optics": 2 * cables * (spec.link.medium == "optical"),
+        "optics": 2 * cables if spec.link.medium == "optical" else 0,
         "bandwidth_per_gpu_Bps": network.gpu_bandwidth_Bps,
         "longest_path_links": len(network.longest_path),
         "idle_latency_s": network.idle_latency_ps / PS_PER_S,

@@ -35,7 +35,7 @@ def _map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class RunJob:
     scenario: Scenario
     options: RunOptions
 
@@ -83,7 +83,7 @@ class Job:
                 lambda leaf: copies[leaf] if isinstance(leaf, Path) else leaf,
             )
             system = replace(self.scenario.system, topology=topology)
-            outcome = Job(replace(self.scenario, system=system, workload=workload), self.options).run()
+            outcome = RunJob(replace(self.scenario, system=system, workload=workload), self.options).run()
 
         def restore(leaf: Any) -> Any:
             for path, copy in copies.items() if isinstance(leaf, str) else ():

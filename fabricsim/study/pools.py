@@ -14,7 +14,7 @@ from typing import Any
 
 from fabricsim.packet.native.loader import load_advance
 from fabricsim.spec.errors import InputError, SimulationError
-from fabricsim.study.jobs import Job, Outcome
+from fabricsim.study.jobs import Outcome, RunJob
 
 CONNECT_TIMEOUT_S = 10
 
@@ -34,7 +34,7 @@ def _serve(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def run_locally(jobs: dict[str, Job], processes: int | None) -> Finished:
+def run_locally(jobs: dict[str, RunJob], processes: int | None) -> Finished:
     """A pool per process, so that a crash costs only the job that caused it."""
     import loky
 
@@ -82,7 +82,7 @@ def _connect(scheduler: Any) -> Any:
         raise InputError(f"--scheduler: no Dask scheduler at {scheduler} ({error}); {fix}") from None
 
 
-def run_on_cluster(jobs: dict[str, Job], scheduler: Any) -> Finished:
+def run_on_cluster(jobs: dict[str, RunJob], scheduler: Any) -> Finished:
     """A file is a task of its own, so it travels once and outlives the worker that first held it."""
     with _connect(scheduler) as client:
         from distributed import as_completed
@@ -93,7 +93,7 @@ def run_on_cluster(jobs: dict[str, Job], scheduler: Any) -> Finished:
         files: dict[Path, Any] = {path: client.submit(bytes, path.read_bytes(), pure=False) for path in paths}
         release = version("fabricsim")
         keys = {
-            client.submit(Job.run_elsewhere, job, release, *(files[path] for path in job.files), pure=False): key
+            client.submit(RunJob.run_elsewhere, job, release, *(files[path] for path in job.files), pure=False): key
             for key, job in jobs.items()
         }
         try:

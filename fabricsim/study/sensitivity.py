@@ -10,8 +10,8 @@ from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, Scenario
 from fabricsim.study.batch import Batch, run_warnings, succeeded
-from fabricsim.study.dials import Dial, dials_of
-from fabricsim.study.jobs import Job, Outcome
+from fabricsim.study.jobs import Outcome, RunJob
+from fabricsim.study.parameters import Parameter, parameters_of
 
 Loader = Callable[[Overrides], Scenario]
 
@@ -19,7 +19,7 @@ Loader = Callable[[Overrides], Scenario]
 @dataclass(frozen=True)
 class _Input:
     key: str
-    dial: Dial
+    parameter: Parameter
     in_workload: bool
 
 
@@ -29,18 +29,18 @@ def _assumed(scenario: Scenario) -> dict[_Input, str]:
     parts = (scenario.topology, scenario.system.document), (scenario.workload, scenario.workload_document)
     for in_workload, (spec, document) in enumerate(parts):
         sources = {dotted(key): source for key, source in document.sources.items()}
-        for key, dial in dials_of(spec).items():
+        for key, parameter in parameters_of(spec).items():
             idle = key.startswith("scale_out.") and scenario.topology.domains == 1
-            stays = idle or (dial.is_count and not in_workload)
-            if sources.get(key, "").startswith("assumed") and dial.value and not stays:
-                found[_Input(key, dial, bool(in_workload))] = sources[key]
+            stays = idle or (parameter.is_count and not in_workload)
+            if sources.get(key, "").startswith("assumed") and parameter.value and not stays:
+                found[_Input(key, parameter, bool(in_workload))] = sources[key]
     return found
 
 
-def _moved(load: Loader, key: str, dial: Dial, factor: float) -> tuple[str, Scenario | InputError]:
+def _moved(load: Loader, key: str, parameter: Parameter, factor: float) -> tuple[str, Scenario | InputError]:
     """A step that leaves the key's range, as twice a share of 0.7 does, is shortened until it fits."""
     for attempt in range(4):
-        text = dial.text((dial.value or 0) * factor ** (0.5**attempt))
+        text = parameter.text((parameter.value or 0) * factor ** (0.5**attempt))
         try:
             return text, load({key: text})
         except InputError as error:
@@ -69,21 +69,23 @@ def sensitivity(
             keys = dict.fromkeys(one.key for one in sources)
             raise InputError(f"--only: no assumed input starts with '{prefix}'; {suggest(prefix, keys)}")
     inputs = [one for one in sources if one.key.startswith(tuple(only) or "")]
-    bases = [succeeded(outcome) for outcome in batch.run([Job(scenario, options) for scenario in scenarios])]
+    bases = [succeeded(outcome) for outcome in batch.run([RunJob(scenario, options) for scenario in scenarios])]
     name = metric or default_metric(bases[0])
     base = [measure(run, name) for run in bases]
     moves = {
-        (one, side, end): _moved(loaders[side], one.key, one.dial, scale)
+        (one, side, end): _moved(loaders[side], one.key, one.parameter, scale)
         for one in inputs
         for side in (0, 1)
         for end, scale in enumerate((1 / factor, factor))
         if one in assumed[side]
     }
-    ran = iter(batch.run([Job(moved, options) for _, moved in moves.values() if isinstance(moved, Scenario)]))
+    ran = iter(batch.run([RunJob(moved, options) for _, moved in moves.values() if isinstance(moved, Scenario)]))
     outcomes: dict[tuple[_Input, int, int], Outcome] = {
         move: next(ran) if isinstance(moved, Scenario) else moved for move, (_, moved) in moves.items()
     }
-    warnings = run_warnings(bases) + ["no input is marked `assumed` under `sources:`"] * (not inputs)
+    warnings = run_warnings(bases)
+    if not inputs:
+        warnings.append("no input is marked `assumed` under `sources:`")
     warnings += [
         f"{move[0].key} = {moves[move][0]} is not judged, since it fails: {outcome}"
         for move, outcome in outcomes.items()
@@ -96,7 +98,7 @@ def sensitivity(
         ours, theirs = ([None if isinstance(run, Exception) else measure(run, name) for run in row] for row in found)
         owners = [scenarios[0].workload.name] if one.in_workload else [scenarios[side].topology.name for side in sides]
         values = [moves[one, sides[0], end][0] for end in (0, 1)]
-        return Swing(one.key, owners, sources[one], one.dial.text(one.dial.value or 0), values, ours, theirs)
+        return Swing(one.key, owners, sources[one], one.parameter.text(one.parameter.value or 0), values, ours, theirs)
 
     def width(one: Swing) -> float:
         pairs = [(base[0], base[1]), *zip(one.measured, one.references, strict=True)]

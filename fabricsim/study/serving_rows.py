@@ -12,6 +12,7 @@ from fabricsim.files.paths import is_file
 from fabricsim.files.text import read_text
 from fabricsim.spec import presets
 from fabricsim.spec.errors import InputError
+from fabricsim.spec.units import ceil_div
 
 MAX_FILE_BYTES = 2**26
 # Benchmarks send about ten requests for each user. Three are run: the first burst, a steady one and the drain.
@@ -35,7 +36,7 @@ _MODEL_NAME = re.compile(r"(?:meta-)?(.*?)(?:-(?:instruct|chat|fp8|fp4|nvfp4|v0\
 class Row:
     line: int
     texts: dict[str, str]
-    # Only those that the row gives.
+    # The numeric columns that this row fills in.
     numbers: dict[str, float]
     # Where to look for the config.json of a model that has no preset.
     folder: Path = field(compare=False)
@@ -140,7 +141,7 @@ class Row:
         system = self.texts["system"].replace("hgx-h800", "hgx-h100")
         beside = self.folder / system
         topology: dict[str, Any] = {"extends": str(beside) if is_file(beside) else system, "name": system}
-        return topology | {"gpus": -(-gpus // 8) * 8}, workload | pools
+        return topology | {"gpus": ceil_div(gpus, 8) * 8}, workload | pools
 
 
 def read_rows(path: Path) -> Iterator[Row]:

@@ -14,7 +14,7 @@ from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides, Scenario, load_scenario
 from fabricsim.study.batch import Batch, run_warnings, shortened
-from fabricsim.study.jobs import Job
+from fabricsim.study.jobs import RunJob
 
 MAX_POINTS = 100_000
 
@@ -73,7 +73,9 @@ def sweep(
     settings = settings_of(vary, seeds)
     scenarios = [_scenario(topology, workload, fixed, setting) for setting in settings]
     each_seed = [replace(options, seed=options.seed + offset) for offset in range(seeds)]
-    ran = iter(batch.run([Job(one, seeded) for one in scenarios if isinstance(one, Scenario) for seeded in each_seed]))
+    ran = iter(
+        batch.run([RunJob(one, seeded) for one in scenarios if isinstance(one, Scenario) for seeded in each_seed])
+    )
     points, errors = [], []
     for setting, scenario in zip(map(_storable, settings), scenarios, strict=True):
         for seeded in each_seed:

@@ -64,7 +64,7 @@ def build_plane(system: System, network: NetworkName) -> nx.MultiGraph:
                 case Torus():
                     _torus(plane, gpus, fabric.layout.dims)
                 case Graph():
-                    _copy_graph(plane, gpus, read_graph(fabric.layout), f"domain{first // span}-" * (first > 0))
+                    _copy_graph(plane, gpus, read_graph(fabric.layout), f"domain{first // span}-" if first else "")
     except KeyProblem as problem:
         raise system.document.error(f"{network}.layout.{problem.key}", str(problem)) from None
     _check_radix(system, network, plane.graph)

@@ -41,7 +41,7 @@ class Network:
 
     @property
     def gpu_bandwidth_Bps(self) -> float:
-        """Per direction, for the GPU with the least. GPUs that share a NIC share its rate."""
+        """Bandwidth per direction, of the GPU that has the least. GPUs that share a NIC share its rate."""
         plane = self.plane
         rates = np.bincount(plane.tail, plane.rate_Bps, minlength=plane.gpus)[: plane.gpus]
         return float(rates.min()) * self.planes / getattr(self.fabric.layout, "gpus_per_nic", 1)
@@ -98,7 +98,9 @@ class Wiring:
     def link_name(self, link: int) -> str:
         network, plane, local = self.locate(link)
         names = network.plane.names
-        where = ["scale-out"] * (network.name == "scale_out") + [f"plane {plane}"] * (network.planes > 1)
+        where = ["scale-out"] if network.name == "scale_out" else []
+        if network.planes > 1:
+            where.append(f"plane {plane}")
         ends = f"{names[network.plane.tail[local]]} -> {names[network.plane.head[local]]}"
         return f"{ends} ({', '.join(where)})" if where else ends
 

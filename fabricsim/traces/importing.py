@@ -20,7 +20,7 @@ from fabricsim.traces.chakra import reader as chakra
 from fabricsim.traces.chakra.export import GROUPS_FILE
 from fabricsim.traces.files import write_trace
 from fabricsim.traces.format import FORMAT, format_ranks
-from fabricsim.traces.job import Job
+from fabricsim.traces.job import RecordedJob
 from fabricsim.traces.limits import MAX_FILE_BYTES, too_long_to_replay
 from fabricsim.traces.profiler.reader import read_profiler_trace
 from fabricsim.traces.ranks import Disagreement, assemble, peer_of
@@ -93,7 +93,7 @@ def read_recording(path: Path) -> Recording:
             return read_profiler_trace(file, header, key or "")
         if isinstance(first, dict) and first.keys() & {"attr", "version", "Id", "id"}:
             return chakra.read_json(file, {}, "item" if key == "" else "")
-    damaged = ", or it is damaged" * (".et" in path.suffixes)
+    damaged = ", or it is damaged" if ".et" in path.suffixes else ""
     raise NotATrace(f"{path}: neither a PyTorch profiler trace nor a Chakra trace{damaged}; give one of those")
 
 
@@ -129,7 +129,7 @@ def _read_all(paths: Sequence[Path], output: Path, skipped: list[str]) -> list[R
     return recordings
 
 
-def _assemble(recordings: list[Recording], supplied: Supplied) -> Job:
+def _assemble(recordings: list[Recording], supplied: Supplied) -> RecordedJob:
     try:
         return assemble(recordings, supplied)
     except Disagreement:
@@ -142,7 +142,7 @@ def _assemble(recordings: list[Recording], supplied: Supplied) -> Job:
     return job
 
 
-def _communication(job: Job, facts: Communication, supplied: Supplied) -> dict[str, Any]:
+def _communication(job: RecordedJob, facts: Communication, supplied: Supplied) -> dict[str, Any]:
     if facts.op in TRANSFERS:
         return {"kind": facts.op, "bytes": facts.size_bytes, "tag": facts.tag}
     op = {"kind": "collective", "op": facts.op, "group": job.group_names[facts.members or ()], "tag": facts.tag}
@@ -153,7 +153,7 @@ def _communication(job: Job, facts: Communication, supplied: Supplied) -> dict[s
     return op | {"bytes": facts.size_bytes, "root": facts.peer}
 
 
-def _ops(job: Job, source: int, rank: int, supplied: Supplied, host_gaps: bool) -> Iterator[dict[str, Any]]:
+def _ops(job: RecordedJob, source: int, rank: int, supplied: Supplied, host_gaps: bool) -> Iterator[dict[str, Any]]:
     """The ops of `source` as `rank` runs them, without the keys that have their defaults."""
     recording = job.recordings[source]
     awaited = {place for after in recording.after.values() for place in after}
@@ -179,7 +179,7 @@ def _ops(job: Job, source: int, rank: int, supplied: Supplied, host_gaps: bool) 
         yield op
 
 
-def _programs(job: Job, supplied: Supplied, host_gaps: bool) -> list[dict[str, Any]]:
+def _programs(job: RecordedJob, supplied: Supplied, host_gaps: bool) -> list[dict[str, Any]]:
     """Ranks whose ops are the same share a program."""
     shared: dict[Any, list[tuple[int, int]]] = defaultdict(list)
     for source, recording in job.recordings.items():
@@ -204,7 +204,7 @@ def _programs(job: Job, supplied: Supplied, host_gaps: bool) -> list[dict[str, A
     ]
 
 
-def _warnings(job: Job, host_gaps: bool) -> list[str]:
+def _warnings(job: RecordedJob, host_gaps: bool) -> list[str]:
     """A note that several ranks share is given once, with the lowest one's count."""
     notes = dict(job.notes)
     for recording in job.recordings.values():
@@ -213,15 +213,15 @@ def _warnings(job: Job, host_gaps: bool) -> list[str]:
     if host_gaps and lowest.span_ns and lowest.communications and sum(lowest.times_ns) < lowest.span_ns / 2:
         idle = f"the GPU is idle for {1 - sum(lowest.times_ns) / lowest.span_ns:.0%} of the recording"
         notes[f"{idle}, and replay adds the fabric's time to those host gaps; --no-host-gaps leaves them out"] = 1
-    return [note + f" ({count} times)" * (count > 1) for note, count in notes.items()]
+    return [f"{note} ({count} times)" if count > 1 else note for note, count in notes.items()]
 
 
-def _beyond_replay(job: Job, output: Path) -> list[str]:
-    """Said now, since a replay would learn it only after minutes of loading."""
+def _beyond_replay(job: RecordedJob, output: Path) -> list[str]:
+    """Warn if the trace is too large to replay, which a replay would learn only after minutes of loading."""
     sizes = [(len(job.copies[rank]), recording) for rank, recording in job.recordings.items()]
     steps = sum(ranks * len(recording.names) for ranks, recording in sizes)
-    talks = sum(ranks * len(recording.communications) for ranks, recording in sizes)
-    problem = too_long_to_replay(max(len(recording.names) for _, recording in sizes), steps, talks)
+    communication_ops = sum(ranks * len(recording.communications) for ranks, recording in sizes)
+    problem = too_long_to_replay(max(len(recording.names) for _, recording in sizes), steps, communication_ops)
     if output.stat().st_size > MAX_FILE_BYTES:
         problem = f"is larger than the limit of {MAX_FILE_BYTES:,} bytes for a replay"
     return [f"the trace {problem}; profile fewer steps"] if problem else []

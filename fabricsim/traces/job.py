@@ -12,7 +12,7 @@ Group = tuple[int, ...]
 
 
 @dataclass
-class Job:
+class RecordedJob:
     ranks: int
     # By rank, lowest first.
     recordings: dict[int, Recording]
@@ -24,7 +24,9 @@ class Job:
     notes: Counter[str] = field(default_factory=Counter)
 
 
-def _settle_group(job: Job, rank: int, facts: Communication, supplied: Supplied, users: dict[str, Group]) -> Group:
+def _settle_group(
+    job: RecordedJob, rank: int, facts: Communication, supplied: Supplied, users: dict[str, Group]
+) -> Group:
     recording, everyone = job.recordings[rank], tuple(range(job.ranks))
     members = facts.members or recording.process_groups.get(str(facts.process_group))
     if members and rank in members and len(set(members)) == len(members) and max(members) < job.ranks:
@@ -42,7 +44,9 @@ def _settle_group(job: Job, rank: int, facts: Communication, supplied: Supplied,
     if not size:
         if len(candidates) > 1 or (not listed and job.ranks > 2 and "mode" in recording.source):
             note = f"the group of {facts.op} is not recorded, so it is taken as all {job.ranks} ranks"
-            recording.notes[note + "; set it with --group-size" * (facts.op not in TRANSFERS)] += 1
+            if facts.op not in TRANSFERS:
+                note += "; set it with --group-size"
+            recording.notes[note] += 1
         return everyone
     fitting = sorted(group for group in candidates if len(group) == size)
     if len(fitting) == 1 or size == 1:
@@ -53,7 +57,7 @@ def _settle_group(job: Job, rank: int, facts: Communication, supplied: Supplied,
     return everyone[rank - rank % size :][:size]
 
 
-def _name_group(job: Job, members: Group) -> None:
+def _name_group(job: RecordedJob, members: Group) -> None:
     """The ranks without a file are in groups of the same shape, if such groups tile the job."""
     size, stride = len(members), members[1] - members[0] if len(members) > 1 else 1
     firsts = [rank for rank in range(job.ranks) if stride > 0 and rank % (size * stride) < stride]
@@ -62,7 +66,7 @@ def _name_group(job: Job, members: Group) -> None:
     if members not in tiles or job.ranks % (size * stride):
         name, tiles = f"group {len(job.groups)}", [members]
     elif size < job.ranks:
-        name = f"{size} ranks" + f", {stride} apart" * (stride > 1)
+        name = f"{size} ranks, {stride} apart" if stride > 1 else f"{size} ranks"
     job.group_names[members] = name
     if name:
         job.groups[name] = tiles
@@ -83,10 +87,10 @@ def _settle_size(recording: Recording, place: int, supplied: Supplied) -> None:
         )
     if elements is None:
         if given is None:
-            raise InputError(
-                f"{recording.path}: the size of '{name}' is not in the file; give it, as in --size {facts.op}=1MiB"
-                + ", or profile without CUDA graphs and with record_shapes=True" * ("mode" in recording.source)
-            )
+            fix = f"give it, as in --size {facts.op}=1MiB"
+            if "mode" in recording.source:
+                fix += ", or profile without CUDA graphs and with record_shapes=True"
+            raise InputError(f"{recording.path}: the size of '{name}' is not in the file; {fix}")
         facts.size_bytes = given
         recording.notes[f"the size of {facts.op} is not recorded, and is taken from --size"] += 1
         return
@@ -100,7 +104,7 @@ def _settle_size(recording: Recording, place: int, supplied: Supplied) -> None:
         raise InputError(f"{recording.path}: '{name}' passes the limit of {MAX_BYTES:,} bytes; check the file")
 
 
-def settle(job: Job, rank: int, supplied: Supplied, users: dict[str, Group]) -> None:
+def settle(job: RecordedJob, rank: int, supplied: Supplied, users: dict[str, Group]) -> None:
     """Give each communication of `rank` its members, peer, size and tag. `users` are the ranks that name a group."""
     recording = job.recordings[rank]
     groups: dict[Hashable, Group] = {}

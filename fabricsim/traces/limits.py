@@ -1,17 +1,17 @@
 """How large a trace may be. A replay's memory follows its ops, and its time its collectives."""
 
 MAX_FILE_BYTES = 2**30
-# In all programs, and over all ranks. Ranks that share a program share its kernels' cost.
+# The most ops in all programs, and the most run over all ranks. Ranks that share a program share its kernels' cost.
 MAX_OPS, MAX_STEPS = 10_000_000, 500_000_000
-MAX_TALKS = 20_000_000
+MAX_COMMUNICATION_OPS = 20_000_000
 
 
-def too_long_to_replay(ops: int, steps: int, talks: int) -> str | None:
+def too_long_to_replay(ops: int, steps: int, communication_ops: int) -> str | None:
     """The limit that a trace of these counts passes, if any."""
     for count, what, limit in (
         (ops, "ops in its programs", MAX_OPS),
         (steps, "ops over all ranks", MAX_STEPS),
-        (talks, "collectives and transfers over all ranks", MAX_TALKS),
+        (communication_ops, "collectives and transfers over all ranks", MAX_COMMUNICATION_OPS),
     ):
         if count > limit:
             return f"runs {count:,} {what}, past the limit of {limit:,} for a replay"

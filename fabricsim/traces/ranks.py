@@ -1,4 +1,4 @@
-"""From the recordings of some ranks to a job of all: who copies whom, and who meets whom."""
+"""From the recordings of some ranks to a job of all: who copies whom, and which collectives match."""
 
 import re
 from bisect import bisect_right
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.topology import MAX_GPUS
-from fabricsim.traces.job import Group, Job, settle
+from fabricsim.traces.job import Group, RecordedJob, settle
 from fabricsim.traces.recording import TRANSFERS, Communication, Recording, Supplied
 
 
@@ -54,12 +54,12 @@ def _count_ranks(by_rank: dict[int, Recording], supplied: Supplied, notes: Count
         problem = f"the limit is {MAX_GPUS}" if ranks > MAX_GPUS else f"its ranks and groups need {least}"
         raise InputError(f"{path}: a job of {ranks} ranks, but {problem}; check the files and --ranks")
     if communications and not stated and not supplied.ranks and len(by_rank) == 1:
-        alone = ", where collectives cost nothing" * (ranks == 1)
+        alone = ", where collectives cost nothing" if ranks == 1 else ""
         notes[f"the job's size is not recorded, so it is taken as {ranks}{alone}; set it with --ranks"] = 1
     return ranks
 
 
-def _match_collectives(job: Job) -> None:
+def _match_collectives(job: RecordedJob) -> None:
     """Every member of a group must reach the same collectives. Profilers stop at different points, so cut the tails."""
     source_of = {rank: source for source, ranks in job.copies.items() for rank in ranks}
     queues: dict[tuple[str | None, int | None], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -74,14 +74,14 @@ def _match_collectives(job: Job) -> None:
             if stray := [rank for rank in job.copies[source] if rank not in grouped]:
                 problem = f"its groups follow no pattern, so rank {stray[0]} cannot copy it"
                 raise InputError(f"{job.recordings[source].path}: {problem}; give every rank's file")
-        meetings = {tuple(sorted({source_of[rank] for rank in group})) for group in groups}
+        source_groups = {tuple(sorted({source_of[rank] for rank in group})) for group in groups}
         # Cutting one rank's tail can shorten another group that it is in.
-        while uneven := [each for each in sorted(meetings) if len({len(places[rank]) for rank in each}) > 1]:
+        while uneven := [each for each in sorted(source_groups) if len({len(places[rank]) for rank in each}) > 1]:
             shortest = min(len(places[rank]) for rank in uneven[0])
             for rank in uneven[0]:
                 while len(places[rank]) > shortest:
                     job.recordings[rank].keep_recorded_time(places[rank].pop(), "another rank's file ends before it")
-        for sources in sorted(meetings):
+        for sources in sorted(source_groups):
             for row in zip(*(places[rank] for rank in sources), strict=True):
                 _match_row([(job.recordings[rank], place) for rank, place in zip(sources, row, strict=True)])
 
@@ -97,12 +97,12 @@ def _match_row(row: list[tuple[Recording, int]]) -> None:
             facts.splits = facts.splits or (1,) * len(facts.members or ())
 
 
-def peer_of(job: Job, source: int, facts: Communication, rank: int) -> int:
+def peer_of(job: RecordedJob, source: int, facts: Communication, rank: int) -> int:
     """A copy's peer lies as far from it as the recorded rank's did, round the ring."""
     return ((facts.peer or 0) - source + rank) % job.ranks
 
 
-def _match_transfers(job: Job) -> None:
+def _match_transfers(job: RecordedJob) -> None:
     """Each send needs its receive. Those without one are dropped from the end, until all that are left meet."""
     while True:
         ends: dict[Hashable, tuple[list[tuple[int, int]], ...]] = defaultdict(lambda: ([], []))
@@ -118,10 +118,10 @@ def _match_transfers(job: Job) -> None:
             job.recordings[source].keep_recorded_time(place, "no file holds its other end; give a file of each stage")
 
 
-def assemble(recordings: list[Recording], supplied: Supplied) -> Job:
+def assemble(recordings: list[Recording], supplied: Supplied) -> RecordedJob:
     notes: Counter[str] = Counter()
     by_rank = _by_rank(recordings, supplied)
-    job = Job(_count_ranks(by_rank, supplied, notes), by_rank, notes=notes)
+    job = RecordedJob(_count_ranks(by_rank, supplied, notes), by_rank, notes=notes)
     recorded = list(by_rank)
     for rank in range(job.ranks):
         job.copies[recorded[max(bisect_right(recorded, rank) - 1, 0)]].append(rank)

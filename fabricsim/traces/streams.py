@@ -58,7 +58,7 @@ class JsonStream:
         def read(size: int) -> bytes:
             # The parser reads nothing first, to learn the type. It takes pieces of any length.
             piece = next(pieces, b"") if size else b""
-            self._unused_bytes = self._unused_bytes * (not skips) + len(piece)
+            self._unused_bytes = len(piece) if skips else self._unused_bytes + len(piece)
             if self._unused_bytes > MAX_ITEM_BYTES:
                 raise self._too_large()
             return piece

@@ -16,8 +16,8 @@ def token_by_token(routing, places):
     clocks = random.exponential(size=(TOKENS, routing.experts)) / popularity
     barred = random.random((TOKENS, routing.groups)).argsort(axis=1) >= routing.top_groups
     clocks[np.repeat(barred, routing.experts // routing.groups, axis=1)] = np.inf
-    homes = clocks.argpartition(routing.top_k, axis=1)[:, : routing.top_k] * places // routing.experts
-    return (homes[:, :, None] == np.arange(places)).sum(axis=1)
+    chosen = clocks.argpartition(routing.top_k, axis=1)[:, : routing.top_k] * places // routing.experts
+    return (chosen[:, :, None] == np.arange(places)).sum(axis=1)
 
 
 @pytest.mark.parametrize("places", [2, 8, 32])

@@ -18,7 +18,7 @@ TIMES_US = {2**20: 30.0, 2**24: 120.0, 2**30: 4000.0}
 
 def log(ranks=8, name="", listed=True, shards=1, columns="sum -1", factor=None, times_us=TIMES_US):
     factor = factor or 2 * (ranks - 1) / ranks
-    text = f"# Collective test starting: {name}_perf\n" * bool(name) + "# nThread 1 nGpus 1\n"
+    text = (f"# Collective test starting: {name}_perf\n" if name else "") + "# nThread 1 nGpus 1\n"
     for rank in range(ranks * listed):
         text += f"#  Rank {rank} Group 0 Pid 1 on host{rank // 8} device {rank % 8} [0x1b] NVIDIA H100 80GB HBM3\n"
     text += HEADER

@@ -11,6 +11,7 @@ from fabricsim.collectives.planner import make_plan
 from fabricsim.packet.hardware import Hardware
 from fabricsim.spec.library import Library
 from fabricsim.spec.scenario import load_system
+from fabricsim.spec.units import ceil_div
 
 US = 10**6
 IDEAL = Library()
@@ -84,7 +85,7 @@ def test_a_fence_pays_the_fabrics_own_round_trip():
 @pytest.mark.parametrize("ranks", [2, 3, 6, 24, 72, 73])
 @pytest.mark.parametrize("size_bytes", [0, 4, 4097, 5 * 2**30])
 def test_bytes_per_rank_follow_the_formula(ranks, size_bytes):
-    shard = -(-size_bytes // ranks)
+    shard = ceil_div(size_bytes, ranks)
     formulas = {
         ("all_reduce", "ring"): 2 * (ranks - 1) * shard,
         ("all_reduce", "two-shot"): 2 * (ranks - 1) * shard,

@@ -94,12 +94,12 @@ def matrix(phase, ranks):
 @pytest.mark.parametrize("gpus", PLACEMENTS[1:])
 @pytest.mark.parametrize(("name", "algorithm"), cases("all_to_all", "dispatch", "combine"))
 def test_recorded_bytes_reach_their_rank(gpus, name, algorithm):
-    ranks, homes = len(gpus), np.array(gpus) // 8
+    ranks, domains = len(gpus), np.array(gpus) // 8
     wanted = np.random.default_rng(ranks).integers(0, 4, (ranks, ranks)) * 16
     operation = Operation(name, gpus, algorithm=algorithm, bytes_between=tuple(map(tuple, wanted.tolist())))
     plan = make_plan(operation, Library(), SYSTEMS["servers"])
     hops = [matrix(phase, ranks) * plan.chunks for phase in plan.phases]
-    if algorithm not in ("hierarchical", "normal") or len(set(homes)) == 1:
+    if algorithm not in ("hierarchical", "normal") or len(set(domains)) == 1:
         assert (hops[0] == wanted - np.diag(wanted.diagonal())).all()
         return
     if name == "combine":
@@ -110,8 +110,8 @@ def test_recorded_bytes_reach_their_rank(gpus, name, algorithm):
     for src in range(ranks):
         for dst in range(ranks):
             via = src
-            if homes[src] != homes[dst]:
-                (via,) = [each for each in first.dst[first.src == src] if homes[each] == homes[dst]]
+            if domains[src] != domains[dst]:
+                (via,) = [each for each in first.dst[first.src == src] if domains[each] == domains[dst]]
                 across[src, via] -= wanted[src, dst]
             inside[via, dst] -= wanted[src, dst] * (via != dst)
     assert not across.any()

@@ -38,8 +38,8 @@ def test_a_large_file_is_judged_by_its_start(pack, tmp_path, monkeypatch):
     assert not content.holds_more(path, 100_000, content.count_lines(path, 2**30))
 
 
-def test_an_unzipped_size_is_refused_within_the_first_stretch(tmp_path, monkeypatch):
-    monkeypatch.setattr(content, "_STRETCH_BYTES", 2**17)
+def test_an_unzipped_size_is_refused_within_the_first_window(tmp_path, monkeypatch):
+    monkeypatch.setattr(content, "_WINDOW_BYTES", 2**17)
     text = random.Random(0).randbytes(2**20).hex().encode()
     (path := tmp_path / "a.gz").write_bytes(gzip.compress(text, 1))
     assert b"".join(content.chunks(path, len(text))) == text

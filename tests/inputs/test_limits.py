@@ -43,7 +43,7 @@ EVENTS = b'{"traceEvents": ['
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
 def test_refusals(command, name, content, message, cli, write, tmp_path):
-    status, _, err = cli(command, write(name, content), *["-o", tmp_path / "out"] * (command != "show"))
+    status, _, err = cli(command, write(name, content), *([] if command == "show" else ["-o", tmp_path / "out"]))
     assert status == 2
     assert message in err and name in err
     assert not (tmp_path / "out").exists()

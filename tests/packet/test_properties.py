@@ -89,8 +89,8 @@ def check_invariants(seed):
         assert finish_ns.max() >= (load_bytes / ports_Bps / system["fabric"]["layout"]["planes"]).max() * 1e9
 
     if core.status == state.DRAINED:
-        assert (memory["lanes"]["allowance_bytes"] == hardware.new_memory(0)["lanes"]["allowance_bytes"]).all()
-        assert not (memory["lanes"]["held_bytes"].any() or memory["lanes"]["paused"].any())
+        assert (memory["vcs"]["credit_bytes"] == hardware.new_memory(0)["vcs"]["credit_bytes"]).all()
+        assert not (memory["vcs"]["held_bytes"].any() or memory["vcs"]["paused"].any())
         assert not memory["nodes"]["used_bytes"].any()
         assert free_records(core.packet_pool, core.packets) == core.packet_pool.used - 1
     else:

@@ -4,6 +4,8 @@ import pytest
 from fabrics import LEAF_SPINE, LINK_NS, PACKET_NS, SMALL_LEAF_SPINE, SWITCH_NS, run_flows, time_ns, topology, traffic
 from pytest import approx
 
+from fabricsim.spec.units import ceil_div
+
 MIB = 2**20
 
 
@@ -102,7 +104,7 @@ def test_awkward_sizes_conserve_bytes(size_bytes):
     system = topology(layout={"kind": "single-tier", "planes": 3}, framing={"overhead": "64 B", "max_payload": "4 KiB"})
     network = traffic(system, "pair", size_bytes).network
     assert network.delivered_bytes == network.payload_bytes == size_bytes
-    assert network.wire_bytes == size_bytes + 64 * max(1, -(-size_bytes // 4096))
+    assert network.wire_bytes == size_bytes + 64 * max(1, ceil_div(size_bytes, 4096))
 
 
 def test_a_round_trip_on_hopper_nvlink_is_the_measured_remote_load():

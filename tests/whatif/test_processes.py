@@ -15,7 +15,7 @@ from whatif.whatif_cases import LATENCY, plain
 
 import fabricsim as fs
 from fabricsim.runtime.serving import progress
-from fabricsim.study.jobs import Job
+from fabricsim.study.jobs import RunJob
 from fabricsim.study.pools import run_locally
 
 # About 0.1 s a point, with losses so that the seed matters.
@@ -105,7 +105,7 @@ def test_a_stopped_sweep_leaves_no_process_and_resumes_without_repeats(start, sw
 
 
 def test_a_crash_costs_only_its_own_job():
-    class Crash(Job):
+    class Crash(RunJob):
         def run(self):
             return os._exit(9) if self.scenario == "crash" else {"time_s": 1}
 

@@ -8,7 +8,7 @@ from whatif.whatif_cases import LATENCY, PAIR, pair_s, plain
 
 import fabricsim as fs
 from fabricsim.cli.studies import split_values
-from fabricsim.study.jobs import Job
+from fabricsim.study.jobs import RunJob
 
 LOSSY = plain(link={"rate": "100 Gb/s", "frame_loss": 0.05}, link_retry=True)
 
@@ -16,8 +16,8 @@ LOSSY = plain(link={"rate": "100 Gb/s", "frame_loss": 0.05}, link_retry=True)
 @pytest.fixture
 def ran(monkeypatch):
     """The jobs that run in this process."""
-    jobs, run = [], Job.run
-    monkeypatch.setattr(Job, "run", lambda job: jobs.append(job) or run(job))
+    jobs, run = [], RunJob.run
+    monkeypatch.setattr(RunJob, "run", lambda job: jobs.append(job) or run(job))
     return jobs
 
 

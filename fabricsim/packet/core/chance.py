@@ -11,6 +11,6 @@ def mix(value: int) -> int:
 
 
 def uniform(core: Core) -> float:
-    """Strictly between 0 and 1."""
+    """A random number strictly between 0 and 1."""
     core.draws += 1
     return (mix(mix(core.draws) + core.seed) + 0.5) / 4294967296.0

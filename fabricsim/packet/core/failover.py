@@ -1,6 +1,7 @@
 """After routes change: moving the data of connections that lost their path to those that remain."""
 
 from fabricsim.packet.core.events import schedule
+from fabricsim.packet.core.framing import ceil_div
 from fabricsim.packet.core.pools import give_back, pop
 from fabricsim.packet.core.sender import message_number
 from fabricsim.packet.core.state import REROUTE, Connection, Core
@@ -39,7 +40,7 @@ def _evacuate(core: Core, connection: Connection) -> None:
         sent = core.sent[record]
         connection.resend = sent.next
         if not sent.arrival:
-            core.retransmits += max(1, -(-sent.payload_bytes // _packet_bytes(core, connection)))
+            core.retransmits += max(1, ceil_div(sent.payload_bytes, _packet_bytes(core, connection)))
             stripe(core, message_number(sent.message), sent.payload_bytes)
         forget_sent(core, record)
     while connection.pieces.head and not core.needs_room:

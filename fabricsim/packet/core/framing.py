@@ -3,18 +3,23 @@
 from fabricsim.packet.core.state import Fabric, Format, Packet
 
 
+def ceil_div(dividend: int, divisor: int) -> int:
+    """The core's own, since only functions in this folder are compiled."""
+    return (dividend + divisor - 1) // divisor
+
+
 def round_up(value: int, step: int) -> int:
-    return (value + step - 1) // step * step
+    return ceil_div(value, step) * step
 
 
 def packet_wire_bytes(format: Format, payload_bytes: int, first: bool) -> int:
     """One packet on the wire. `first` is the packet that opens a write."""
-    commands = max(1, (payload_bytes + format.command_data_bytes - 1) // format.command_data_bytes)
+    commands = max(1, ceil_div(payload_bytes, format.command_data_bytes))
     headers = format.overhead_bytes + format.command_bytes + (commands - 1) * format.packed_command_bytes
     if first:
         headers += format.first_packet_bytes
     size = max(format.min_wire_bytes, headers + round_up(payload_bytes, format.pad_to_bytes))
-    return (size * format.flit_bytes + format.flit_payload_bytes - 1) // format.flit_payload_bytes
+    return ceil_div(size * format.flit_bytes, format.flit_payload_bytes)
 
 
 def frame(fabric: Fabric, packet: Packet, payload_bytes: int, first: bool) -> None:

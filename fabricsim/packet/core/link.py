@@ -1,23 +1,34 @@
 """The transmitter of a link: which packet goes next, and sending it.
 
-Replays go first, then control packets, then the lanes by weighted fair shares.
+Replays go first, then control packets, then the virtual channels by weighted fair shares.
 """
 
 from fabricsim.packet.core.chance import uniform
 from fabricsim.packet.core.credits import free_credits, spend_credits
 from fabricsim.packet.core.events import schedule
 from fabricsim.packet.core.loss import discard
-from fabricsim.packet.core.pfc import let_go
+from fabricsim.packet.core.pfc import release_held
 from fabricsim.packet.core.pools import pop, push
 from fabricsim.packet.core.records import prefetch
 from fabricsim.packet.core.retry import can_send, next_ack_ps, replay_next, send_ack, send_kept
 from fabricsim.packet.core.sender import next_packet
-from fabricsim.packet.core.state import ACKS_ONLY, CREDITS, KEEPS_FRAMES, NEVER, PFC, WAKE, Core, Fabric, Lane, Link
+from fabricsim.packet.core.state import (
+    ACKS_ONLY,
+    CREDITS,
+    KEEPS_FRAMES,
+    NEVER,
+    PFC,
+    WAKE,
+    Core,
+    Fabric,
+    Link,
+    VirtualChannel,
+)
 from fabricsim.packet.core.wire import loses_frame, occupy, propagate, serialisation_ps, wake
 
 
 def poke(core: Core, index: int) -> None:
-    """The link may have new work."""
+    """Tell a link that it may have new work: it sends now if it is free, and else when it becomes so."""
     link = core.links[index]
     if link.waking:
         return
@@ -72,49 +83,49 @@ def _serve_retry(core: Core, fabric: Fabric, index: int) -> bool:
     return True
 
 
-def _may_send(core: Core, fabric: Fabric, lane: Lane) -> bool:
-    if lane.packets.head == 0 and lane.connections.head == 0:
+def _may_send(core: Core, fabric: Fabric, vc: VirtualChannel) -> bool:
+    if vc.packets.head == 0 and vc.connections.head == 0:
         return False
-    blocked = lane.paused != 0
+    blocked = vc.paused != 0
     if fabric.flow_control == CREDITS:
-        cost_bytes = fabric.largest_cost_bytes if lane.connections.head else core.packets[lane.packets.head].cost_bytes
-        blocked = lane.allowance_bytes < cost_bytes
-    if blocked and not lane.blocked:
-        lane.blocked = 1
-        lane.blocked_since_ps = core.now_ps
+        cost_bytes = fabric.largest_cost_bytes if vc.connections.head else core.packets[vc.packets.head].cost_bytes
+        blocked = vc.credit_bytes < cost_bytes
+    if blocked and not vc.blocked:
+        vc.blocked = 1
+        vc.blocked_since_ps = core.now_ps
     return not blocked
 
 
-def _choose_lane(core: Core, fabric: Fabric, index: int) -> int:
-    """The lane that can send and is furthest behind its share, or -1."""
-    first = index << core.lane_shift
-    if core.lane_shift == 0:
-        return first if _may_send(core, fabric, core.lanes[first]) else -1
+def _choose_vc(core: Core, fabric: Fabric, index: int) -> int:
+    """The virtual channel that can send and is furthest behind its share, or -1."""
+    first = index << core.vc_shift
+    if core.vc_shift == 0:
+        return first if _may_send(core, fabric, core.vcs[first]) else -1
     best = -1
-    for lane in range(first, first + fabric.classes * fabric.layers):
-        if _may_send(core, fabric, core.lanes[lane]):
-            # A lane earns nothing while it has nothing to send.
-            share = core.lane_shares[lane]
+    for vc in range(first, first + fabric.classes * fabric.layers):
+        if _may_send(core, fabric, core.vcs[vc]):
+            # An idle virtual channel saves up no share for later.
+            share = core.vc_shares[vc]
             share.served = max(share.served, core.link_shares[index].served)
-            if best < 0 or share.served < core.lane_shares[best].served:
-                best = lane
+            if best < 0 or share.served < core.vc_shares[best].served:
+                best = vc
     return best
 
 
-def _dequeue(core: Core, fabric: Fabric, link: Link, lane: Lane) -> int:
-    """Take the lane's first packet out of the switch's buffer, marking it if a queue remains."""
-    number = pop(core.packets, lane.packets)
-    prefetch(core.packets, lane.packets.head)
+def _dequeue(core: Core, fabric: Fabric, link: Link, vc: VirtualChannel) -> int:
+    """Take the virtual channel's first packet out of the switch's buffer, marking it if a queue remains."""
+    number = pop(core.packets, vc.packets)
+    prefetch(core.packets, vc.packets.head)
     packet = core.packets[number]
-    lane.queued_bytes -= packet.cost_bytes
+    vc.queued_bytes -= packet.cost_bytes
     core.nodes[link.near].used_bytes -= packet.cost_bytes
     if fabric.flow_control == CREDITS:
         gone_ps = max(core.now_ps, link.busy_until_ps) + serialisation_ps(link, packet.wire_bytes)
-        free_credits(core, packet.lane, packet.cost_bytes, gone_ps)
+        free_credits(core, packet.vc, packet.cost_bytes, gone_ps)
     elif fabric.flow_control == PFC:
-        let_go(core, packet.lane, packet.cost_bytes, fabric.xon_gap_bytes)
-    if lane.queued_bytes > fabric.ecn_min_bytes and core.nodes[link.near].marks_ecn:
-        fill = (lane.queued_bytes - fabric.ecn_min_bytes) / (fabric.ecn_max_bytes - fabric.ecn_min_bytes)
+        release_held(core, packet.vc, packet.cost_bytes, fabric.xon_gap_bytes)
+    if vc.queued_bytes > fabric.ecn_min_bytes and core.nodes[link.near].marks_ecn:
+        fill = (vc.queued_bytes - fabric.ecn_min_bytes) / (fabric.ecn_max_bytes - fabric.ecn_min_bytes)
         if fill > 1 or uniform(core) < fill * fabric.ecn_probability:
             packet.ecn = 1
     return number
@@ -125,26 +136,26 @@ def serve(core: Core, index: int) -> None:
     fabric = core.fabrics[link.fabric]
     if link.retry == KEEPS_FRAMES and _serve_retry(core, fabric, index):
         return
-    chosen = _choose_lane(core, fabric, index)
+    chosen = _choose_vc(core, fabric, index)
     if chosen < 0:
         return
-    lane = core.lanes[chosen]
-    if lane.blocked:
-        lane.blocked = 0
-        core.stats[index].blocked_ps += core.now_ps - lane.blocked_since_ps
+    vc = core.vcs[chosen]
+    if vc.blocked:
+        vc.blocked = 0
+        core.stats[index].blocked_ps += core.now_ps - vc.blocked_since_ps
     # A GPU that also forwards alternates between its own packets and those passing through.
-    lane.own_turn = lane.packets.head == 0 or (lane.connections.head != 0 and not lane.own_turn)
-    number = next_packet(core, fabric, lane) if lane.own_turn else _dequeue(core, fabric, link, lane)
+    vc.own_turn = vc.packets.head == 0 or (vc.connections.head != 0 and not vc.own_turn)
+    number = next_packet(core, fabric, vc) if vc.own_turn else _dequeue(core, fabric, link, vc)
     if number:
         packet = core.packets[number]
-        packet.lane = chosen
+        packet.vc = chosen
         if fabric.flow_control == CREDITS:
-            spend_credits(lane, packet.cost_bytes)
-        if core.lane_shift:
-            share = core.lane_shares[chosen]
+            spend_credits(vc, packet.cost_bytes)
+        if core.vc_shift:
+            share = core.vc_shares[chosen]
             core.link_shares[index].served = share.served
-            cost = core.class_costs[(link.fabric << core.lane_shift) + packet.channel]
+            cost = core.class_costs[(link.fabric << core.vc_shift) + packet.channel]
             share.served += packet.wire_bytes * cost
         _transmit(core, fabric, index, number)
-    if lane.packets.head or lane.connections.head or core.lane_shift:
+    if vc.packets.head or vc.connections.head or core.vc_shift:
         wake(core, index)

@@ -16,7 +16,7 @@ def _first_stage(core: Core, event: Event) -> None:
     kind, target = event.code & KIND_MASK, event.code >> KIND_BITS
     prefetch(core.packets, event.value if kind == ARRIVE else 0)
     prefetch(core.links, target)
-    prefetch(core.lanes, target if kind == CREDIT else target << core.lane_shift)
+    prefetch(core.vcs, target if kind == CREDIT else target << core.vc_shift)
 
 
 def _second_stage(core: Core, event: Event) -> None:
@@ -33,11 +33,11 @@ def _second_stage(core: Core, event: Event) -> None:
             node = core.nodes[link.far]
             out = node.first_link + core.choices[node.choices + core.routes[node.routes + packet.dst] + 1]
             prefetch(core.links, out)
-            prefetch(core.lanes, out << core.lane_shift)
+            prefetch(core.vcs, out << core.vc_shift)
     elif kind == WAKE:
-        lane = core.lanes[target << core.lane_shift]
-        prefetch(core.packets, lane.packets.head)
-        prefetch(core.connections, lane.connections.head)
+        vc = core.vcs[target << core.vc_shift]
+        prefetch(core.packets, vc.packets.head)
+        prefetch(core.connections, vc.connections.head)
         prefetch(core.links, core.links[target].reverse)
 
 
@@ -49,11 +49,11 @@ def _third_stage(core: Core, event: Event) -> None:
             reliable = core.fabrics[link.fabric].transport != NO_TRANSPORT
             prefetch(core.messages, message_number(core.sent[owner].message) if reliable else owner)
     elif event.code & KIND_MASK == WAKE:
-        lane = core.lanes[(event.code >> KIND_BITS) << core.lane_shift]
-        came_by = core.packets[lane.packets.head].lane
-        prefetch(core.lanes, came_by)
-        prefetch(core.links, came_by >> core.lane_shift)
-        prefetch(core.pieces, core.connections[lane.connections.head].pieces.head)
+        vc = core.vcs[(event.code >> KIND_BITS) << core.vc_shift]
+        came_by = core.packets[vc.packets.head].vc
+        prefetch(core.vcs, came_by)
+        prefetch(core.links, came_by >> core.vc_shift)
+        prefetch(core.pieces, core.connections[vc.connections.head].pieces.head)
 
 
 def look_ahead(core: Core) -> None:

@@ -53,9 +53,9 @@ def _handle(core: Core, kind: int, target: int, value: int) -> None:
         core.links[target].waking = 0
         serve(core, target)
     elif kind == CREDIT:
-        core.lanes[target].allowance_bytes += value
-        if core.lanes[target].blocked:
-            poke(core, target >> core.lane_shift)
+        core.vcs[target].credit_bytes += value
+        if core.vcs[target].blocked:
+            poke(core, target >> core.vc_shift)
     elif kind == START:
         start_message(core, target)
     elif kind == OPEN:
@@ -63,8 +63,8 @@ def _handle(core: Core, kind: int, target: int, value: int) -> None:
     elif kind == ENQUEUE:
         enqueue(core, target, value)
     elif kind == PAUSE:
-        core.lanes[target].paused = value
-        poke(core, target >> core.lane_shift)
+        core.vcs[target].paused = value
+        poke(core, target >> core.vc_shift)
     elif kind == PACE:
         core.connections[target].state = IDLE
         activate(core, target)

@@ -17,7 +17,7 @@ def discard(core: Core, index: int, number: int, time_ps: int) -> None:
     packet = core.packets[number]
     fabric = core.fabrics[core.links[index].fabric]
     if packet.kind == DATA and fabric.flow_control == CREDITS:
-        free_credits(core, packet.lane, packet.cost_bytes, time_ps)
+        free_credits(core, packet.vc, packet.cost_bytes, time_ps)
     give_back(core.packet_pool, core.packets, number)
     if fabric.transport == NO_TRANSPORT:
         core.status = DATA_LOST

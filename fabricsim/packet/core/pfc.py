@@ -1,4 +1,4 @@
-"""Priority flow control: the far end pauses a lane whose packets fill their share of its buffer.
+"""Priority flow control: the far end pauses a virtual channel whose packets fill their share of its buffer.
 
 Thresholds are static, and a packet counts from the end of the switch pipeline, so the headroom
 covers the pipeline too. Left out: pause quanta that run out, and lost pause frames.
@@ -12,8 +12,8 @@ PAUSE_FRAME_BYTES = 84
 
 
 def _send_pause(core: Core, index: int, pausing: int) -> None:
-    core.lanes[index].pausing = pausing
-    link = core.links[index >> core.lane_shift]
+    core.vcs[index].pausing = pausing
+    link = core.links[index >> core.vc_shift]
     back = core.links[link.reverse]
     fabric = core.fabrics[link.fabric]
     # A pause is a frame: it waits for the one being sent, and for nothing else.
@@ -23,14 +23,14 @@ def _send_pause(core: Core, index: int, pausing: int) -> None:
 
 
 def hold(core: Core, index: int, cost_bytes: int) -> None:
-    lane = core.lanes[index]
-    lane.held_bytes += cost_bytes
-    if lane.held_bytes > lane.allowance_bytes and not lane.pausing:
+    vc = core.vcs[index]
+    vc.held_bytes += cost_bytes
+    if vc.held_bytes > vc.credit_bytes and not vc.pausing:
         _send_pause(core, index, 1)
 
 
-def let_go(core: Core, index: int, cost_bytes: int, xon_gap_bytes: int) -> None:
-    lane = core.lanes[index]
-    lane.held_bytes -= cost_bytes
-    if lane.pausing and lane.held_bytes <= max(0, lane.allowance_bytes - xon_gap_bytes):
+def release_held(core: Core, index: int, cost_bytes: int, xon_gap_bytes: int) -> None:
+    vc = core.vcs[index]
+    vc.held_bytes -= cost_bytes
+    if vc.pausing and vc.held_bytes <= max(0, vc.credit_bytes - xon_gap_bytes):
         _send_pause(core, index, 0)

@@ -101,7 +101,7 @@ def receive_data(core: Core, index: int, number: int) -> None:
     fabric = core.fabrics[core.links[index].fabric]
     packet = core.packets[number]
     if fabric.flow_control == CREDITS and packet.kind == DATA:
-        free_credits(core, packet.lane, packet.cost_bytes, core.now_ps)
+        free_credits(core, packet.vc, packet.cost_bytes, core.now_ps)
     reply = _SILENT
     if fabric.transport == NO_TRANSPORT:
         deliver_bytes(core, packet.owner, packet.payload_bytes)

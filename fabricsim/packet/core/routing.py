@@ -8,7 +8,7 @@ ADAPTIVE_MARGIN_PACKETS = 4
 
 def _backlog_ps(core: Core, index: int, channel: int) -> float:
     link = core.links[index]
-    queued_bytes = core.lanes[(index << core.lane_shift) + channel].queued_bytes
+    queued_bytes = core.vcs[(index << core.vc_shift) + channel].queued_bytes
     return queued_bytes * link.ps_per_byte + max(0, link.busy_until_ps - core.now_ps)
 
 
@@ -29,7 +29,7 @@ def route(core: Core, fabric: Fabric, index: int, packet: Packet) -> int:
     choice = core.dealt[dealer] + mix(dealer + core.seed)
     best = node.first_link + core.choices[at + 1 + choice % count]
     if fabric.routing == ADAPTIVE:
-        # Only a clearly shorter queue is worth upsetting the deal, which also balances the links ahead.
+        # Leave the round-robin order, which also balances later links, only for a clearly shorter queue.
         wanted_ps = _backlog_ps(core, best, packet.channel)
         wanted_ps -= ADAPTIVE_MARGIN_PACKETS * fabric.largest_bytes * core.links[best].ps_per_byte
         for step in range(1, count):

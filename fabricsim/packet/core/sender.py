@@ -21,8 +21,8 @@ from fabricsim.packet.core.state import (
     Connection,
     Core,
     Fabric,
-    Lane,
     Packet,
+    VirtualChannel,
 )
 from fabricsim.packet.core.wire import serialisation_ps, wake
 
@@ -53,16 +53,16 @@ def activate(core: Core, index: int) -> None:
     connection = core.connections[index]
     if connection.state == IDLE and _has_work(core, core.fabrics[core.links[connection.link].fabric], index):
         connection.state = READY
-        lane = core.lanes[(connection.link << core.lane_shift) + connection.channel]
-        push(core.connections, lane.connections, index)
+        vc = core.vcs[(connection.link << core.vc_shift) + connection.channel]
+        push(core.connections, vc.connections, index)
         wake(core, connection.link)
 
 
-def next_packet(core: Core, fabric: Fabric, lane: Lane) -> int:
+def next_packet(core: Core, fabric: Fabric, vc: VirtualChannel) -> int:
     """The packet of the connection whose turn it is, or 0 if none can send after all."""
-    while lane.connections.head:
-        index = pop(core.connections, lane.connections)
-        prefetch(core.connections, lane.connections.head)
+    while vc.connections.head:
+        index = pop(core.connections, vc.connections)
+        prefetch(core.connections, vc.connections.head)
         connection = core.connections[index]
         connection.state = IDLE
         limited = fabric.congestion_control == DCQCN and connection.controlled
@@ -76,7 +76,7 @@ def next_packet(core: Core, fabric: Fabric, lane: Lane) -> int:
                 pace(core, fabric, index, core.packets[number].wire_bytes)
             if _has_work(core, fabric, index):
                 connection.state = READY
-                push(core.connections, lane.connections, index)
+                push(core.connections, vc.connections, index)
         if connection.state == IDLE and connection.unacked.head:
             watch_timeouts(core)
         if number:

@@ -75,7 +75,7 @@ class Format:
     min_wire_bytes: i32
     flit_bytes: i32
     flit_payload_bytes: i32
-    # A full packet.
+    # The sizes of a full packet.
     payload_bytes: i32
     wire_bytes: i32
 
@@ -177,21 +177,21 @@ class Link:
     waking: i8
     lossy: i8
     down: i8
-    # Routes know it to be down.
+    # The routes have been told that it is down, and avoid it.
     avoided: i8
     retry: i8
 
 
 @record
-class Lane:
-    """A virtual channel of a link: its queue at the near end and its share of the far end's buffer."""
+class VirtualChannel:
+    """A queue at the near end of a link, and its share of the far end's buffer. `vc` for short."""
 
     packets: Queue
     connections: Queue
     queued_bytes: i64
     peak_bytes: i64
-    # Credits in hand; under PFC, the pause threshold.
-    allowance_bytes: i64
+    # Credits in hand. PFC spends none, and pauses the sender once `held_bytes` passes this.
+    credit_bytes: i64
     held_bytes: i64
     blocked_since_ps: i64
     unreturned_bytes: i32
@@ -203,7 +203,7 @@ class Lane:
 
 @record
 class Share:
-    """What a lane, or a link as a whole, has been served, for weighted fair arbitration."""
+    """The service that a virtual channel, or a whole link, has had, for weighted fair arbitration."""
 
     served: f64
 
@@ -270,14 +270,16 @@ class Packet:
     payload_bytes: i32
     wire_bytes: i32
     cost_bytes: i32
-    lane: i32
+    # The virtual channel that it came by, as an index of `Core.vcs`.
+    vc: i32
     tail_ps: i64
     sent_ps: i64
     entropy: i32
-    # -1: the far end of the first link.
+    # The destination GPU, or -1 for a packet that ends at the far end of its first link.
     dst: i16
     frames: i16
     kind: i8
+    # The number of its virtual channel within a link.
     channel: i8
     ecn: i8
     wants_ack: i8
@@ -329,7 +331,7 @@ class Connection:
     round: i8
     channel: i8
     state: i8
-    # DCQCN: has had a rate cut. NSCC: has a window.
+    # Whether it has had a rate cut (DCQCN), or has been given a window (NSCC).
     controlled: i8
 
 
@@ -408,7 +410,8 @@ class Core:
     timers_on: i8
     scanning: i8
     gpus: i64
-    lane_shift: i64
+    # Virtual channel `c` of link `l` is `vcs[(l << vc_shift) + c]`.
+    vc_shift: i64
     seed: i64
     draws: i64
     scan_period_ps: i64
@@ -454,8 +457,8 @@ class Core:
     last_hops: Table[i32]
     dealt: Table[i64]
     links: Table[Link]
-    lanes: Table[Lane]
-    lane_shares: Table[Share]
+    vcs: Table[VirtualChannel]
+    vc_shares: Table[Share]
     link_shares: Table[Share]
     stats: Table[LinkStats]
     errors: Table[Errors]

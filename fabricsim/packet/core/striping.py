@@ -1,5 +1,6 @@
 """A message is dealt out, in whole stripes, to every link by which its sender can reach its receiver."""
 
+from fabricsim.packet.core.framing import ceil_div
 from fabricsim.packet.core.pools import extend, push, take
 from fabricsim.packet.core.records import Table
 from fabricsim.packet.core.sender import activate
@@ -44,7 +45,7 @@ def _connection(core: Core, fabric: Fabric, message: Message, link: int) -> int:
     """The connection for `message` over its sender's `link`, made on first use."""
     if message.link >= 0:
         # Legs that stand in get a connection of their own, so as not to wait behind all of the plane's own share.
-        slot = 2 * ((link << core.lane_shift) + message.traffic_class) + (link != message.link)
+        slot = 2 * ((link << core.vc_shift) + message.traffic_class) + (link != message.link)
         return _connection_in(core, core.link_slots, slot, message, link)
     pair = message.src * core.gpus + message.dst
     if core.pairs[pair] == 0:
@@ -92,8 +93,8 @@ def stripe(core: Core, index: int, size_bytes: int) -> None:
     if links == 0:
         park(core, index, size_bytes)
         return
-    stripes = max(1, (size_bytes + fabric.stripe_bytes - 1) // fabric.stripe_bytes)
-    # A busy sender deals on from where it stopped, which evens out its own links. An idle one
+    stripes = max(1, ceil_div(size_bytes, fabric.stripe_bytes))
+    # A busy sender continues its round robin, which evens out its own links. An idle one
     # starts by the distance to the receiver, which evens out the receiver's links in an incast.
     striper = core.stripers[message.fabric * core.gpus + message.src]
     last = core.links[striper.last_link]

@@ -1,4 +1,4 @@
-"""An output-queued switch with one shared buffer, accounted by the lane that each packet came by.
+"""An output-queued switch with one shared buffer, accounted by the virtual channel that each packet came by.
 
 Head-of-line blocking and the spreading of pauses follow from that accounting. Left out: the
 crossbar, cells, dynamic thresholds and limits on packets per second.
@@ -21,8 +21,8 @@ def _overflows(core: Core, fabric: Fabric, index: int, packet: Packet) -> bool:
     if fabric.flow_control == CREDITS:
         return False
     if fabric.flow_control == PFC:
-        lane = core.lanes[packet.lane]
-        if lane.held_bytes + packet.cost_bytes > lane.allowance_bytes + fabric.headroom_bytes:
+        vc = core.vcs[packet.vc]
+        if vc.held_bytes + packet.cost_bytes > vc.credit_bytes + fabric.headroom_bytes:
             return True
     return node.used_bytes + packet.cost_bytes > node.buffer_bytes
 
@@ -31,7 +31,7 @@ def _trim(core: Core, fabric: Fabric, out: int, number: int) -> None:
     """Cut a packet to its header, which tells the receiver at once what is missing."""
     packet = core.packets[number]
     if fabric.flow_control == CREDITS:
-        free_credits(core, packet.lane, packet.cost_bytes, core.now_ps)
+        free_credits(core, packet.vc, packet.cost_bytes, core.now_ps)
     core.stats[out].trims += packet.frames
     packet.kind = TRIMMED
     packet.frames = 1
@@ -57,7 +57,7 @@ def forward(core: Core, index: int, number: int) -> None:
         packet.channel += 1
     overflows = _overflows(core, fabric, link.far, packet)
     if fabric.trimming and (
-        overflows or core.lanes[(out << core.lane_shift) + packet.channel].queued_bytes >= fabric.trim_above_bytes
+        overflows or core.vcs[(out << core.vc_shift) + packet.channel].queued_bytes >= fabric.trim_above_bytes
     ):
         _trim(core, fabric, out, number)
         return
@@ -67,7 +67,7 @@ def forward(core: Core, index: int, number: int) -> None:
         return
     core.nodes[link.far].used_bytes += packet.cost_bytes
     if fabric.flow_control == PFC:
-        hold(core, packet.lane, packet.cost_bytes)
+        hold(core, packet.vc, packet.cost_bytes)
     if out_link.ps_per_byte < link.ps_per_byte:
         # A faster link must not run ahead of the bits that are still arriving.
         unsent_bytes = packet.wire_bytes - (0 if fabric.cut_through else last_frame_bytes(fabric, packet))
@@ -80,8 +80,8 @@ def forward(core: Core, index: int, number: int) -> None:
 
 def enqueue(core: Core, index: int, number: int) -> None:
     packet = core.packets[number]
-    lane = core.lanes[(index << core.lane_shift) + packet.channel]
-    lane.queued_bytes += packet.cost_bytes
-    push(core.packets, lane.packets, number)
+    vc = core.vcs[(index << core.vc_shift) + packet.channel]
+    vc.queued_bytes += packet.cost_bytes
+    push(core.packets, vc.packets, number)
     poke(core, index)
-    lane.peak_bytes = max(lane.peak_bytes, lane.queued_bytes)
+    vc.peak_bytes = max(vc.peak_bytes, vc.queued_bytes)

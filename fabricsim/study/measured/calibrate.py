@@ -18,11 +18,11 @@ from fabricsim.spec.resolve import FORMAT, resolve
 from fabricsim.spec.units import format_bytes, format_time
 from fabricsim.study.measured import score
 from fabricsim.study.measured.cases import Cases
-from fabricsim.study.measured.fit import Parameter, fit, parameters_of
+from fabricsim.study.measured.fit import FittedValue, fit, fitted_values_of
 
 
 def spell(attribute: str, value: Any) -> Any:
-    """As a file gives it, to the three digits that a fit can know."""
+    """A value as a file spells it, to the three digits that a fit can know."""
     if attribute.endswith("_Bps"):
         return f"{format_bytes(float(f'{value:.3g}'))}/s"
     if attribute.endswith("_ps"):
@@ -34,7 +34,7 @@ def spell(attribute: str, value: Any) -> Any:
     return float(f"{value:.3g}") if isinstance(value, float) else list(value) if isinstance(value, tuple) else value
 
 
-def _document(library: Library, fitted: list[Parameter], source: str) -> dict[str, Any]:
+def _document(library: Library, fitted: list[FittedValue], source: str) -> dict[str, Any]:
     """Whole rather than extending a preset, so that it gives the same times whatever becomes of that."""
     protocols = {
         name: {
@@ -57,7 +57,7 @@ def calibrate(cases: Cases, output: Path, options: RunOptions) -> Validation:
     _only({case.library.name: 0 for case in cases.found}, "libraries", "--library")
     _only({case.system.topology.accelerator.name: 0 for case in cases.found}, "kinds of GPU", "--topology")
     start = cases.found[0].library.on(cases.found[0].system.topology.accelerator.name)
-    parameters = parameters_of(start, start.protocols)
+    parameters = fitted_values_of(start, start.protocols)
     if not parameters:
         raise InputError(f"--library: {start.name} has no values to fit; start from one that has, such as nccl")
     before = Score.of(score.predict(cases.found, options))

@@ -14,6 +14,7 @@ from fabricsim.spec.errors import InputError
 from fabricsim.spec.library import Library
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides, System, load_library, load_system
+from fabricsim.spec.units import ceil_div
 from fabricsim.study.benchmark import OPS, place, split_overrides
 from fabricsim.study.measured.logs import is_log, read_log
 from fabricsim.study.measured.series import Hints, Series
@@ -118,7 +119,7 @@ class Cases:
         changes = {**changes, **for_topology}
         system = self._system(source, changes)
         topology = system.topology
-        full_nodes = -(-series.ranks // (topology.host or topology.domain or series.ranks))
+        full_nodes = ceil_div(series.ranks, topology.host or topology.domain or series.ranks)
         # Where GPUs have no servers, or stand alone, a count of nodes says nothing of their places.
         nodes = series.nodes if series.nodes and (topology.host or topology.domain or 1) > 1 else full_nodes
         try:

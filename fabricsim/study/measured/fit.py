@@ -30,7 +30,7 @@ MAX_FACTOR = 50.0
 CORRECTIONS, ROUNDS = 2, 5
 
 
-class Parameter(NamedTuple):
+class FittedValue(NamedTuple):
     """A protocol's value; or, with `generation`, one of the factors on it there."""
 
     protocol: str
@@ -42,12 +42,12 @@ class Parameter(NamedTuple):
         return float(getattr(holders[self.protocol], self.attribute) or 0)
 
 
-def parameters_of(library: Library, protocols: Collection[str]) -> list[Parameter]:
-    """Whatever the library's file gives these protocols."""
+def fitted_values_of(library: Library, protocols: Collection[str]) -> list[FittedValue]:
+    """The values to fit: those that the library's file gives these protocols."""
     holders: list[tuple[str, Mapping[str, Spec]]] = [("", library.protocols)]
     holders += [(name, generation.factors) for name, generation in library.generations.items()]
     given = [
-        Parameter(name, attribute, generation)
+        FittedValue(name, attribute, generation)
         for generation, holder in holders
         for name in holder
         for attribute in (Factors.model_fields if generation else PROTOCOL_VALUES)
@@ -56,7 +56,7 @@ def parameters_of(library: Library, protocols: Collection[str]) -> list[Paramete
     return [each for each in given if each.of(library)]
 
 
-def with_values(library: Library, values: dict[Parameter, float]) -> Library:
+def with_values(library: Library, values: dict[FittedValue, float]) -> Library:
     protocols = dict(library.protocols)
     generations = {
         name: each.model_copy(update={"factors": dict(each.factors)}) for name, each in library.generations.items()
@@ -124,7 +124,7 @@ class Formula:
             row.corrections[choice[:2]] = time_s * PS_PER_S / max(1.0, time_ps(row, choice))
 
 
-def _descend(formula: Formula, start: Library, now: Library, parameters: Sequence[Parameter]) -> Library:
+def _descend(formula: Formula, start: Library, now: Library, parameters: Sequence[FittedValue]) -> Library:
     """One fit with each row held to its present choice, under which its time is smooth."""
     choices, everyone = formula.choices(now), range(len(formula.rows))
     prior = np.log([each.of(start) for each in parameters])
@@ -166,7 +166,7 @@ def _loss(formula: Formula, library: Library) -> float:
 def fit(
     cases: Sequence[Case],
     library: Library,
-    parameters: Sequence[Parameter],
+    parameters: Sequence[FittedValue],
     simulate: Callable[[Sequence[Case]], Sequence[float]] | None = None,
 ) -> Library:
     """`simulate` gives every row's time in seconds; without it the formula stands uncorrected."""

@@ -77,7 +77,7 @@ def _tests(text: str) -> list[_Test]:
 
 
 def _fits(rows: list[_Row], op: str, ranks: int) -> bool:
-    """The table agrees with itself, were it this operation on this many ranks."""
+    """Whether the table's counts and bandwidths are consistent with this operation on this many ranks."""
     largest, factor = max(rows), bus_factor(op, ranks)
     sharded = op in ("all_gather", "reduce_scatter", "all_to_all", "scatter", "gather")
     if largest.size_bytes and largest.shards != (ranks if sharded else 1):
@@ -143,7 +143,8 @@ def read_log(label: str, text: str, hints: Hints, warnings: list[str]) -> list[S
         # A size below one element for each rank is run, and printed, as zero.
         rows = [row for row in test.rows if row.size_bytes]
         points, times_s = [Point(op, row.size_bytes) for row in rows], [row.time_us * 1e-6 for row in rows]
-        found += [Series(place, op, ranks, nodes, system, points=points, times_s=times_s)] * bool(rows)
+        if rows:
+            found.append(Series(place, op, ranks, nodes, system, points=points, times_s=times_s))
     if not found:
         raise InputError(f"{label}: no results in this log; give the output of a test that ran")
     return found

@@ -26,7 +26,7 @@ class Series:
     system: str = ""
     fabric: str = ""
     library: str = "nccl"
-    # Whatever else tells it from the file's other series.
+    # Any other detail that distinguishes it from the file's other series.
     detail: str = ""
     points: list[Point] = field(default_factory=list)
     times_s: list[float] = field(default_factory=list)

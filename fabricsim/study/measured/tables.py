@@ -36,7 +36,8 @@ def _texts(table: CsvFile, column: str) -> list[str]:
 def _bounded(table: CsvFile, column: str, least: int, most: int, given: int | None = None) -> list[int]:
     if column not in table.cells:
         if given is None:
-            raise InputError(f"{table.label}: no column '{column}'; add it" + ", or give --ranks" * (column == "ranks"))
+            fix = "add it, or give --ranks" if column == "ranks" else "add it"
+            raise InputError(f"{table.label}: no column '{column}'; {fix}")
         return [given] * len(table.lines)
     values = table.quantities(column, _size, whole=True) if column == "bytes" else table.counts(column)
     for row, value in enumerate(values):
@@ -58,7 +59,7 @@ def _dtype(text: str) -> str | None:
 
 
 def _op(text: str) -> str:
-    """One that is not simulated keeps its name, and is reported as left out."""
+    """An operation that is not simulated keeps its name, and is reported as left out."""
     if not text:
         raise ValueError("empty; name the operation here, or give --op")
     try:

@@ -10,10 +10,11 @@ from typing import Any
 
 from fabricsim.files.writing import write_atomically
 from fabricsim.spec.errors import InputError, suggest
+from fabricsim.spec.units import ceil_div
 from fabricsim.traces.chakra import proto
 from fabricsim.traces.format import Collective, Kernel, Op, Program, Trace
 
-# Over all ranks, since each has a file of its own.
+# The limit counts ops over all ranks, since each rank has a file of its own.
 MAX_OPS = 20_000_000
 ENCODINGS = ("et", "json")
 GROUPS_FILE = "comm_groups.json"
@@ -50,7 +51,7 @@ class _Exporter:
             size_bytes = op.experts.tokens * op.experts.top_k * op.experts.token_bytes
             self.warnings["dispatch and combine become even all_to_all, with a copy of each token per expert"] = None
         attributes: dict[str, Any] = {"comm_type": _COMM_TYPES[name]}
-        attributes["comm_size"] = -(-size_bytes // len(members)) if name == "all_gather" else size_bytes
+        attributes["comm_size"] = ceil_div(size_bytes, len(members)) if name == "all_gather" else size_bytes
         if op.group is not None or op.tag:
             attributes["pg_name"] = self.groups.setdefault((op.group, op.tag, members), str(len(self.groups) + 1))
         return attributes | ({"comm_root": op.root} if op.root else {})
@@ -74,13 +75,16 @@ class _Exporter:
         for op in (op for block in program.blocks for _ in range(block.repeat) for op in block.ops):
             deps = {named[name] for name in op.after} | ({latest[op.stream]} if op.stream in latest else set())
             is_host = isinstance(op, Kernel) and op.op == "host" and not op.time_ns
-            parts = [(True, "host", proto.COMP_NODE, op.gap_ns, dict[str, Any]())] * bool(op.gap_ns or is_host)
-            parts += [(False, op.name or op.kind, *self._describe(op, rank))] * (not is_host)
+            parts = []
+            if op.gap_ns or is_host:
+                parts.append((True, "host", proto.COMP_NODE, op.gap_ns, dict[str, Any]()))
+            if not is_host:
+                parts.append((False, op.name or op.kind, *self._describe(op, rank)))
             for on_cpu, name, node_type, time_ns, attributes in parts:
                 key = (op.stream, on_cpu, node_type)
                 micros, carried_ns[key] = divmod(carried_ns[key] + round(time_ns), 1000)
-                node_id, lane = next(ids), streams.setdefault(op.stream, len(streams))
-                common = {"is_cpu_op": on_cpu, "tid": lane, "duration_ns": round(time_ns)}
+                node_id, thread = next(ids), streams.setdefault(op.stream, len(streams))
+                common = {"is_cpu_op": on_cpu, "tid": thread, "duration_ns": round(time_ns)}
                 yield node_id, name, node_type, sorted(deps), micros, common | attributes
                 deps = {node_id}
             latest[op.stream] = named[op.id] = node_id

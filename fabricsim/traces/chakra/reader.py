@@ -42,8 +42,8 @@ _JSON_KEYS = {"Id": "id", "Name": "name", "NodeType": "type", "runtime": "durati
 class _Node(NamedTuple):
     name: str
     kind: int
-    # Nodes of one lane run one at a time.
-    lane: str
+    # Nodes of one stream run one at a time.
+    stream: str
     time_ns: int
     data_deps: tuple[int, ...]
     ctrl_deps: tuple[int, ...]
@@ -143,23 +143,25 @@ def _node(recording: Recording, fields: dict[str, Any]) -> _Node:
     exact_ns = whole_number(fields.get("duration_ns"))
     time_ns = round(Decimal(micros) * 1000) if exact_ns is None else exact_ns
     on_cpu, facts, kind = str(fields.get("is_cpu_op")).lower() in ("true", "1"), None, HOST
-    lane = fields.get("stream", fields.get("tid"))
+    stream = fields.get("stream", fields.get("tid"))
     if "process_group" in name:
         _read_process_groups(recording, str(mapped(fields.get("inputs")).get("values")))
     if node_type in (proto.COLLECTIVE_NODE, *_TRANSFERS) and (not on_cpu or "comm_size" in fields):
         facts = _communication(node_type, name, fields)
     if on_cpu or node_type <= proto.METADATA_NODE:
-        lane = f"host {fields.get('tid')}"
+        stream = f"host {fields.get('tid')}"
     elif facts:
         kind = COMMUNICATION
-        if lane is None:
-            lane = f"{facts.op} {facts.peer} {facts.tag}" if node_type in _TRANSFERS else f"group {facts.process_group}"
+        if stream is None:
+            stream = (
+                f"{facts.op} {facts.peer} {facts.tag}" if node_type in _TRANSFERS else f"group {facts.process_group}"
+            )
     else:
         kind = KERNEL if node_type == proto.COMP_NODE and not name.startswith(("Memcpy", "Memset")) else COPY
         if not time_ns and (fields.get("num_ops") or fields.get("tensor_size")):
             recording.notes["a node gives its work (`num_ops`, `tensor_size`) but no duration, and takes no time"] += 1
     deps = (whole_numbers(fields.get(key)) or () for key in ("data_deps", "ctrl_deps"))
-    return _Node(name, kind, sys.intern(str(lane)), time_ns, next(deps), next(deps), facts)
+    return _Node(name, kind, sys.intern(str(stream)), time_ns, next(deps), next(deps), facts)
 
 
 def _in_order(path: Path, waits_for: dict[int, set[int]]) -> Iterator[int]:
@@ -196,7 +198,7 @@ def _add_nodes(recording: Recording, all_fields: Iterable[dict[str, Any]]) -> No
     if not nodes:
         raise InputError(f"{recording.path}: holds no nodes; give a Chakra trace of at least one")
     # In a trace from PyTorch, which has CPU ops, a control dependency names the caller and orders nothing.
-    from_pytorch = any(node.lane.startswith("host") and node.ctrl_deps for node in nodes.values())
+    from_pytorch = any(node.stream.startswith("host") and node.ctrl_deps for node in nodes.values())
     has_kernels = any(node.kind == COMMUNICATION for node in nodes.values())
     waits_for = {}
     for node_id, node in nodes.items():
@@ -204,7 +206,7 @@ def _add_nodes(recording: Recording, all_fields: Iterable[dict[str, Any]]) -> No
         waits_for[node_id] = {dep for dep in deps if dep in nodes}
         if any(dep not in nodes for dep in node.data_deps):
             recording.notes["a node depends on one that is not in the file, which is taken as done"] += 1
-    lanes: dict[str, int] = {}
+    streams: dict[str, int] = {}
     places: dict[int, int] = {}
     for node_id in _in_order(recording.path, waits_for):
         node = nodes[node_id]
@@ -212,6 +214,8 @@ def _add_nodes(recording: Recording, all_fields: Iterable[dict[str, Any]]) -> No
         kind = COMMUNICATION if node.facts and not has_kernels else node.kind
         times_ns = (0, node.time_ns) if kind == HOST else (node.time_ns, 0)
         after = [places[dep] for dep in waits_for[node_id]]
-        places[node_id] = recording.add(node.name, kind, lanes.setdefault(node.lane, len(lanes)), *times_ns, after)
+        places[node_id] = recording.add(
+            node.name, kind, streams.setdefault(node.stream, len(streams)), *times_ns, after
+        )
         if node.facts and kind == COMMUNICATION:
             recording.communications[places[node_id]] = node.facts

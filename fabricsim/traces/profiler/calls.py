@@ -23,8 +23,8 @@ _KERNEL_DTYPE = re.compile(r"(?<![a-z])(bfloat16|bf16|half|f16|float|f32|double|
 
 
 @dataclass(slots=True, eq=False)
-class Call:
-    """A stretch of a host thread in which a collective is issued, or waited for."""
+class HostCall:
+    """A span of time on a host thread in which a collective is issued, or waited for."""
 
     name: str
     level: int
@@ -36,7 +36,7 @@ class Call:
     # The communication kernels that it launched, and the others.
     kernels: tuple[int, ...] = ()
     others: tuple[int, ...] = ()
-    inner: list["Call"] = field(default_factory=list)
+    inner: list["HostCall"] = field(default_factory=list)
 
 
 @lru_cache(maxsize=4096)
@@ -80,7 +80,7 @@ def describe_kernel(name: str, args: dict[str, Any]) -> Communication:
 
 @lru_cache(maxsize=256)
 def _numbers_in(text: str) -> tuple[int, ...] | None:
-    """Thousands of events spell out the same group."""
+    """Cached, since thousands of events spell out the same group."""
     return whole_numbers(text)
 
 
@@ -108,7 +108,7 @@ def _from_record(args: dict[str, Any]) -> Communication | None:
 
 
 def _elements(dims: Any) -> int | None:
-    """Of a tensor or a list of tensors. An empty list means that the shape was not recorded."""
+    """The elements of a tensor or a list of tensors. An empty list means that the shape was not recorded."""
     if isinstance(dims, list) and dims and all(isinstance(inner, list) for inner in dims):
         counts = [_elements(inner) if inner else 1 for inner in dims]
         return None if None in counts else sum(filter(None, counts))
@@ -143,16 +143,16 @@ def _from_inputs(name: str, level: int, args: dict[str, Any]) -> Communication:
 
 def describe_call(
     name: str, args: dict[str, Any], thread: int, start_ns: int, end_ns: int, external_id: int
-) -> Call | None:
+) -> HostCall | None:
     level = call_level(name)
     assert level is not None
     facts = _from_record(args) if level == RECORD else _from_inputs(name, level, args)
-    return Call(sys.intern(name), level, thread, start_ns, end_ns, external_id, facts) if facts else None
+    return HostCall(sys.intern(name), level, thread, start_ns, end_ns, external_id, facts) if facts else None
 
 
-def outermost(calls: list[Call]) -> list[Call]:
+def outermost(calls: list[HostCall]) -> list[HostCall]:
     """One call for each collective, in order of time, with the facts of all the events nested in it."""
-    found: list[Call] = []
+    found: list[HostCall] = []
     for call in sorted(calls, key=lambda call: (call.thread, call.start_ns, -call.end_ns, call.level % FRAMEWORK)):
         outer = found[-1] if found else None
         if (

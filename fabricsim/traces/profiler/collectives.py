@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict, deque
 
-from fabricsim.traces.profiler.calls import FRAMEWORK, GLOO, WAIT, Call, outermost
+from fabricsim.traces.profiler.calls import FRAMEWORK, GLOO, WAIT, HostCall, outermost
 from fabricsim.traces.profiler.events import UNKNOWN
 from fabricsim.traces.profiler.gpu import Gpu
 from fabricsim.traces.recording import COMMUNICATION, EXPERT_OPS, KERNEL, TRANSFERS, Communication
@@ -12,7 +12,7 @@ from fabricsim.traces.recording import COMMUNICATION, EXPERT_OPS, KERNEL, TRANSF
 _CARRIERS = (None, "sendrecv", "coalesced")
 
 
-def _issued(gpu: Gpu, backend: str) -> list[Call]:
+def _issued(gpu: Gpu, backend: str) -> list[HostCall]:
     """Each collective that the host issued, with its kernels. Gloo's run on the CPU, off the fabric."""
     timeline = gpu.timeline
     calls = outermost([call for call in gpu.events.calls if call.level < GLOO])
@@ -26,9 +26,10 @@ def _issued(gpu: Gpu, backend: str) -> list[Call]:
     for op in gpu.batches.keys() - claimed:
         if gpu.used[op] and gpu.external_ids[op] > 0 and (owner := by_id.get(int(gpu.external_ids[op]))):
             owner.kernels = tuple(sorted((*owner.kernels, op), key=timeline.starts_ns.__getitem__))
-    idle: dict[str | None, list[Call]] = defaultdict(list)
+    idle: dict[str | None, list[HostCall]] = defaultdict(list)
     for call in calls:
-        idle[call.facts.op] += [call] * (not call.kernels)
+        if not call.kernels:
+            idle[call.facts.op].append(call)
     on_cpu = set()
     for gloo in sorted((call for call in gpu.events.calls if call.level == GLOO), key=lambda call: call.start_ns):
         if at := bisect_right(idle[gloo.facts.op], gloo.start_ns, key=lambda call: call.start_ns):
@@ -40,9 +41,9 @@ def _issued(gpu: Gpu, backend: str) -> list[Call]:
     return [call for call in calls if call not in on_cpu]
 
 
-def _join_kernels(gpu: Gpu, calls: list[Call]) -> list[Call]:
-    """Give kernels what their calls say. Returns the calls that have no kernel."""
-    without: list[Call] = []
+def _join_kernels(gpu: Gpu, calls: list[HostCall]) -> list[HostCall]:
+    """Copy each call's description to its kernels. Returns the calls that have no kernel."""
+    without: list[HostCall] = []
     for call in calls:
         own = all(each.level == FRAMEWORK and "c10d" not in each.name for each in (call, *call.inner))
         if own and call.others and not call.kernels:
@@ -50,7 +51,8 @@ def _join_kernels(gpu: Gpu, calls: list[Call]) -> list[Call]:
             call.kernels, gpu.batches[op], gpu.timeline.kinds[op] = (op,), [Communication()], COMMUNICATION
             gpu.recording.notes[f"the kernel '{gpu.events.names[op][:40]}' is taken to be {call.name}"] += 1
         if not call.kernels:
-            without += [call] * (call.facts.op != "coalesced")
+            if call.facts.op != "coalesced":
+                without.append(call)
             continue
         first = call.kernels[0]
         if call.facts.op == "coalesced":
@@ -65,11 +67,11 @@ def _join_kernels(gpu: Gpu, calls: list[Call]) -> list[Call]:
     return without
 
 
-def _join_leftovers(gpu: Gpu, without: list[Call]) -> list[Call]:
-    """Kernels that no call claims. Returns the calls that still have no kernel."""
-    timeline, taken = gpu.timeline, set[Call]()
-    just_before: dict[int | None, list[Call]] = defaultdict(list)
-    by_op: dict[str | None, deque[Call]] = defaultdict(deque)
+def _join_leftovers(gpu: Gpu, without: list[HostCall]) -> list[HostCall]:
+    """Match the kernels that no call claims. Returns the calls that still have no kernel."""
+    timeline, taken = gpu.timeline, set[HostCall]()
+    just_before: dict[int | None, list[HostCall]] = defaultdict(list)
+    by_op: dict[str | None, deque[HostCall]] = defaultdict(deque)
     for call in without:
         just_before[gpu.next_launch(call.end_ns)].append(call)
         by_op[call.facts.op if call.facts.op != "all_to_all" else "sendrecv"].append(call)
@@ -104,7 +106,7 @@ def _join_handshakes(gpu: Gpu) -> None:
 
 
 def _absorb(gpu: Gpu, op: int, into: int) -> None:
-    """A second kernel of one collective. Its time is the collective's."""
+    """Merge a collective's second kernel into it, adding that kernel's time."""
     timeline = gpu.timeline
     timeline.starts_ns[into] = min(timeline.starts_ns[into], timeline.starts_ns[op])
     timeline.ends_ns[into] = max(timeline.ends_ns[into], timeline.ends_ns[op])
@@ -113,7 +115,7 @@ def _absorb(gpu: Gpu, op: int, into: int) -> None:
     gpu.batches.pop(op, None)
 
 
-def _add_without_kernels(gpu: Gpu, calls: list[Call]) -> None:
+def _add_without_kernels(gpu: Gpu, calls: list[HostCall]) -> None:
     """Each waits for what was launched before it, and holds what is launched after it or its `wait_tensor`."""
     timeline, needed_ns = gpu.timeline, _when_needed(calls, gpu.events.calls)
     launched = [op for op in gpu.launched if gpu.used[op]] if calls else []
@@ -142,11 +144,11 @@ def _add_without_kernels(gpu: Gpu, calls: list[Call]) -> None:
             timeline.known[consumer].append(op)
 
 
-def _when_needed(calls: list[Call], all_calls: list[Call]) -> dict[Call, int]:
+def _when_needed(calls: list[HostCall], all_calls: list[HostCall]) -> dict[HostCall, int]:
     """A functional collective's result is needed at its `wait_tensor`; any other's at once."""
     needed_ns = {call: call.end_ns for call in calls}
     issued = [call for call in calls if "c10d_functional" in call.name]
-    pending: list[Call] = []
+    pending: list[HostCall] = []
     for call in sorted(issued + [each for each in all_calls if each.level == WAIT], key=lambda call: call.start_ns):
         if call.level != WAIT:
             pending = [*pending[-256:], call]

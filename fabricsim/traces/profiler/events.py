@@ -11,7 +11,13 @@ from typing import Any, cast
 from fabricsim.files.content import count_word, holds_more, text_chunks
 from fabricsim.spec.errors import InputError
 from fabricsim.traces.limits import MAX_OPS
-from fabricsim.traces.profiler.calls import Call, call_level, describe_call, describe_kernel, is_communication_kernel
+from fabricsim.traces.profiler.calls import (
+    HostCall,
+    call_level,
+    describe_call,
+    describe_kernel,
+    is_communication_kernel,
+)
 from fabricsim.traces.recording import (
     COMMUNICATION,
     COPY,
@@ -48,11 +54,11 @@ class Events:
     communications: dict[int, Communication] = field(default_factory=dict)
     # For each runtime call that may launch: its correlation, start and thread.
     launches: "array[int]" = field(default_factory=_column)
-    # For each call that makes a stream or the host wait: the same.
+    # The same three columns, for each call that makes a stream or the host wait.
     waits: "array[int]" = field(default_factory=_column)
     # Recorded with `enable_cuda_sync_events`: stream, correlation, and the same two of the event it waits for.
     stream_waits: list[tuple[int, ...]] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[HostCall] = field(default_factory=list)
     graph_launches: int = 0
 
 

@@ -1,4 +1,4 @@
-"""A key of a scenario as a number that a study can turn."""
+"""A parameter: a key of a scenario that holds a number, which a study can vary."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from fabricsim.spec.errors import InputError
 
 
 @dataclass(frozen=True)
-class Dial:
+class Parameter:
     # The spec's attribute, whose name gives the unit of `value`.
     attribute: str
     # None where the scenario leaves it out.
@@ -24,7 +24,7 @@ class Dial:
         return self.whole and file_key(self.attribute) == self.attribute
 
     def text(self, value: float) -> str:
-        """As a file would give it."""
+        """`value` as a file would spell it, with its unit."""
         return format_value(self.attribute, round(value) if self.whole else float(value))
 
 
@@ -34,19 +34,19 @@ def _types(annotation: Any) -> Iterator[Any]:
         yield from _types(argument)
 
 
-def dials_of(spec: BaseModel, prefix: str = "") -> dict[str, Dial]:
+def parameters_of(spec: BaseModel, prefix: str = "") -> dict[str, Parameter]:
     """Every key that holds a number, or could."""
-    found: dict[str, Dial] = {}
+    found: dict[str, Parameter] = {}
     for attribute, value in spec:
         field = type(spec).model_fields[attribute]
         key, types = prefix + (field.alias or attribute), list(_types(field.annotation))
         if isinstance(value, BaseModel):
-            found |= dials_of(value, key + ".")
+            found |= parameters_of(value, key + ".")
         elif isinstance(value, tuple):
             for number, item in enumerate(value):
-                found |= dials_of(item, f"{key}.{number}.") if isinstance(item, BaseModel) else {}
+                found |= parameters_of(item, f"{key}.{number}.") if isinstance(item, BaseModel) else {}
         elif type(value) in (int, float) or (value is None and (int in types or float in types)):
-            found[key] = Dial(attribute, value, float not in types)
+            found[key] = Parameter(attribute, value, float not in types)
     return found
 
 
