@@ -3,6 +3,7 @@
 from functools import cache
 
 from fabricsim.collectives.planner import make_plan
+from fabricsim.collectives.registry import BUILT_IN
 from fabricsim.network.lowering import lower
 from fabricsim.packet.counters import totals
 from fabricsim.packet.engine import Engine
@@ -36,3 +37,6 @@ def run(hardware, library, operation, arrivals_ps=None):
     while opened := engine.advance():
         finishes_ps |= dict.fromkeys(opened, engine.now_ps)
     return [finishes_ps[gate] for gate in flight.exits.tolist()], totals(engine.memory)
+
+
+ALGORITHMS_OF = {name: [each.name for each in BUILT_IN if name in each.operations] for name in OPERATIONS}

@@ -1,8 +1,8 @@
 """Timing one collective at several sizes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fabricsim.api.views import View
 from fabricsim.collectives.experts import PAYLOADS
@@ -11,6 +11,8 @@ from fabricsim.report.bandwidth import bandwidth_figures, bandwidth_table, title
 from fabricsim.report.tables import Table, audit_table
 from fabricsim.results import bandwidth
 from fabricsim.results.result import Columns
+from fabricsim.spec.algorithm import RequestedAlgorithm, parse_custom
+from fabricsim.spec.base import KeyProblem
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import Source
@@ -85,6 +87,15 @@ def parse_op(op: str) -> str:
         raise InputError(f"--op: {error}") from None
 
 
+def _parse_algorithm(algorithm: Any) -> RequestedAlgorithm:
+    if isinstance(algorithm, str):
+        return algorithm.lower().replace("_", "-")
+    try:
+        return parse_custom(dict(algorithm) if isinstance(algorithm, Mapping) else algorithm)
+    except KeyProblem as problem:
+        raise InputError(f"algorithm.{problem.key}: {problem}") from None
+
+
 def collective(
     topology: Source,
     *,
@@ -93,7 +104,7 @@ def collective(
     nodes: int | None = None,
     sizes: Values | None = None,
     library: Source | None = None,
-    algorithm: str = "auto",
+    algorithm: str | Callable[..., Any] | Mapping[str, Any] = "auto",
     tokens: Values | None = None,
     hidden: int = 7168,
     top_k: int = 8,
@@ -109,14 +120,14 @@ def collective(
 
     `sizes` are nccl-tests': bytes, or text such as "1KiB,1MiB" or "1KiB..1GiB". Dispatch and combine take
     `tokens` per rank instead; their routing is even, or with `skew` random (0: every expert as likely).
-    The library is nccl, or for experts custom.
+    The library is nccl, or for experts custom. `algorithm` is a name, or your own generator function.
     """
     op, options = parse_op(op), RunOptions(fidelity, seed, audit)
     for_topology, for_library = benchmark.split_overrides(set)
     system = load_system(topology, for_topology)
     ranks = system.topology.gpus if ranks is None else ranks
     within("--ranks", ranks, 1, MAX_GPUS)
-    algorithm, of_experts = algorithm.lower().replace("_", "-"), op in benchmark.EXPERT_OPS
+    asked, of_experts = _parse_algorithm(algorithm), op in benchmark.EXPERT_OPS
     if (sizes if of_experts else tokens) is not None:
         raise InputError(f"--op: {op} takes {'--tokens, not --sizes' if of_experts else '--sizes, not --tokens'}")
     if of_experts:
@@ -128,10 +139,10 @@ def collective(
             raise InputError(f"--dtype: '{dtype}' is not a choice; {suggest(dtype, PAYLOADS)}")
         counts = listed("--tokens", "1..4096" if tokens is None else tokens, 2**20)
         routings = [ExpertRouting(count, top_k, experts, skew or 0, seed, balanced=skew is None) for count in counts]
-        points = [Point.of_experts(op, hidden, dtype, algorithm, routing) for routing in routings]
+        points = [Point.of_experts(op, hidden, dtype, asked, routing) for routing in routings]
     else:
         sizes_bytes = listed("--sizes", "1KiB..1GiB" if sizes is None else sizes, benchmark.MAX_BYTES, parse_bytes)
-        points = [Point(op, size_bytes, algorithm) for size_bytes in sizes_bytes]
+        points = [Point(op, size_bytes, asked) for size_bytes in sizes_bytes]
     profile = load_library(library or ("custom" if of_experts else "nccl"), system, for_library)
     gpus = benchmark.place(ranks, nodes, system.topology)
     return Bandwidth(**vars(benchmark.measure(system, profile, points, gpus, options)))

@@ -1,4 +1,4 @@
-"""Each algorithm as phases, for a buffer of any size.
+"""Each built-in algorithm as phases, for a buffer of any size.
 
 A reduce-scatter mirrors an all-gather, a reduce mirrors a broadcast, and most all-reduces are one of each.
 """
@@ -10,21 +10,6 @@ import numpy as np
 from fabricsim.collectives.group import Group
 from fabricsim.collectives.patterns import Buffer
 from fabricsim.collectives.plan import Ints, Phase
-
-_SHARDED = ("direct", "ring", "in-switch", "hierarchical")
-_ROOTED = ("direct", "two-shot", "ring", "tree", "in-switch", "hierarchical")
-_EXPERTS = ("one-sided", "two-sided", "low-latency", "normal", "direct")
-ALGORITHMS_OF = {
-    "all_reduce": ("one-shot", "two-shot", "ring", "tree", "in-switch", "hierarchical"),
-    "all_gather": _SHARDED,
-    "reduce_scatter": _SHARDED,
-    "broadcast": _ROOTED,
-    "reduce": _ROOTED,
-    "all_to_all": ("direct", "hierarchical"),
-    "send_recv": ("direct",),
-    "dispatch": _EXPERTS,
-    "combine": _EXPERTS,
-}
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,21 +4,15 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
 from fabricsim.collectives import exchanges
-from fabricsim.collectives.algorithms import ALGORITHMS_OF, Schedule, schedule
+from fabricsim.collectives.algorithms import Schedule
 from fabricsim.collectives.estimate import IDLE, Estimate, Load, estimate, load_of, wires_of
-from fabricsim.collectives.group import Group
+from fabricsim.collectives.group import MAX_DENSE_MEMBERS, USUAL_DENSE_MEMBERS, Group
 from fabricsim.collectives.operation import ExpertRouting, Operation
-from fabricsim.spec.errors import InputError
+from fabricsim.collectives.registry import algorithms_for, kind_of, registry
+from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.library import FREE, Library, Protocol
 from fabricsim.spec.topology import Topology
-
-# Operations that have no kernels of their own, and the operation whose kernels they use.
-_KINDS = {"barrier": "all_reduce", "shift": "send_recv", "scatter": "send_recv", "gather": "send_recv"}
-# Algorithms with a message for every pair are avoided in groups above the first size, and refused above the second.
-USUAL_DENSE_MEMBERS, MAX_DENSE_MEMBERS = 1024, 2048
 
 
 @dataclass(frozen=True)
@@ -44,20 +38,8 @@ class Candidate(NamedTuple):
     load: Load
 
 
-def algorithms_for(name: str, group: Group) -> list[str]:
-    """Those that can run this operation here."""
-    return [each for each in ALGORITHMS_OF[_KINDS.get(name, name)] if each != "in-switch" or group.switches_reduce]
-
-
 def schedule_of(operation: Operation, algorithm: str, group: Group, drawn: bool = True) -> Schedule:
-    name = operation.name
-    if name not in exchanges.EXCHANGES:
-        return schedule(name, algorithm, group, operation.root)
-    if operation.bytes_between is not None:
-        return exchanges.of_record(name, np.array(operation.bytes_between, dtype=np.float64), algorithm, group)
-    if operation.routing is not None:
-        return exchanges.of_experts(name, operation.routing, algorithm, group, drawn)
-    return exchanges.of_shares(np.full((group.size, group.size), 1 / group.size), algorithm, group)
+    return registry(operation.algorithm)[algorithm].build(operation, group, drawn)
 
 
 def unit_bytes(operation: Operation) -> int:
@@ -84,7 +66,8 @@ def _load_for(operation: Operation, algorithm: str, group: Group) -> Load:
     if operation.bytes_between is not None:
         return _load(operation, algorithm, group)
     routing = operation.routing and _typical(operation.routing)
-    return _remembered_load(Operation(operation.name, (), root=operation.root, routing=routing), algorithm, group)
+    shape = Operation(operation.name, (), algorithm=operation.algorithm, root=operation.root, routing=routing)
+    return _remembered_load(shape, algorithm, group)
 
 
 def _typical(routing: ExpertRouting) -> ExpertRouting:
@@ -104,18 +87,10 @@ def _allows(protocol: Protocol, operation: Operation, group: Group, topology: To
     return protocol.reach == "any" or (protocol.reach == "across") == any(group.domain_of)
 
 
-def _dense(kind: str, algorithm: str, group: Group) -> bool:
-    if algorithm == "direct":
-        return kind not in ("send_recv", "broadcast", "reduce")
-    if kind in exchanges.EXCHANGES or algorithm in ("one-shot", "two-shot"):
-        return True
-    return algorithm == "hierarchical" and max(group.rails.shape) > USUAL_DENSE_MEMBERS
-
-
 def candidates(operation: Operation, library: Library, topology: Topology) -> list[Candidate]:
     """What the library may run. An algorithm that is asked for is run wherever it can be, past any limit."""
-    group, kind = Group.of(operation.gpus, topology), _KINDS.get(operation.name, operation.name)
-    possible = algorithms_for(kind, group)
+    group, kind = Group.of(operation.gpus, topology), kind_of(operation.name)
+    possible = algorithms_for(operation, group)
     # A library with no kernels for experts sends them as an all-to-all.
     serving = next(
         (
@@ -129,13 +104,18 @@ def candidates(operation: Operation, library: Library, topology: Topology) -> li
     offered: list[tuple[str, str]] = [
         (each, name) for each in possible for name in serving if each in serving[name].algorithms
     ]
-    if operation.algorithm in possible:
-        offered = [pair for pair in offered if pair[0] == operation.algorithm]
-        possible = [operation.algorithm]
+    if asked := possible.get(str(operation.algorithm)):
+        offered = [pair for pair in offered if pair[0] == asked.name]
+        possible = {asked.name: asked}
+        if asked.protocol is not None:
+            if asked.protocol not in serving:
+                fix = suggest(asked.protocol, serving) if "" not in serving else "it has none, so remove this key"
+                raise InputError(f"algorithm.protocol: {library.name} has no '{asked.protocol}' for {kind}; {fix}")
+            offered = [(asked.name, asked.protocol)]
     offered = offered or [(each, name) for each in possible for name in serving]
     offered = [pair for pair in offered if pair[1] in allowed] or offered
     if group.size > USUAL_DENSE_MEMBERS:
-        sparse = [pair for pair in offered if not _dense(kind, pair[0], group)]
+        sparse = [pair for pair in offered if not possible[pair[0]].is_dense(operation, group)]
         if not sparse and group.size > MAX_DENSE_MEMBERS:
             raise InputError(
                 f"{operation.name} by {offered[0][0]} on {group.size} ranks needs a message for every pair; "

@@ -8,6 +8,9 @@ import numpy as np
 from fabricsim.collectives.plan import Ints
 from fabricsim.spec.topology import Topology
 
+# Algorithms with a message for every pair are avoided in groups above the first size, and refused above the second.
+USUAL_DENSE_MEMBERS, MAX_DENSE_MEMBERS = 1024, 2048
+
 
 @dataclass(frozen=True)
 class Group:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fabricsim.spec.algorithm import RequestedAlgorithm
+
 
 @dataclass(frozen=True)
 class ExpertRouting:
@@ -33,7 +35,7 @@ class Operation:
     gpus: tuple[int, ...]
     # As in nccl-tests; with `routing`, the size of one token.
     size_bytes: int = 0
-    algorithm: str = "auto"
+    algorithm: RequestedAlgorithm = "auto"
     root: int = 0
     routing: ExpertRouting | None = None
     # Uneven traffic that was recorded: a row per sender, a column per receiver.

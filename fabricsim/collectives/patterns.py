@@ -47,7 +47,7 @@ class Buffer:
         rows = _rows(src, dst, first, end)
         shares = self._edges[rows[:, 3]] - self._edges[rows[:, 2]]
         moves = (rows[:, 0] != rows[:, 1]) & (shares > 0)
-        return _merged(rows[moves], shares[moves])
+        return _of_blocks(rows[moves], shares[moves])
 
     def ring(self, rings: Ints, first: Ints, end: Ints, reduces: bool) -> Phase:
         """A row per ring. Each member's blocks go all the way round: from it, or adding up on their way to it."""
@@ -55,7 +55,7 @@ class Buffer:
         rows = _rows(rings, np.roll(rings, -1, axis=1), first, end)
         # Every step is as long as the largest.
         shares = np.full(len(rows), (self._edges[end] - self._edges[first]).max())
-        return replace(_merged(rows, shares), reduces=reduces, repeat=rings.shape[1] - 1)
+        return replace(_of_blocks(rows, shares), reduces=reduces, repeat=rings.shape[1] - 1)
 
     def chain(self, chains: Ints) -> list[Phase]:
         """Block k travels along row k."""
@@ -84,6 +84,11 @@ def _rows(*columns: ArrayLike) -> Ints:
     return np.stack([column.ravel() for column in np.broadcast_arrays(*columns)], axis=1).astype(np.int64)
 
 
-def _merged(rows: Ints, shares: Floats) -> Phase:
-    pairs, index = np.unique(rows[:, 0] << 32 | rows[:, 1], return_inverse=True)
-    return Phase(pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(index, shares).astype(np.float64), rows)
+def merged(src: Ints, dst: Ints, shares: Floats) -> Phase:
+    """Whatever goes between one pair of members is one message."""
+    pairs, index = np.unique(src << 32 | dst, return_inverse=True)
+    return Phase(pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(index, shares).astype(np.float64))
+
+
+def _of_blocks(rows: Ints, shares: Floats) -> Phase:
+    return replace(merged(rows[:, 0], rows[:, 1], shares), blocks=rows)

@@ -10,7 +10,7 @@ from fabricsim.spec.errors import suggest
 from fabricsim.spec.fabric import Delay
 from fabricsim.spec.units import Count, Index, Number, Rate, Size
 
-Algorithm = Literal[
+AlgorithmName = Literal[
     "auto",
     "direct",
     "one-shot",
@@ -24,7 +24,7 @@ Algorithm = Literal[
     "low-latency",
     "normal",
 ]
-ALGORITHMS: tuple[Algorithm, ...] = get_args(Algorithm)[1:]
+ALGORITHMS: tuple[AlgorithmName, ...] = get_args(AlgorithmName)[1:]
 OperationName = Literal[
     "all_reduce",
     "all_gather",
@@ -48,7 +48,7 @@ class Protocol(Spec):
     """One family of kernels. The defaults cost nothing."""
 
     operations: tuple[OperationName, ...]
-    algorithms: tuple[Algorithm, ...] = ALGORITHMS
+    algorithms: tuple[AlgorithmName, ...] = ALGORITHMS
     # Limits on what `auto` uses it for. A group lies within one host, within one domain, or across domains.
     reach: Literal["any", "host", "domain", "across"] = "any"
     only_when_asked: bool = False

@@ -5,9 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from fabricsim.spec.algorithm import RequestedAlgorithm
 from fabricsim.spec.base import KeyProblem, Spec
 from fabricsim.spec.fabric import Delay
-from fabricsim.spec.library import Algorithm, Library
+from fabricsim.spec.library import Library
 from fabricsim.spec.strategy import MAX_CALLS, MAX_TOKENS, Strategy, Tokens, most_calls, nested
 from fabricsim.spec.units import Count, Index, Number, Probability, Time, parse_quantity
 
@@ -180,7 +181,7 @@ class Serving(Spec):
     calibration: Path | None = None
     engine: Engine
     library: Library
-    algorithm: Algorithm = "auto"
+    algorithm: RequestedAlgorithm = "auto"
     parallel: Pool = Field(default_factory=Pool)
     # A pool that only prefills; `parallel` then only decodes.
     prefill: Pool | None = None

@@ -5,8 +5,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from fabricsim.spec.algorithm import RequestedAlgorithm
 from fabricsim.spec.base import KeyProblem, Spec
-from fabricsim.spec.library import Algorithm, Library
+from fabricsim.spec.library import Library
 from fabricsim.spec.serving import Serving
 from fabricsim.spec.units import Count, Number, Size
 
@@ -35,7 +36,7 @@ class Replay(Spec):
     kind: Literal["replay"]
     trace: Path
     library: Library
-    algorithm: Algorithm = "auto"
+    algorithm: RequestedAlgorithm = "auto"
     # Standard deviation of the logarithm of expert popularity; 0 makes every expert equally likely.
     skew: Number = Field(default=0.0, le=5)
 

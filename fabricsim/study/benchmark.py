@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fabricsim.collectives.choice import algorithms_for, choose
+from fabricsim.collectives.choice import choose
 from fabricsim.collectives.experts import token_bytes
 from fabricsim.collectives.group import Group
 from fabricsim.collectives.operation import ExpertRouting, Operation
+from fabricsim.collectives.registry import algorithms_for
 from fabricsim.network.fidelity import time_operations
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.bandwidth import Bandwidth, BandwidthRow
+from fabricsim.spec.algorithm import CustomAlgorithm, RequestedAlgorithm
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.library import OPERATIONS, Library
 from fabricsim.spec.options import RunOptions
@@ -50,11 +52,13 @@ class Point:
 
     op: str
     size_bytes: int
-    algorithm: str = "auto"
+    algorithm: RequestedAlgorithm = "auto"
     routing: ExpertRouting | None = None
 
     @classmethod
-    def of_experts(cls, op: str, hidden: int, dtype: str | None, algorithm: str, routing: ExpertRouting) -> "Point":
+    def of_experts(
+        cls, op: str, hidden: int, dtype: str | None, algorithm: RequestedAlgorithm, routing: ExpertRouting
+    ) -> "Point":
         return cls(op, token_bytes(hidden, dtype or ("fp8" if op == "dispatch" else "bf16")), algorithm, routing)
 
     @property
@@ -82,6 +86,19 @@ def place(ranks: int, nodes: int | None, topology: Topology) -> tuple[int, ...]:
     return tuple(first + slot for node, first in enumerate(firsts) for slot in range(ceil_div(ranks - node, nodes)))
 
 
+def _check_algorithm(op: str, operation: Operation, topology: Topology) -> None:
+    """A benchmark of an algorithm must not time another in its place."""
+    asked, choices = operation.algorithm, ["auto", *algorithms_for(operation, Group.of(operation.gpus, topology))]
+    if str(asked) in choices:
+        return
+    if not isinstance(asked, CustomAlgorithm):
+        hint = "; in-switch needs fabric.switch.reduction" if asked == "in-switch" else ""
+        raise InputError(f"--algorithm: '{asked}' cannot run {op} here; {suggest(asked, choices)}{hint}")
+    if op in asked.operations:
+        raise InputError(f"algorithm: '{asked}' yields no step for {op} on {len(operation.gpus)} ranks; try others")
+    raise InputError(f"algorithm.operations: '{asked}' is for {', '.join(asked.operations)}; add {op}, or change `op`")
+
+
 def measure(
     system: System, library: Library, points: Sequence[Point], gpus: tuple[int, ...], options: RunOptions
 ) -> Bandwidth:
@@ -90,13 +107,8 @@ def measure(
     if max(gpus) >= topology.gpus:
         fix = f"add --set gpus={max(gpus) + 1}, or lower --ranks"
         raise system.document.error("gpus", f"{topology.gpus} are too few for {ranks} ranks placed so; {fix}")
-    possible = algorithms_for(op, Group.of(gpus, topology))
-    if (algorithm := points[0].algorithm) not in ("auto", *possible):
-        hint = "; in-switch needs fabric.switch.reduction" if algorithm == "in-switch" else ""
-        raise InputError(
-            f"--algorithm: '{algorithm}' cannot run {op} here; {suggest(algorithm, ['auto', *possible])}{hint}"
-        )
     operations = [point.on(gpus) for point in points]
+    _check_algorithm(op, operations[0], topology)
     # Choosing refuses a group that is too large, and wiring one takes long.
     protocols = [choose(operation, library, topology).protocol_name for operation in operations]
     hardware = Hardware(system)

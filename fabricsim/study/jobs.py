@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from fabricsim.packet.native.loader import load_advance
 from fabricsim.results.metrics import Run
 from fabricsim.runtime.simulate import simulate
+from fabricsim.spec.algorithm import CustomAlgorithm
 from fabricsim.spec.errors import InputError, SimulationError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
@@ -49,7 +50,7 @@ class RunJob:
         """Equal for runs that must agree: it covers the release, every value, and what the files hold."""
 
         def identify(leaf: Any) -> Any:
-            if callable(leaf):
+            if callable(leaf) or isinstance(leaf, CustomAlgorithm):
                 import cloudpickle
 
                 return cloudpickle.dumps(leaf)

@@ -24,9 +24,20 @@ Vary = Mapping[str, Iterable[Any]] | Sequence[Overrides]
 log = logging.getLogger(__name__)
 
 
-def _storable(value: Any) -> Any:
-    text = json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item))
-    return json.loads(text, parse_constant=str)
+def _storable(settings: list[dict[str, Any]]) -> Any:
+    """The settings as JSON values. A function goes by its name, with a number if another has the same."""
+    functions: dict[str, list[Any]] = {}
+
+    def plain(item: Any) -> Any:
+        if not callable(item):
+            return item.tolist() if hasattr(item, "tolist") else str(item)
+        name = getattr(item, "__name__", "custom")
+        namesakes = functions.setdefault(name, [])
+        if item not in namesakes:
+            namesakes.append(item)
+        return f"{name}() #{place + 1}" if (place := namesakes.index(item)) else f"{name}()"
+
+    return json.loads(json.dumps(settings, default=plain), parse_constant=str)
 
 
 def settings_of(vary: Vary, seeds: int) -> list[dict[str, Any]]:
@@ -77,7 +88,7 @@ def sweep(
         batch.run([RunJob(one, seeded) for one in scenarios if isinstance(one, Scenario) for seeded in each_seed])
     )
     points, errors = [], []
-    for setting, scenario in zip(map(_storable, settings), scenarios, strict=True):
+    for setting, scenario in zip(_storable(settings), scenarios, strict=True):
         for seeded in each_seed:
             outcome = next(ran) if isinstance(scenario, Scenario) else scenario
             if isinstance(outcome, Exception):

@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-from collective_runs import hardware, library, one_protocol, run
+from collective_runs import ALGORITHMS_OF, hardware, library, one_protocol, run
 
-from fabricsim.collectives.algorithms import ALGORITHMS_OF
 from fabricsim.collectives.choice import choose
 from fabricsim.collectives.operation import ExpertRouting, Operation
 from fabricsim.collectives.planner import make_plan

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from collective_runs import ALGORITHMS_OF
 
-from fabricsim.collectives.algorithms import ALGORITHMS_OF
 from fabricsim.collectives.choice import schedule_of
 from fabricsim.collectives.experts import tokens_to
 from fabricsim.collectives.group import Group

@@ -12,10 +12,11 @@ from fabricsim.runtime.serving.memory import TRAINING_BYTES_PER_PARAMETER, Train
 from fabricsim.runtime.serving.replica import Replica
 from fabricsim.runtime.serving.steps import Cost, Step
 from fabricsim.runtime.serving.task import Process, Task
+from fabricsim.spec.algorithm import RequestedAlgorithm
 from fabricsim.spec.strategy import Training
 
 
-def _gradient_sums(team: Sequence[Replica], parameters: Trained, algorithm: str) -> Iterator[Operation]:
+def _gradient_sums(team: Sequence[Replica], parameters: Trained, algorithm: RequestedAlgorithm) -> Iterator[Operation]:
     """BF16 gradients, summed among the GPUs that hold the same parameters."""
     pool = team[0].pool
     for stage in range(pool.pp):
