@@ -10,12 +10,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from fabricsim.files.paths import home_expanded, is_file
-from fabricsim.files.recognise import NEEDS_IMPORT, recognise
 from fabricsim.spec import presets
 from fabricsim.spec.base import Spec, keys_of, models_in, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.library import Library
+from fabricsim.spec.recognise import NEEDS_IMPORT, recognise
 from fabricsim.spec.resolve import Source, fill_part, override, resolve
 from fabricsim.spec.strategy import resolve_inner
 from fabricsim.spec.topology import Topology

@@ -11,7 +11,6 @@ from pydantic import BaseModel
 from fabricsim.compute.calibration import load_calibration
 from fabricsim.compute.model import Model, load_model
 from fabricsim.files.paths import home_expanded, is_file
-from fabricsim.files.recognise import recognise
 from fabricsim.packet.fec import frame_loss
 from fabricsim.packet.formats import make_format, message_wire_bytes
 from fabricsim.packet.hardware import Hardware
@@ -24,6 +23,7 @@ from fabricsim.spec.document import Document, dotted, read_document
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.fabric import Endpoint
 from fabricsim.spec.framing import Framing
+from fabricsim.spec.recognise import recognise
 from fabricsim.spec.resolve import MAX_EXTENDS, Source, fill_part, override, resolve
 from fabricsim.spec.scenario import DEFAULT_FRAMING, Overrides, load_system, load_workload
 from fabricsim.spec.schema import FILES

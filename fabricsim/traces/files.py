@@ -9,11 +9,11 @@ from typing import Any
 
 from fabricsim.files.content import count_word, holds_more
 from fabricsim.files.json_files import read_stored
-from fabricsim.files.recognise import NEEDS_IMPORT, recognise
 from fabricsim.files.writing import write_atomically
 from fabricsim.spec.base import validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError
+from fabricsim.spec.recognise import NEEDS_IMPORT, recognise
 from fabricsim.traces.format import FORMAT, Trace
 from fabricsim.traces.limits import MAX_FILE_BYTES, MAX_OPS
 

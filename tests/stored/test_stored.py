@@ -9,7 +9,7 @@ import fabricsim as fs
 from fabricsim.api.loading import VIEWS
 from fabricsim.compute.calibration import load_calibration
 from fabricsim.compute.model import load_model
-from fabricsim.files.recognise import recognise
+from fabricsim.spec.recognise import recognise
 from fabricsim.spec.scenario import load_system, load_workload
 from fabricsim.traces.files import load_trace, save_trace
 
