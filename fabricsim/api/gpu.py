@@ -19,6 +19,7 @@ from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch
 from fabricsim.files.writing import check_output
 from fabricsim.report.tables import Table
+from fabricsim.results.header import header
 from fabricsim.spec.base import KeyProblem, Spec, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError
@@ -93,7 +94,7 @@ class Capture(View):
 
     def to_dict(self) -> dict[str, Any]:
         ops = [{"op": op, "implementation": name, "time_s": ns / 1e9} for (op, name), ns in self._time_ns().items()]
-        return {"format": 1, "trace": str(self.path), "source": self.trace.source.model_dump(), "ops": ops}
+        return header("capture") | {"trace": str(self.path), "source": self.trace.source.model_dump(), "ops": ops}
 
     def figures(self) -> "list[go.Figure]":
         from fabricsim.report.style import label, new_figure
@@ -165,7 +166,7 @@ class Calibrated(View):
             {"step": score.label, "measured_s": score.step.time_ns / 1e9, "predicted_s": score.predicted_ns / 1e9}
             for score in self.scores
         ]
-        head = {"format": 1, "calibration": str(self.path), "gpu": self.calibration.gpu}
+        head = header("calibrate") | {"calibration": str(self.path), "gpu": self.calibration.gpu}
         worst = {"median_error": median(errors) if errors else None, "worst_error": max(errors, default=None)}
         return head | {"shapes": len(self.calibration.measurements), "steps": steps} | worst
 

@@ -6,25 +6,40 @@ from typing import Any
 
 from fabricsim.files.json_files import read_stored
 from fabricsim.files.paths import home_expanded, is_file, is_folder
-from fabricsim.results.result import FORMAT, Columns
+from fabricsim.results.header import FORMAT
+from fabricsim.results.result import Columns
 from fabricsim.spec.errors import InputError
 
 MAX_FILE_BYTES = 2**30
 MAX_TABLE_CELLS = 2**28
 
-# Each kind of result is known by a key of its JSON: the first of these that it has.
+# The class of each `kind` of result.
 VIEWS = {
-    "breakdown_s": "views.Result",
-    "runs": "views.Comparison",
-    "points": "study_views.Sweep",
-    "serving_groups": "serving_score.ServingScore",
-    "shares": "study_views.Explanation",
-    "probes": "study_views.BreakEven",
-    "designs": "study_views.Frontier",
-    "inputs": "study_views.Sensitivity",
-    "predictions": "validation.Validation",
-    "copy_time_s": "traces.ImportedTrace",
-    "rows": "collectives.Bandwidth",
+    "run": "views.Result",
+    "compare": "views.Comparison",
+    "sweep": "study_views.Sweep",
+    "explain": "study_views.Explanation",
+    "break-even": "study_views.BreakEven",
+    "sensitivity": "study_views.Sensitivity",
+    "frontier": "study_views.Frontier",
+    "collective": "collectives.Bandwidth",
+    "validate": "validation.Validation",
+    "validate-serving": "serving_score.ServingScore",
+    "import": "traces.ImportedTrace",
+}
+# A result of the first release names no kind. It is known by the first of these keys that it has.
+_KIND_BY_KEY = {
+    "breakdown_s": "run",
+    "runs": "compare",
+    "points": "sweep",
+    "serving_groups": "validate-serving",
+    "shares": "explain",
+    "probes": "break-even",
+    "designs": "frontier",
+    "inputs": "sensitivity",
+    "predictions": "validate",
+    "copy_time_s": "import",
+    "rows": "collective",
 }
 _EXPECTED = "a folder written by --out or save(), or a file of --json output"
 
@@ -46,15 +61,22 @@ def _read_table(folder: Path, name: str) -> Columns:
     return {name: table[name].to_numpy() for name in table.column_names}
 
 
+def _kind_of(data: dict[str, Any], file: Path) -> str:
+    kind = data.get("kind") or next((kind for key, kind in _KIND_BY_KEY.items() if key in data), None)
+    if kind is None:
+        raise InputError(f"{file}: not a fabricsim result; give {_EXPECTED}")
+    if not isinstance(kind, str) or kind not in VIEWS:
+        problem = f"'{str(kind)[:40]}' is not a kind of result that this release opens ({', '.join(VIEWS)})"
+        raise InputError(f"{file}: kind: {problem}; upgrade fabricsim if a later release wrote it")
+    return kind
+
+
 def load(path: str | Path) -> Any:
     """The result in a folder that `save` or `--out` wrote. A JSON file alone loads too, without its tables."""
     path = home_expanded(path)
     file = path / "result.json" if is_folder(path) else path
     data = read_stored(file, MAX_FILE_BYTES, FORMAT, _EXPECTED)
-    home = next((home for key, home in VIEWS.items() if key in data), None)
-    if home is None:
-        raise InputError(f"{file}: not a fabricsim result; give {_EXPECTED}")
-    module, _, name = home.partition(".")
+    module, _, name = VIEWS[_kind_of(data, file)].partition(".")
     try:
         view = getattr(import_module(f"fabricsim.api.{module}"), name).from_dict(data)
         if is_file(index := path / "tables.json"):

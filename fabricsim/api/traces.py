@@ -11,7 +11,7 @@ from fabricsim.api.views import View
 from fabricsim.files.paths import home_expanded, is_file
 from fabricsim.files.writing import check_output
 from fabricsim.report.tables import Table
-from fabricsim.results.result import FORMAT
+from fabricsim.results.header import header, stored_fields
 from fabricsim.spec.base import validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
@@ -45,11 +45,11 @@ class ImportedTrace(Imported, View):
 
     def to_dict(self) -> dict[str, Any]:
         found = {key: value for key, value in vars(self).items() if key != "path"}
-        return {"format": FORMAT, "trace": str(self.path)} | found
+        return header("import") | {"trace": str(self.path)} | found
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(Path(data["trace"]), **{name: data[name] for name in cls.__dataclass_fields__ if name != "path"})
+        return cls(Path(data["trace"]), **stored_fields(cls, data, skip=("path",)))
 
     def figures(self) -> "list[go.Figure]":
         import plotly.graph_objects as go

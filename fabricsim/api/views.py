@@ -12,6 +12,7 @@ from fabricsim.files.writing import write_atomically
 from fabricsim.report.files import as_csv, as_json, as_parquet
 from fabricsim.report.tables import Table, comparison_tables, comparison_warnings, run_tables
 from fabricsim.results import comparison, result
+from fabricsim.results.header import FORMAT, stored_fields
 from fabricsim.spec.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class View(ABC):
             write_atomically(folder / f"{name}.csv", as_csv(columns))
             write_atomically(folder / f"{name}.parquet", as_parquet(columns))
         # The folder may also hold tables of an earlier result.
-        write_atomically(folder / "tables.json", as_json({"format": result.FORMAT, "tables": list(tables)}) + "\n")
+        write_atomically(folder / "tables.json", as_json({"format": FORMAT, "tables": list(tables)}) + "\n")
         write_atomically(folder / "report.html", page(self._title(), *self._summary(), self.figures()))
         return folder / "report.html"
 
@@ -128,7 +129,7 @@ class Comparison(comparison.Comparison, _RunsView):
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls([Result.from_dict(run) for run in data["runs"]], data["differences"], data["warnings"])
+        return cls(**stored_fields(cls, data, runs=[Result.from_dict(run) for run in data["runs"]]))
 
     def _runs(self) -> Sequence[result.Result]:
         return self.runs

@@ -5,7 +5,8 @@ import io
 import json
 from typing import Any
 
-from fabricsim.results.result import FORMAT, Columns
+from fabricsim.results.header import FORMAT
+from fabricsim.results.result import Columns
 
 
 def as_json(data: Any) -> str:

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fabricsim.results.result import FORMAT, Result
+from fabricsim.results.header import FORMAT
+from fabricsim.results.result import Result
 
 MAX_SLICES = 100_000
 # Messages in flight together need a track each.

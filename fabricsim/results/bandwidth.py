@@ -1,11 +1,12 @@
 """One operation's time at several sizes."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-from fabricsim.results.result import FORMAT, Columns
+from fabricsim.results.header import header, installed_version, stored_fields
+from fabricsim.results.result import Columns
 
 
 @dataclass(frozen=True)
@@ -32,15 +33,14 @@ class Bandwidth:
     rows: list[BandwidthRow]
     warnings: list[str]
     audit: dict[str, Any] | None = None
+    version: str = field(default_factory=installed_version, kw_only=True)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT} | {key: value for key, value in asdict(self).items() if value is not None}
+        return header("collective") | {key: value for key, value in asdict(self).items() if value is not None}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        known = {field.name: data[field.name] for field in fields(cls) if field.name in data}
-        known["rows"] = [BandwidthRow(**row) for row in data["rows"]]
-        return cls(**known)
+        return cls(**stored_fields(cls, {"audit": None} | data, rows=[BandwidthRow(**row) for row in data["rows"]]))
 
     def columns(self) -> Columns:
         names = [name for name, value in asdict(self.rows[0]).items() if value is not None]

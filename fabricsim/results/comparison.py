@@ -1,10 +1,11 @@
 """One workload on several topologies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from fabricsim.results.header import header, installed_version
 from fabricsim.results.metrics import metrics_of
-from fabricsim.results.result import FORMAT, Result
+from fabricsim.results.result import Result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -16,6 +17,7 @@ class Comparison:
     # Each setting on which the topologies differ, with its value in each.
     differences: dict[str, list[str]]
     warnings: list[str]
+    version: str = field(default_factory=installed_version, kw_only=True)
 
     @property
     def ratios(self) -> list[float]:
@@ -31,7 +33,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "format": FORMAT,
+            **header("compare", self.version),
             "runs": [run.to_dict() for run in self.runs],
             "differences": self.differences,
             "warnings": self.warnings,

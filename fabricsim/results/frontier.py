@@ -1,10 +1,11 @@
 """Serving designs, those among them that no other beats, and what their tokens cost."""
 
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self
 
-from fabricsim.results.result import FORMAT, Columns
+from fabricsim.results.header import header, installed_version, stored_fields
+from fabricsim.results.result import Columns
 from fabricsim.results.sweep import column
 from fabricsim.spec.errors import InputError
 
@@ -46,6 +47,7 @@ class Frontier:
     # Layouts and loads that could not run, each with its reason.
     skipped: list[str]
     warnings: list[str]
+    version: str = field(default_factory=installed_version, kw_only=True)
 
     @property
     def topologies(self) -> list[str]:
@@ -81,8 +83,8 @@ class Frontier:
 
     def to_dict(self) -> dict[str, Any]:
         fronts = {name: [self.designs.index(design) for design in self.front(name)] for name in self.topologies}
-        return {"format": FORMAT} | asdict(self) | {"frontier": fronts}
+        return header("frontier") | asdict(self) | {"frontier": fronts}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(data["workload"], [Design(**one) for one in data["designs"]], data["skipped"], data["warnings"])
+        return cls(**stored_fields(cls, data, designs=[Design(**one) for one in data["designs"]]))

@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import NDArray
 
+from fabricsim.results.header import HEADER_KEYS, header, installed_version, stored_fields
 from fabricsim.spec.errors import InputError, suggest
 
 if TYPE_CHECKING:
     import pandas as pd
-
-FORMAT = 1
 
 Columns = dict[str, NDArray[Any]]
 
@@ -46,10 +45,11 @@ class Result:
     sections: dict[str, Any] = field(default_factory=dict)
     # Rows per link, message or operation. They are saved as CSV and Parquet, not in the JSON.
     tables: dict[str, Columns] = field(default_factory=dict)
+    version: str = field(default_factory=installed_version, kw_only=True)
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "format": FORMAT,
+            **header("run", self.version),
             "topology": self.topology,
             "workload": self.workload,
             "fidelity": self.fidelity,
@@ -64,8 +64,8 @@ class Result:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         """The inverse of `to_dict`, which holds no tables."""
-        own = {name: data[name] for name in cls.__dataclass_fields__ if name not in ("sections", "tables")}
-        sections = {name: value for name, value in data.items() if name not in (*own, "format")}
+        own = stored_fields(cls, data, skip=("sections", "tables"))
+        sections = {name: value for name, value in data.items() if name not in (*own, *HEADER_KEYS)}
         own["network"] = NetworkTotals(**data["network"])
         return cls(**own, sections=sections)
 

@@ -1,12 +1,13 @@
 """Predictions beside serving measurements."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, Self
 
 import numpy as np
 
-from fabricsim.results.result import FORMAT, Columns
+from fabricsim.results.header import header, installed_version, stored_fields
+from fabricsim.results.result import Columns
 
 ERRORS = {"tpot_s": "tpot_error", "ttft_s": "ttft_error", "tokens_per_s": "throughput_error"}
 # A longer TTFT is mostly a queue, whose length depends on how long the benchmark ran.
@@ -19,6 +20,7 @@ class ServingScore:
     # Each with its line, setting, and `measured_` and `predicted_` of each measure, None where there is none.
     rows: list[dict[str, Any]]
     warnings: list[str]
+    version: str = field(default_factory=installed_version, kw_only=True)
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -44,11 +46,11 @@ class ServingScore:
 
     def to_dict(self) -> dict[str, Any]:
         data = {"serving_groups": self.groups, "rows": self.rows, "warnings": self.warnings}
-        return {"format": FORMAT, "file": self.file} | data
+        return header("validate-serving", self.version) | {"file": self.file} | data
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(data["file"], data["rows"], data["warnings"])
+        return cls(**stored_fields(cls, data))
 
 
 def ratio_of(row: dict[str, Any], measure: str) -> float | None:

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from fabricsim.results.header import header, installed_version, version_of
 from fabricsim.results.metrics import Run, default_metric, measure, metrics_of
-from fabricsim.results.result import FORMAT, Columns
+from fabricsim.results.result import Columns
 from fabricsim.spec.units import PS_PER_S, parse_bytes, parse_rate_Bps, parse_time_ps
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ class Estimate:
 class Sweep:
     points: list[Point]
     warnings: list[str]
+    version: str = field(default_factory=installed_version, kw_only=True)
 
     @property
     def keys(self) -> list[str]:
@@ -138,7 +140,7 @@ class Sweep:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "format": FORMAT,
+            **header("sweep", self.version),
             "points": [
                 {"set": point.set, "seed": point.seed, "result": point.result}
                 | ({"error": point.error} if point.error else {})
@@ -151,4 +153,4 @@ class Sweep:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls([Point(**point) for point in data["points"]], data["warnings"])
+        return cls([Point(**point) for point in data["points"]], data["warnings"], version=version_of(data))

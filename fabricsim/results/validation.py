@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fabricsim.results.result import FORMAT, Columns
+from fabricsim.results.header import header, installed_version, stored_fields
+from fabricsim.results.result import Columns
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Validation:
     warnings: list[str]
     # After a fit: the file written, each value's key with what it was and is, and the median error before.
     fitted: dict[str, Any] = field(default_factory=dict)
+    version: str = field(default_factory=installed_version, kw_only=True)
 
     def by(self, key: str) -> dict[str, list[Prediction]]:
         groups: dict[str, list[Prediction]] = {}
@@ -71,12 +73,12 @@ class Validation:
 
     def to_dict(self) -> dict[str, Any]:
         scores = {scope: {name: each._asdict() for name, each in parts.items()} for scope, parts in self.scores.items()}
-        return {"format": FORMAT, "scores": scores} | asdict(self)
+        return header("validate") | {"scores": scores} | asdict(self)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         predictions = [Prediction(**each) for each in data["predictions"]]
-        return cls(predictions, data["held_out"], data["left_out"], data["warnings"], data["fitted"])
+        return cls(**stored_fields(cls, data, predictions=predictions))
 
     def columns(self) -> Columns:
         names = [*(each.name for each in fields(Prediction)), "error"]

@@ -1,10 +1,10 @@
 """What the studies of two topologies find: the parts of their gap, a break-even, and its sensitivity."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from fabricsim.results.header import header, installed_version, stored_fields
 from fabricsim.results.metrics import loss
-from fabricsim.results.result import FORMAT
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,15 +19,15 @@ class Explanation:
     # The keys that differ in each group, with their two values.
     differences: dict[str, dict[str, list[str]]]
     warnings: list[str]
+    version: str = field(default_factory=installed_version, kw_only=True)
 
     def to_dict(self) -> dict[str, Any]:
         names = {"start": "from", "end": "to"}
-        return {"format": FORMAT} | {names.get(name, name): value for name, value in asdict(self).items()}
+        return header("explain") | {names.get(name, name): value for name, value in asdict(self).items()}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        names = {"from": "start", "to": "end"}
-        return cls(**{names.get(name, name): value for name, value in data.items() if name != "format"})
+        return cls(**stored_fields(cls, data, start=data["from"], end=data["to"]))
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,7 @@ class _Match:
     within: float
     reference: float
     warnings: list[str]
+    version: str = field(default_factory=installed_version, kw_only=True)
 
     def matches(self, measured: float | None, reference: float | None) -> bool:
         return None not in (measured, reference) and loss(measured or 0, reference or 0, self.metric) <= self.within
@@ -74,13 +75,11 @@ class BreakEven(_Match):
         return f"no crossing: {self.topology} is {'always' if matching[0] else 'never'} {margin} for {span}"
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format": FORMAT, "crossing": self.value is not None, "verdict": self.verdict} | asdict(self)
+        return header("break-even") | {"crossing": self.value is not None, "verdict": self.verdict} | asdict(self)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        fields = {name: data[name] for name in cls.__dataclass_fields__}
-        fields["probes"] = [SearchPoint(**point) for point in data["probes"]]
-        return cls(**fields)
+        return cls(**stored_fields(cls, data, probes=[SearchPoint(**point) for point in data["probes"]]))
 
 
 @dataclass(frozen=True)
@@ -128,10 +127,8 @@ class Sensitivity(_Match):
 
     def to_dict(self) -> dict[str, Any]:
         found = {"verdict": self.verdict, "survives": self.survives, "overturned_by": self.overturned_by}
-        return {"format": FORMAT} | found | asdict(self)
+        return header("sensitivity") | found | asdict(self)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        fields = {name: data[name] for name in cls.__dataclass_fields__}
-        fields["inputs"] = [Swing(**swing) for swing in data["inputs"]]
-        return cls(**fields)
+        return cls(**stored_fields(cls, data, inputs=[Swing(**swing) for swing in data["inputs"]]))

@@ -14,8 +14,8 @@ from typing import Any
 
 from fabricsim.files.writing import check_writable, write_atomically
 from fabricsim.rate_limiter import RateLimiter
+from fabricsim.results.header import FORMAT
 from fabricsim.results.metrics import Run
-from fabricsim.results.result import FORMAT
 from fabricsim.spec.errors import InputError
 from fabricsim.study.jobs import Outcome, RunJob
 from fabricsim.study.pools import run_locally, run_on_cluster

@@ -15,7 +15,7 @@ from fabricsim.packet.fec import frame_loss
 from fabricsim.packet.formats import make_format, message_wire_bytes
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.sizing import Sizing
-from fabricsim.results.result import FORMAT
+from fabricsim.results.header import header
 from fabricsim.spec import presets
 from fabricsim.spec.base import keys_of, validate
 from fabricsim.spec.describe import flatten
@@ -48,7 +48,7 @@ class Inspection:
     wiring: Wiring | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        head = {"format": FORMAT, "name": self.name, "kind": self.kind}
+        head = header(self.kind) | {"name": self.name}
         return head | self.summary | {"values": self.values, "warnings": self.warnings}
 
 

@@ -5,7 +5,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from fabricsim.files.content import text_chunks
 from fabricsim.files.paths import is_folder
+from fabricsim.results.header import installed_version
 from fabricsim.spec.errors import InputError
 from fabricsim.traces.chakra import proto as chakra_proto
 from fabricsim.traces.chakra import reader as chakra
@@ -62,6 +63,7 @@ class Imported:
     # Each has `op`, `bytes`, `ranks` and `recorded_time_s`.
     collectives: list[dict[str, Any]]
     warnings: list[str]
+    version: str = field(default_factory=installed_version, kw_only=True)
 
 
 def _starts_as_chakra(path: Path) -> bool:

@@ -1,0 +1,32 @@
+"""The keys that open every result's JSON: its format, its kind, and the release that made it."""
+
+import functools
+from typing import Any
+
+FORMAT = 1
+HEADER_KEYS = ("format", "kind", "version")
+# The only release whose results name neither their kind nor their version.
+_FIRST_RELEASE = "0.1.0"
+
+
+@functools.cache
+def installed_version() -> str:
+    # Imported late, since it would slow down `fabricsim --help`.
+    from importlib.metadata import version
+
+    return version("fabricsim")
+
+
+def header(kind: str, version: str | None = None) -> dict[str, Any]:
+    """`kind` is the command that gives this result. A result that was loaded keeps its own `version`."""
+    return {"format": FORMAT, "kind": kind, "version": version or installed_version()}
+
+
+def version_of(data: dict[str, Any]) -> str:
+    return str(data.get("version", _FIRST_RELEASE))
+
+
+def stored_fields(cls: Any, data: dict[str, Any], skip: tuple[str, ...] = (), **parsed: Any) -> dict[str, Any]:
+    """The value in a result's JSON of each field of the dataclass `cls`, or its value in `parsed`."""
+    data = data | {"version": version_of(data)} | parsed
+    return {name: data[name] for name in cls.__dataclass_fields__ if name not in skip}
