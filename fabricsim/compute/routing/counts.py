@@ -78,22 +78,26 @@ def _fit_to_layers(path: Path, counts: Counts, layers: int, warnings: list[str])
     counts = counts[counts.any(axis=1)]
     if not len(counts):
         raise InputError(f"{path}: every count is 0; record while the engine serves requests")
-    found = f"{path}: has counts for {len(counts)} of the model's {layers} layers of experts"
+    found = f"{path}: has counts for {len(counts)} layers of experts, and the model has {layers}"
     if len(counts) < layers:
-        warnings.append(f"{found}, so each was repeated over its share of the depth")
+        warnings.append(f"{found}; each was repeated over its share of the depth")
         return counts[np.arange(layers) * len(counts) // layers]
     if len(counts) > layers:
-        warnings.append(f"{path}: has counts for {len(counts)} layers of experts; the model uses the first {layers}")
+        warnings.append(f"{found}; the first {layers} were used")
     return counts[:layers]
 
 
 def read_counts(path: Path, layers: int, experts: int, top_k: int) -> tuple[Counts, list[str]]:
     """[layers, experts], and a warning for each liberty taken with the file."""
     warnings: list[str] = []
+    if path.suffix in (".pt", ".safetensors"):
+        raise InputError(f"{path}: tensor files are not read; save the counts as JSON, as docs/experts.md shows")
     text = read_text(path, MAX_BYTES)
-    is_json = re.match(r"\s*[{\[]", text)
+    is_json = ".json" in path.suffixes or re.match(r"\s*(\{|\[\s*[\[{])", text)
     counts = _from_json(path, experts) if is_json else _from_csv(path, text, experts, warnings)
     counts = _fit_to_layers(path, counts, layers, warnings)
+    if counts.max() > 2**63:
+        raise InputError(f"{path}: {counts.max():g} is too large to be a count of tokens; check the file")
     counts = counts / counts.max(axis=1, keepdims=True)
     # Rounded shares may be a little over.
     if counts.sum(axis=1).min() < 0.99 * top_k:

@@ -1,5 +1,6 @@
 """Random numbers that depend only on where they are used, and rounding with them that keeps the mean."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 Reals = NDArray[np.floating]
 
 # What rounding up or down at random adds to a variance.
-ROUNDING_VARIANCE = 1 / 6
+_ROUNDING_VARIANCE = 1 / 6
 
 _OFFSET_BITS = 18
 _MASK = 2**64 - 1
@@ -23,7 +24,7 @@ class Noise(NamedTuple):
 
 def mix(key: int, value: int) -> int:
     """A 64-bit hash of both: the output function of SplitMix64."""
-    bits = (key + (value + 1) * 0x9E3779B97F4A7C15) & _MASK
+    bits = (key + (int(value) + 1) * 0x9E3779B97F4A7C15) & _MASK
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
     return bits ^ bits >> 31
@@ -38,27 +39,30 @@ def _windows(size: int) -> Noise:
     return Noise(sliding_window_view(normal - normal.mean(), size), sliding_window_view(uniform, size))
 
 
-def step_noise(key: int, steps: range, shape: tuple[int, int]) -> Noise:
+def step_noise(key: int, steps: range, shape: tuple[int, ...]) -> Noise:
     """[steps, *shape]. A step's numbers depend only on the key and the step."""
     hashes = np.array([mix(key, step) >> 1 for step in steps])
-    windows, mask = _windows(shape[0] * shape[1]), 2**_OFFSET_BITS - 1
+    windows, mask = _windows(math.prod(shape)), 2**_OFFSET_BITS - 1
     normal, uniform = windows.normal[hashes & mask], windows.uniform[hashes >> _OFFSET_BITS & mask]
     return Noise(normal.reshape(-1, *shape), uniform.reshape(-1, *shape))
 
 
-def whole_number(mean: Reals, deviation: Reals, low: Reals | float, high: Reals, noise: Noise) -> Reals:
-    """A whole number from `low` to `high` around `mean`, which it overwrites.
+def whole_number(mean: Reals, variance: Reals, low: Reals | None, high: Reals, noise: Noise) -> Reals:
+    """A whole number from `low`, or from 0, to `high`. It overwrites `mean` and `variance`.
 
     The noise is cut off equally on both sides, since cutting one tail would shift the mean.
     """
-    np.maximum(mean, low, out=mean)
-    np.minimum(mean, high, out=mean)
-    room = np.minimum(mean - low, high - mean)
-    offset = deviation * noise.normal
+    room = np.minimum(mean, high - mean) if low is None else np.maximum(np.minimum(mean - low, high - mean), 0)
+    variance -= _ROUNDING_VARIANCE
+    np.maximum(variance, 0, out=variance)
+    offset = np.sqrt(variance, out=variance)
+    offset *= noise.normal
     np.minimum(offset, room, out=offset)
     np.maximum(offset, np.negative(room, out=room), out=offset)
     mean += offset
     mean += noise.uniform
     np.floor(mean, out=mean)
-    np.maximum(mean, low, out=mean)
-    return np.asarray(np.minimum(mean, high, out=mean))
+    if low is not None:
+        np.maximum(mean, low, out=mean)
+    np.minimum(mean, high, out=mean)
+    return mean

@@ -4,10 +4,11 @@ Omits: popularity does not depend on the requests in the batch, and is the same 
 """
 
 import math
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fabricsim.compute.routing.noise import mix, step_noise
 
 Floats = NDArray[np.float32]
 
@@ -55,10 +56,9 @@ class Popularity:
     def __init__(self, lasting: NDArray[np.floating], top_k: int, drift: float, drift_steps: int, seed: int) -> None:
         shares = lasting / lasting.sum(axis=1, keepdims=True)
         self._lasting = np.maximum(shares, _LEAST_SHARE).astype(np.float32)
-        self._top_k, self._drift_steps, self._seed = top_k, drift_steps, seed
+        self._top_k, self._drift_steps, self._key = top_k, drift_steps, mix(1, seed)
         self.drift = drift
         self.epoch_steps = math.ceil(drift_steps / _EPOCHS_PER_DRIFT)
-        self._knot = lru_cache(maxsize=4)(self._draw_knot)
 
     def epoch_of(self, step: int) -> int:
         return step // self.epoch_steps if self.drift else 0
@@ -70,7 +70,8 @@ class Popularity:
         knot, steps_past = divmod(epoch * self.epoch_steps, self._drift_steps)
         # Weights whose squares sum to 1 keep the deviation the same between knots.
         angle = math.pi / 2 * steps_past / self._drift_steps
-        logs = self._knot(knot) * (self.drift * math.cos(angle)) + self._knot(knot + 1) * (self.drift * math.sin(angle))
+        before, after = step_noise(self._key, range(knot, knot + 2), self._lasting.shape).normal
+        logs = before * (self.drift * math.cos(angle)) + after * (self.drift * math.sin(angle))
         return pick_chances(self._lasting * np.exp(logs), self._top_k)
 
     def mean_chances(self, first_step: int, steps: int) -> Floats:
@@ -78,7 +79,3 @@ class Popularity:
         first, last = self.epoch_of(first_step), self.epoch_of(first_step + steps - 1)
         epochs = range(first, last + 1, math.ceil((last + 1 - first) / _MOST_EPOCHS_AVERAGED))
         return np.asarray(sum(map(self.chances, epochs)) / len(epochs), np.float32)
-
-    def _draw_knot(self, knot: int) -> Floats:
-        random = np.random.default_rng([self._seed, 1, knot % 2**64])
-        return np.asarray(random.standard_normal(self._lasting.shape, np.float32))

@@ -5,11 +5,13 @@ Omits: the spread of popularity within a rank is that of the placement's first s
 
 import numpy as np
 
-from fabricsim.compute.routing.noise import ROUNDING_VARIANCE, Noise, Reals, whole_number
+from fabricsim.compute.routing.noise import Noise, Reals, whole_number
 
 _POINTS_PER_OCTAVE = 3
 # The table ends at this many rows for each slot.
 _OCTAVES_PAST_SLOTS = 12
+# Up to here it matters how many tokens a rank's rows came from.
+_FEW_TOKENS = 16
 _TINY = 1e-30
 
 
@@ -49,7 +51,8 @@ class ReadTable:
         self._most_rows = float(points.max())
         self._intercepts = (means - slopes * points).astype(np.float32).ravel()
         self._slopes = slopes.astype(np.float32).ravel()
-        self._deviations = np.sqrt(np.maximum(variances - ROUNDING_VARIANCE, 0)).ravel()
+        self._variances = variances.ravel()
+        self._picks = picks
         self._cells = np.arange(ranks * layers).reshape(ranks, layers)
 
     def draw(self, tokens: int, rows: Reals, noise: Noise) -> Reals:
@@ -62,6 +65,10 @@ class ReadTable:
         index *= self._cells.size
         index += self._cells
         mean = self._intercepts.take(index) + self._slopes.take(index) * within
+        if tokens <= _FEW_TOKENS:
+            # The table takes these rows to come from as many tokens as they usually would; fewer collide less.
+            usual_tokens = np.maximum(within / self._picks, 1.5)
+            mean = within - (within - mean) * ((1 - 1 / tokens) / (1 - 1 / usual_tokens))
         # A slot gets at most one row from each token.
         low = np.ceil(rows / tokens)
-        return whole_number(mean, self._deviations.take(index), low, high, noise)
+        return whole_number(mean, self._variances.take(index), low, high, noise)

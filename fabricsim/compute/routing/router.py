@@ -4,6 +4,7 @@ Omits: which rank a row comes from, and tokens that an engine drops or pads.
 Copies of an expert share its rows at random.
 """
 
+import copy
 import math
 from collections.abc import Iterator
 from functools import lru_cache
@@ -79,7 +80,7 @@ class Router:
         self._settings, self._domain_of_rank, self._ranks = settings, domain_of_rank, len(domain_of_rank)
         self._experts, self._top_k, self._groups, self._layers = experts, top_k, groups, layers
         self._group_dispersion = group_dispersion(experts, top_k, groups, top_groups)
-        self._seed = seed % 2**64
+        self._seed = int(seed) % 2**64
         self._key = mix(mix(0, self._seed), stream)
         self.slots = slots_per_rank(experts, settings.redundant_experts, self._ranks)
         self.warnings: list[str] = []
@@ -108,7 +109,7 @@ class Router:
         if not tokens or not self._layers:
             return ExpertLoad(np.zeros(shape, np.int64), np.zeros(shape, np.int64))
         load = ExpertLoad(np.empty(shape, np.int64), np.empty(shape, np.int64))
-        key = mix(self._key, int(micro_batch))
+        key = mix(self._key, micro_batch)
         for chunk in self._chunks(int(first_step), int(first_step + steps)):
             period = chunk.start // self._period_steps
             _, tree, _, reads = self._tables(period)
@@ -119,6 +120,12 @@ class Router:
             within = slice(chunk.start - first_step, chunk.stop - first_step)
             load.rows[within], load.experts_read[within] = rows.transpose(0, 2, 1), read.transpose(0, 2, 1)
         return load
+
+    def with_stream(self, stream: int) -> "Router":
+        """Another replica's router. It shares this one's placements and tables, which are then worked out once."""
+        router = copy.copy(self)
+        router._key = mix(mix(0, self._seed), stream)
+        return router
 
     def steps_to_rebalance(self, step: int) -> int:
         """How many steps, from `step` on, keep its placement."""

@@ -8,7 +8,7 @@ Omits: ranks are correlated only through the tree, so one token's rows may reach
 import numpy as np
 from numpy.typing import NDArray
 
-from fabricsim.compute.routing.noise import ROUNDING_VARIANCE, Noise, Reals, whole_number
+from fabricsim.compute.routing.noise import Noise, Reals, whole_number
 
 _TINY = 1e-30
 
@@ -72,9 +72,11 @@ class RankTree:
         """
         chances = slot_chances.astype(np.float64)
         picks = self.node_sums(chances.sum(axis=1))
-        # Hájek's approximation for sampling without replacement.
-        spread = self.node_sums((chances * np.maximum(0, 1 - chances)).sum(axis=1))
-        variance = spread * (1 - spread / np.maximum(spread[0], _TINY))
+        # Hájek's approximation for sampling without replacement, scaled so that a lone slot's variance is right.
+        slot_spread = chances * np.maximum(0, 1 - chances)
+        spread = self.node_sums(slot_spread.sum(axis=1))
+        whole = np.maximum(spread[0], _TINY)
+        variance = spread * (1 - spread / whole) / np.maximum(0.5, 1 - ((slot_spread / whole) ** 2).sum(axis=(0, 1)))
         if extra:
             in_group = self.node_sums(group_picks)
             variance += extra * ((in_group**2 / np.maximum(in_group[0], _TINY)).sum(axis=1) - picks**2 / picks[0])
@@ -94,13 +96,11 @@ class RankTree:
         rows: Reals = np.full((steps, 1, layers), total, precision)
         for width in self._widths:
             level = slice(width - 1, 2 * width - 1)
-            low: Reals | float = 0.0
-            high = rows
+            low, high = None, rows
             if width >= self._first_limited_width:
                 low = np.maximum(rows - most[3 * width - 1 : 4 * width - 1], 0)
                 high = np.minimum(rows, most[2 * width - 1 : 3 * width - 1])
-            deviation = np.sqrt(np.maximum(rows * variances[level] - ROUNDING_VARIANCE, 0))
             level_noise = Noise(noise.normal[:, level], noise.uniform[:, level])
-            left = whole_number(rows * left_shares[level], deviation, low, high, level_noise)
+            left = whole_number(rows * left_shares[level], rows * variances[level], low, high, level_noise)
             rows = np.concatenate([left, rows - left], axis=1)
         return rows.take(self._leaf_of_rank, axis=1)
