@@ -7,7 +7,7 @@ import pytest
 import fabricsim as fs
 from fabricsim.spec.document import leaves
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "whatif" / "stored"
 
 
 def test_every_kind_loads_as_it_was_saved(views, tmp_path):

@@ -11,7 +11,7 @@ from unittest import mock
 
 import loky
 import pytest
-from whatif.whatif_cases import LATENCY, plain
+from study_cases import LATENCY, plain
 
 import fabricsim as fs
 from fabricsim.runtime.serving import progress

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pytest import approx
-from whatif.whatif_cases import LATENCY, PAIR, pair_s, plain
+from study_cases import LATENCY, PAIR, pair_s, plain
 
 import fabricsim as fs
 from fabricsim.cli.studies import split_values

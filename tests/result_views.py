@@ -1,11 +1,14 @@
-import pytest
-from whatif.whatif_cases import FORMULA, LATENCY, PAIR, SCRIPT, plain
+"""Results for the tests that save, load and draw them."""
+
+from functools import cache
+
+from study_cases import FORMULA, LATENCY, PAIR, SCRIPT, plain
 
 import fabricsim as fs
 
 
-@pytest.fixture(scope="session")
-def views():
+@cache
+def one_of_each():
     """One result of each kind, on topologies and workloads whose names look like code."""
     script = plain(SCRIPT) | {"sources": {LATENCY: f"assumed: {SCRIPT}"}}
     formula = plain(FORMULA, switch={"latency": "200 ns"})

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from pytest import approx
-from whatif.whatif_cases import LATENCY, PAIR, pair_s, plain
+from study_cases import LATENCY, PAIR, pair_s, plain
 
 import fabricsim as fs
 from fabricsim.results.metrics import loss

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from pytest import approx
-from whatif.whatif_cases import FORMULA, PAIR, SCRIPT, pair_s, plain
+from study_cases import FORMULA, PAIR, SCRIPT, pair_s, plain
 
 import fabricsim as fs
 

@@ -3,7 +3,7 @@ import json
 
 import pytest
 from pytest import approx
-from whatif.whatif_cases import PAIR, pair_s, plain
+from study_cases import PAIR, pair_s, plain
 
 import fabricsim as fs
 from fabricsim.study.explain import shapley
