@@ -4,14 +4,13 @@ Each kernel runs over eight caches in turn within one CUDA graph, so that L2 doe
 that all see the same clocks. Times are medians. The exit status is 1 if a target is missed.
 """
 
-import statistics
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
+from kernel_timing import median_us
 
 from fabricsim_kernels import hopper
 from fabricsim_kernels.mla.decode import MlaDecode
@@ -20,8 +19,6 @@ from fabricsim_kernels.mla.schedule import KEY_SIZE, PAGE_TOKENS, VALUE_SIZE, ce
 from fabricsim_kernels.mla.schedulers import SCHEDULERS
 
 CACHES = 8
-ROUNDS = 7
-REPLAYS = 5
 SCALE = 192**-0.5
 MAX_ERROR = 1e-2
 
@@ -74,24 +71,6 @@ def flashinfer_calls(case: Case, inputs: list[Inputs]) -> list[Call]:
         kv_data_type=torch.bfloat16,
     )
     return [partial(wrapper.run, *parts(q.flatten(0, 1)), *parts(cache)) for q, cache, _ in inputs]
-
-
-def median_us(contenders: dict[str, list[Call]]) -> dict[str, float]:
-    graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
-    for name, calls in contenders.items():
-        with torch.cuda.graph(graphs[name]):
-            for call in calls:
-                call()
-    times_us: dict[str, list[float]] = {name: [] for name in graphs}
-    for _ in range(ROUNDS):
-        for name, graph in graphs.items():
-            marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPLAYS + 1)]
-            for mark in marks:  # the first replay warms up, and keeps the GPU busy while the rest are queued
-                graph.replay()
-                mark.record()
-            torch.cuda.synchronize()
-            times_us[name] += [start.elapsed_time(end) * 1000 / CACHES for start, end in pairwise(marks)]
-    return {name: statistics.median(times) for name, times in times_us.items()}
 
 
 def run_case(case: Case) -> tuple[dict[str, float], dict[str, float]]:

@@ -31,6 +31,12 @@ def missing(device: torch.device | str = "cuda") -> str | None:
     return None if nvcc() else "nvcc is neither on PATH nor in $CUDA_HOME/bin"
 
 
+def usable_sms(device: torch.device | str = "cuda") -> int:
+    """The SMs that a persistent kernel should fill: all but those that PyTorch's carve-out leaves to collectives."""
+    sms: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return sms - (torch._C._get_sm_carveout_experimental() or 0)
+
+
 def build(source: Path, **defines: int) -> Path:
     """The shared library of `source`, cached by content. The register and spill report lies beside it, as `.log`."""
     flags = [*FLAGS, *(f"-D{name}={int(value)}" for name, value in sorted(defines.items()))]

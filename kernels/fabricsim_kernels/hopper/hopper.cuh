@@ -45,6 +45,11 @@ DEVICE void mbarrier_expect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
+// Arrives once this thread's earlier cp.async copies have landed.
+DEVICE void mbarrier_arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Waits for the end of the phase with this parity; a fresh barrier lets parity 1 through.
 // Build with -DBOUNDED_WAITS=1 while changing a kernel: a deadlock then traps within seconds, at a cost in spills.
 DEVICE void mbarrier_wait(uint32_t barrier, int parity) {

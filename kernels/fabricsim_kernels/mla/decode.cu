@@ -12,8 +12,6 @@ constexpr int STAGES = 3, CHUNKS = KEY_SIZE / 64, ROPE_CHUNK = CHUNKS - 1;
 constexpr uint32_t CHUNK_BYTES = 64 * 128, TILE_BYTES = CHUNKS * CHUNK_BYTES;
 constexpr int WARPGROUP = 128, THREADS = 3 * WARPGROUP, LOADER_THREAD = WARPGROUP;
 constexpr int SCORER_SYNC = 1, ACCUMULATOR_SYNC = 2;
-// A row's maximum moves only when a score passes it by this many powers of two, so most pages need no rescaling.
-constexpr float HEADROOM = 6;
 // About ten seconds. A block that the GPU cannot start beside the others then fails the launch instead of hanging it.
 constexpr uint32_t MAX_POLLS = 1 << 25;
 
@@ -87,13 +85,6 @@ struct Loader {
     ring.advance();
   }
 };
-
-// Joins the four lanes that share a row.
-template <typename Join>
-DEVICE float across_row(float x, Join join) {
-  x = join(x, __shfl_xor_sync(~0u, x, 1));
-  return join(x, __shfl_xor_sync(~0u, x, 2));
-}
 
 // What lies past a request's end may be NaN, which a weight of zero would not cancel.
 DEVICE void clear_values(uint32_t stage, int from_token, int thread) {
@@ -345,22 +336,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) mla_split(
   run_block<false>(p, &queries, &cache);
 }
 
-extern "C" __global__ void __launch_bounds__(REDUCERS, 2) mla_combine(const __grid_constant__ Problem p) {
-  const Instruction in = p.combines[blockIdx.x];
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  reduce(p, in, blockIdx.y, threadIdx.x);
-}
-
 // Describes [planes, rows, KEY_SIZE] so that one copy brings a whole tile, chunk by chunk.
 static const char* describe(CUtensorMap* map, const void* data, uint64_t rows, uint64_t planes) {
   const uint64_t sizes[] = {64, rows, CHUNKS, planes}, stride_bytes[] = {2 * KEY_SIZE, 128, 2 * KEY_SIZE * rows};
   const uint32_t box[] = {64, TILE_ROWS, CHUNKS, 1};
   return tensor_map(map, data, 2, 4, sizes, stride_bytes, box);
 }
-
-struct Sizes {
-  int64_t batch, new_tokens, heads, pages, table_width, slots, workers, depth, load_depth, combines;
-};
 
 // With flags it runs the megakernel; without, the split kernel and then the combine kernel.
 extern "C" const char* mla_decode(const void* q, const void* kv, const int* page_table, uint4* out,
@@ -378,11 +359,5 @@ extern "C" const char* mla_decode(const void* q, const void* kv, const int* page
   if (const char* error = describe(&cache, kv, PAGE_TOKENS, n->pages)) return error;
   kernel<<<n->workers * tiles, THREADS, sizeof(Shared), stream>>>(p, queries, cache);
   CUDA_TRY(cudaGetLastError());
-  if (n->combines) {
-    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{dim3(n->combines, tiles), dim3(REDUCERS), 0, stream, &early, 1};
-    CUDA_TRY(cudaLaunchKernelEx(&config, mla_combine, p));
-  }
-  return nullptr;
+  return launch_combine(p, n->combines, stream);
 }

@@ -26,12 +26,13 @@ from fabricsim_kernels.mla.schedule import (
 from fabricsim_kernels.mla.schedulers import schedule
 
 SOURCE = Path(__file__).with_name("decode.cu")
-_HALT, _PARTIAL, _REDUCTION = range(3)
+HALT = (0,) * 8
+_PARTIAL, _REDUCTION = 1, 2
 _INTERPRETER_SMS = 8
 _MEMORY_EFFICIENCY = 0.92
 
 
-def _encode(instruction: Instruction, lengths: Sequence[int]) -> tuple[int, ...]:
+def encode(instruction: Instruction, lengths: Sequence[int]) -> tuple[int, ...]:
     """The fields of `Instruction` in problem.cuh."""
     if isinstance(instruction, Partial):
         request, pages, target = instruction
@@ -40,15 +41,28 @@ def _encode(instruction: Instruction, lengths: Sequence[int]) -> tuple[int, ...]
     return _REDUCTION, request, vectors.start, vectors.stop, target, 0, inputs.start, len(inputs)
 
 
+def padded(lists: list[list[tuple[int, ...]]], end: tuple[int, ...], device: torch.device | str) -> torch.Tensor:
+    depth = max(map(len, lists)) + 1
+    return torch.tensor([items + [end] * (depth - len(items)) for items in lists], dtype=torch.int32, device=device)
+
+
+def memory_bytes_per_us(device: torch.device | str) -> float:
+    gpu = torch.cuda.get_device_properties(device)
+    if not hasattr(gpu, "memory_bus_width"):
+        return Costs.memory_bytes_per_us
+    peak_bytes_per_us: float = 2 * gpu.memory_clock_rate / 1000 * gpu.memory_bus_width / 8
+    return _MEMORY_EFFICIENCY * peak_bytes_per_us
+
+
 def _rows_spanned(wave: list[Instruction]) -> int:
     slices = [each.vectors for each in wave if isinstance(each, Reduction)]
     return max((part[-1] // ROW_VECTORS - part[0] // ROW_VECTORS + 1 for part in slices), default=0)
 
 
-def _require(name: str, tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+def require(name: str, tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
     if (tensor.shape, tensor.dtype, tensor.device) != (shape, dtype, device):
         found = f"{list(tensor.shape)} {tensor.dtype} on {tensor.device}"
-        raise InputError(f"{name} is {found}, but this plan needs {list(shape)} {dtype} on {device}")
+        raise InputError(f"{name} is {found}, but this call needs {list(shape)} {dtype} on {device}")
     if not tensor.is_contiguous() or (dtype.is_floating_point and tensor.data_ptr() % 16):
         raise InputError(f"{name} must be contiguous and aligned to 16 bytes: pass {name}.contiguous().clone()")
 
@@ -86,11 +100,9 @@ class MlaDecode:
         if self.fallback:
             warnings.warn(f"MLA decode falls back to its slower Triton kernels, since {obstacle}", stacklevel=2)
 
-        gpu = torch.cuda.get_device_properties(device) if on_gpu else None
-        sms = gpu.multi_processor_count if gpu else _INTERPRETER_SMS
-        if gpu and not costs and hasattr(gpu, "memory_bus_width"):
-            peak_bytes_per_us = 2 * gpu.memory_clock_rate / 1000 * gpu.memory_bus_width / 8
-            costs = Costs(memory_bytes_per_us=_MEMORY_EFFICIENCY * peak_bytes_per_us)
+        sms = hopper.usable_sms(device) if on_gpu else _INTERPRETER_SMS
+        if on_gpu and not costs:
+            costs = Costs(memory_bytes_per_us=memory_bytes_per_us(device))
         self.schedule = schedule(lengths, heads, new_tokens, scheduler, sms=sms, costs=costs)
         batch, slots = self.schedule.batch, max(self.schedule.slots, 1)
         self._table_width = max(batch.pages)
@@ -103,12 +115,7 @@ class MlaDecode:
             self._waves = [(self._table(wave), _rows_spanned(wave)) for wave in self.schedule.waves()]
 
     def _table(self, instructions: list[Instruction]) -> torch.Tensor:
-        rows = [_encode(instruction, self.schedule.batch.lengths) for instruction in instructions]
-        return torch.tensor(rows, dtype=torch.int32, device=self._device)
-
-    def _padded(self, lists: list[list[tuple[int, ...]]], end: tuple[int, ...]) -> torch.Tensor:
-        depth = max(map(len, lists)) + 1
-        rows = [items + [end] * (depth - len(items)) for items in lists]
+        rows = [encode(instruction, self.schedule.batch.lengths) for instruction in instructions]
         return torch.tensor(rows, dtype=torch.int32, device=self._device)
 
     def _prepare_programs(self) -> None:
@@ -122,8 +129,8 @@ class MlaDecode:
             elif not plan.fused:
                 combines.append(instruction)
                 continue
-            programs[worker].append(_encode(instruction, plan.batch.lengths))
-        self._programs, self._loads = self._padded(programs, (_HALT,) * 8), self._padded(loads, (-1, -1))
+            programs[worker].append(encode(instruction, plan.batch.lengths))
+        self._programs, self._loads = padded(programs, HALT, self._device), padded(loads, (-1, -1), self._device)
         self._combines = self._table(combines)
         tiles, slots = self._partials.shape[:2]
         self._flags = self._programs.new_zeros(tiles, slots) if plan.fused else None
@@ -170,10 +177,10 @@ class MlaDecode:
         shape = (len(batch.lengths), batch.new_tokens, batch.heads)
         out = self._partials.new_empty(*shape, VALUE_SIZE) if out is None else out
         width = max(page_table.shape[-1], self._table_width)
-        _require("q", q, (*shape, KEY_SIZE), dtype, self._device)
-        _require("cache", cache, (len(cache), PAGE_TOKENS, KEY_SIZE), dtype, self._device)
-        _require("page_table", page_table, (shape[0], width), torch.int32, self._device)
-        _require("out", out, (*shape, VALUE_SIZE), dtype, self._device)
+        require("q", q, (*shape, KEY_SIZE), dtype, self._device)
+        require("cache", cache, (len(cache), PAGE_TOKENS, KEY_SIZE), dtype, self._device)
+        require("page_table", page_table, (shape[0], width), torch.int32, self._device)
+        require("out", out, (*shape, VALUE_SIZE), dtype, self._device)
         if not 0 < scale < math.inf:
             raise InputError(f"scale is {scale}: use a positive number, such as 1 / sqrt(192)")
         scale_log2 = scale * math.log2(math.e)
@@ -182,7 +189,7 @@ class MlaDecode:
 
             run_waves(self._waves, q, cache, page_table, out, self._partials, self._log_sums, scale_log2)
             return out
-        # The fields of `Sizes` in decode.cu.
+        # The fields of `Sizes` in problem.cuh.
         sizes = (*shape, len(cache), width, self._partials.shape[1], *self._programs.shape[:2])
         sizes += (self._loads.shape[1], len(self._combines))
         plan = (self._programs, self._loads, self._combines)

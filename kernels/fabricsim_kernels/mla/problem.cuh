@@ -8,6 +8,8 @@ using namespace hopper;
 constexpr int PAGE_TOKENS = 64, TILE_ROWS = 64, KEY_SIZE = 576, VALUE_SIZE = 512;
 constexpr int ROW_VECTORS = VALUE_SIZE / 8;  // a vector is 16 bytes of a result
 constexpr float LOWEST = -1e30f;             // a maximum starts finite, so that a wholly masked row gives no NaN
+// A row's maximum moves only when a score passes it by this many powers of two, so most pages need no rescaling.
+constexpr float HEADROOM = 6;
 
 enum Op { HALT, PARTIAL, REDUCTION };
 
@@ -17,6 +19,10 @@ struct alignas(16) Instruction {
   int target;       // the slot to write, or -1 for the output
   int length;       // of the request, in tokens
   int source, sources;
+};
+
+struct Sizes {
+  int64_t batch, new_tokens, heads, pages, table_width, slots, workers, depth, load_depth, combines;
 };
 
 struct Problem {
@@ -46,3 +52,10 @@ struct Problem {
 
   DEVICE float* log_sums_of(int tile, int row) const { return log_sums + (tile * tile_rows + row) * slots; }
 };
+
+// Joins the four lanes that share a row.
+template <typename Join>
+DEVICE float across_row(float x, Join join) {
+  x = join(x, __shfl_xor_sync(~0u, x, 1));
+  return join(x, __shfl_xor_sync(~0u, x, 2));
+}

@@ -70,3 +70,19 @@ DEVICE void reduce(const Problem& p, const Instruction in, int tile, int thread)
   while (LOADS << spread < in.sources) ++spread;
   merge<LOADS>(p, in, tile, thread, spread);
 }
+
+extern "C" __global__ void __launch_bounds__(REDUCERS, 2) mla_combine(const __grid_constant__ Problem p) {
+  const Instruction in = p.combines[blockIdx.x];
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  reduce(p, in, blockIdx.y, threadIdx.x);
+}
+
+// It starts early, and waits on each SM for the kernel before it.
+inline const char* launch_combine(const Problem& p, int combines, cudaStream_t stream) {
+  if (!combines) return nullptr;
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(combines, p.tiles), dim3(REDUCERS), 0, stream, &early, 1};
+  CUDA_TRY(cudaLaunchKernelEx(&config, mla_combine, p));
+  return nullptr;
+}

@@ -64,7 +64,7 @@ def _attend(
     counter = q.new_empty(1, dtype=torch.int32)
     strides = (*q.stride()[:3], *k.stride()[:3], *v.stride()[:3])
     sizes = (batch, q_len, k.shape[1], heads, k.shape[2])
-    sms = torch.cuda.get_device_properties(q.device).multi_processor_count
+    sms = hopper.usable_sms(q.device)
     tensors = (q, k, v, q_scales, kv_scales, out, counter)
     hopper.launch(library, "attend", *tensors, strides, *sizes, causal, scale, sms, SECTION_BYTES)
     return out
