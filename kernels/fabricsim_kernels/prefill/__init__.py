@@ -11,8 +11,18 @@ from fabricsim_kernels.prefill.cuda import attention_fp8, attention_hopper, obst
 from fabricsim_kernels.prefill.definition import reference
 from fabricsim_kernels.prefill.fp8 import Quantized, quantize
 from fabricsim_kernels.prefill.portable import attention_triton
+from fabricsim_kernels.prefill.rope import rope_and_quantize
 
-__all__ = ["Quantized", "attention", "attention_fp8", "attention_hopper", "attention_triton", "quantize", "reference"]
+__all__ = [
+    "Quantized",
+    "attention",
+    "attention_fp8",
+    "attention_hopper",
+    "attention_triton",
+    "quantize",
+    "reference",
+    "rope_and_quantize",
+]
 
 
 def attention(

@@ -128,6 +128,17 @@ def quantize_values(
     tl.store(out + 16 * SIZE + tl.arange(0, 16 * ONES)[None, :], ones)
 
 
+def empty(like: torch.Tensor, batch: int, q_len: int, kv_len: int, heads: int, kv_heads: int) -> Quantized:
+    q_blocks, blocks = triton.cdiv(q_len, _BLOCK_QUERIES), triton.cdiv(kv_len, BLOCK_KEYS)
+    q, k = (batch, q_len, heads, HEAD_SIZE), (batch, kv_len, kv_heads, HEAD_SIZE)
+    packed = (batch, kv_heads, blocks * BLOCK_KEYS // 16, HEAD_SIZE + _SUM_COLUMNS, 16)
+    scales = (batch, heads, q_blocks * _BLOCK_QUERIES), (batch, kv_heads, blocks, _BLOCK_SCALES)
+    return Quantized(
+        *(like.new_empty(shape, dtype=torch.float8_e4m3fn) for shape in (q, k, packed)),
+        *(like.new_empty(shape, dtype=torch.float32) for shape in scales),
+    )
+
+
 def quantize(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Quantized:
     """The inputs of `attention_fp8`: a scale for each query, eight for a block of keys and one for its values."""
     check_tensors(q, k, v)
@@ -136,12 +147,7 @@ def quantize(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Quantized:
     batch, q_len, heads, _ = q.shape
     _, kv_len, kv_heads, _ = k.shape
     q_blocks, blocks = triton.cdiv(q_len, _BLOCK_QUERIES), triton.cdiv(kv_len, BLOCK_KEYS)
-    packed = (batch, kv_heads, blocks * BLOCK_KEYS // 16, HEAD_SIZE + _SUM_COLUMNS, 16)
-    scales = (batch, heads, q_blocks * _BLOCK_QUERIES), (batch, kv_heads, blocks, _BLOCK_SCALES)
-    out = Quantized(
-        *(q.new_empty(shape, dtype=torch.float8_e4m3fn) for shape in (q.shape, k.shape, packed)),
-        *(q.new_empty(shape, dtype=torch.float32) for shape in scales),
-    )
+    out = empty(q, batch, q_len, kv_len, heads, kv_heads)
     rotation = _rotation(q.device, q.dtype)
     queries = dict.fromkeys(["ROWS", "GROUPS", "SCALES"], _BLOCK_QUERIES) | {"SIZE": HEAD_SIZE}
     keys = {"ROWS": BLOCK_KEYS, "SIZE": HEAD_SIZE}
