@@ -5,7 +5,7 @@ import torch
 
 from fabricsim.compute.ops import Op
 from fabricsim_kernels.capture.trials import TOLERANCE, reference, relative_error
-from fabricsim_kernels.layer import decode, plain
+from fabricsim_kernels.layer import decode, plain, rowwise
 from fabricsim_kernels.operands import PAGE, in_float32, make_operands, with_own_weights
 from fabricsim_kernels.registry import IMPLEMENTATIONS, Unsupported
 
@@ -19,6 +19,7 @@ SHAPES = [
     ("swiglu", (3, 1040)),
     ("quantize", (2, 1100)),
     ("gather", (5, 48)),
+    ("sample", (3, 9001)),
     ("weighted_sum", (3, 5, 1040)),
     ("rope", (1, 1, 1, 64)),
     ("rope", (67, 14, 2, 80)),
@@ -40,7 +41,7 @@ SHAPES = [
 CASES = [
     pytest.param(Op(kind, shape, precision), name, id=f"{name}-{kind}-{precision}-{'x'.join(map(str, shape))}")
     for kind, shape in SHAPES
-    for precision in ("bf16", "fp8")[: 1 if kind in ("route", "weighted_sum", "batched_gemm") else 2]
+    for precision in ("bf16", "fp8")[: 1 if kind in ("route", "sample", "weighted_sum", "batched_gemm") else 2]
     for name in IMPLEMENTATIONS[kind]
     if ON_GPU or name == "triton" or (name == "torch" and precision == "bf16")
     if name != "torch-flash" or shape[-1] == shape[-2]
@@ -86,6 +87,16 @@ def test_decode_takes_one_huge_request_among_tiny_ones_and_ignores_unwritten_slo
         for cache in (keys, values):
             cache[table[request, length // PAGE], :, length % PAGE :] = torch.nan
     assert relative_error(decode.decode_attention(*operands), torch.stack(expected)) < 0.01
+
+
+def test_sampling_takes_the_first_of_equals_and_counts_nan_as_largest():
+    logits = -torch.rand(5, 9001, device=DEVICE) - 1
+    logits[0, [8999, 4100]] = -0.5
+    logits[1, 7], logits[1, 5000] = -0.0, 0.0
+    logits[2] = -torch.inf
+    logits[3, 3], logits[3, 9000] = torch.inf, torch.nan
+    logits[4, 9000] = -0.99
+    assert rowwise.sample(*for_device([logits.bfloat16()])).tolist() == [4100, 7, 0, 9000, 9000]
 
 
 def test_grouped_gemm_skips_experts_without_tokens():

@@ -91,6 +91,34 @@ def weighted_sum(x: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     return out
 
 
+@triton.jit
+def _best_of_part(logits, keys, width, BLOCK: tl.constexpr):
+    """A key orders by logit and then by the lowest index. As in PyTorch, NaN is the largest and the zeros are equal."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(logits + token * width + columns, columns < width, -float("inf")).to(tl.float32)
+    bits = row.to(tl.int32, bitcast=True)
+    ranks = tl.where(row != row, 0x7FFFFFFF, tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits))
+    best = tl.max(ranks)
+    first = tl.min(tl.where(ranks == best, columns, 0x7FFFFFFF))
+    tl.store(keys + token * tl.num_programs(1) + tl.program_id(1), best.to(tl.int64) << 32 | (0x7FFFFFFF - first))
+
+
+@triton.jit
+def _best_of_keys(keys, out, parts, BLOCK: tl.constexpr):
+    token, part = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    tl.store(out + token, 0x7FFFFFFF - (tl.max(tl.load(keys + token * parts + part % parts)) & 0x7FFFFFFF))
+
+
+def sample(logits: Tensor) -> Tensor:
+    """A row is cut into parts, so that one token keeps many SMs busy."""
+    tokens, width = logits.shape
+    parts = triton.cdiv(width, 4 * _BLOCK)
+    keys, out = logits.new_empty((tokens, parts), dtype=torch.int64), logits.new_empty(tokens, dtype=torch.int64)
+    _best_of_part[(tokens, parts)](logits, keys, width, 4 * _BLOCK, num_warps=4)
+    _best_of_keys[(tokens,)](keys, out, parts, max(64, triton.next_power_of_2(parts)), num_warps=1)
+    return out
+
+
 @triton.jit(do_not_specialize=["heads", "kv_heads"])
 def _rope(
     qkv, rotation, slots, q, keys, values, heads, kv_heads,
