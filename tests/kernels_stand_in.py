@@ -15,9 +15,10 @@ class StandIn:
 
     def __init__(self):
         self.clock_ns, self.host_ns, self.pieces = 0, HOST_NS, [[]]
+        self.has_profiled = False
 
     def launch(self, name, time_ns):
-        self.clock_ns += self.host_ns + time_ns
+        self.clock_ns += self.host_ns * (2 if self.has_profiled else 1) + time_ns
         self.pieces[-1].append(Activity(name, self.clock_ns - time_ns, self.clock_ns))
 
     def kernel(self, function, time_ns):
@@ -48,5 +49,5 @@ class StandIn:
 
     @contextmanager
     def profile(self):
-        self.pieces = [[]]
+        self.pieces, self.has_profiled = [[]], True
         yield self.pieces

@@ -1,11 +1,13 @@
 """The time of a step between its collectives. Serving asks at every step, so most of the answer is cached."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from fabricsim.compute.calibration import Calibration, load_calibration, nearest_calibration
-from fabricsim.compute.ops import KernelSet
+from fabricsim.compute.fusion import FUSED_KINDS, MAX_TOKENS, fuse
+from fabricsim.compute.ops import KernelSet, Op
 from fabricsim.compute.shard import LayerKind, Shard
 from fabricsim.compute.step import Batch, Block, Counts, Exchange, attention_ops, step_blocks
 from fabricsim.compute.timing import OpTimes
@@ -41,6 +43,7 @@ class StepCosts:
             calibration = load_calibration(calibration) if calibration else nearest_calibration(accelerator)
         self.shard = shard
         self._times = OpTimes(calibration, accelerator, kernels)
+        self._fusable = {row.op for row in calibration.measurements if row.time_ns and kernels == "megakernel"}
         self.without_attention = lru_cache(maxsize=2**14)(self._cost_blocks)
 
     @property
@@ -68,7 +71,12 @@ class StepCosts:
         """In one layer. It belongs to the layer's first phase."""
         return sum(self._times.time_ps(op) for _, op in attention_ops(self.shard, batch, window))
 
+    def _is_faster(self, op: Op, parts: Sequence[Op]) -> bool:
+        return op.kind in self._fusable and self._times.time_ps(op) < sum(map(self._times.time_ps, parts))
+
     def step(self, batch: Batch, stage: int = 0) -> list[Layer]:
+        if self._fusable.intersection(FUSED_KINDS) and batch.tokens <= MAX_TOKENS:
+            return [self._cost_block(fuse(block, self._is_faster)) for block in step_blocks(self.shard, batch, stage)]
         layers = []
         for layer in self.without_attention(Counts.of(self.shard, batch), stage):
             name, repeat, (first, *others), kernels, kind = layer

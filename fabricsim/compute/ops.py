@@ -69,6 +69,19 @@ def _weighted_sum(size: float, tokens: int, copies: int, width: int) -> Work:
     return 0, 2 * tokens * (copies + 1) * width
 
 
+def _attention_block(
+    size: float, requests: int, new_tokens: int, context: int, hidden: int, heads: int, kv_heads: int, head_size: int,
+    cache_bytes: int,
+) -> Work:  # fmt: skip
+    flops, traffic_bytes = _decode_attention(cache_bytes, requests, new_tokens, context, heads, kv_heads, head_size)
+    weights = 2 * (heads + kv_heads) * head_size * hidden
+    return flops + 2 * requests * new_tokens * weights, traffic_bytes + weights * size
+
+
+def _mlp_block(size: float, tokens: int, hidden: int, width: int) -> Work:
+    return _gemm(size, tokens, 3 * width, hidden)
+
+
 # `size` is the bytes of an element at the op's precision: of the operands of a GEMM, of attention's cache, and
 # otherwise of the output.
 _WORK: dict[str, Callable[..., Work]] = {
@@ -87,6 +100,8 @@ _WORK: dict[str, Callable[..., Work]] = {
     "sample": _rowwise(0),
     "route": _route,
     "weighted_sum": _weighted_sum,
+    "attention_block": _attention_block,
+    "mlp_block": _mlp_block,
 }
 DIMENSIONS = {kind: tuple(signature(work).parameters)[1:] for kind, work in _WORK.items()}
 

@@ -1,19 +1,22 @@
 """Registers the implementations that ship: plain PyTorch, PyTorch's libraries, and our own kernels."""
 
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fabricsim.compute.fusion import FUSED_KINDS
 from fabricsim.compute.ops import DIMENSIONS
 from fabricsim_kernels import hopper, prefill
 from fabricsim_kernels.layer import decode, experts, plain, rowwise
 from fabricsim_kernels.layer.plain import FP8
+from fabricsim_kernels.megakernel import ops as megakernel
 from fabricsim_kernels.mla.decode import MlaDecode
 from fabricsim_kernels.registry import Unsupported, register
 
-for _kind in DIMENSIONS:
+for _kind in (kind for kind in DIMENSIONS if kind not in FUSED_KINDS):
     register(_kind, "torch", "unfused")(getattr(plain, _kind))
     for _module in (rowwise, experts, decode):
         if hasattr(_module, _kind):
@@ -23,6 +26,15 @@ for _kind in DIMENSIONS:
 def _need_hopper(x: Tensor) -> None:
     if obstacle := hopper.missing(x.device):
         raise Unsupported(obstacle)
+
+
+def _block(kind: str, x: Tensor, *others: Any) -> Any:
+    _need_hopper(x)
+    return getattr(megakernel, kind)(x, *others)
+
+
+for _kind in FUSED_KINDS:
+    register(_kind, "decode-megakernel", "megakernel")(partial(_block, _kind))
 
 
 @register("grouped_gemm", "torch-grouped", "unfused")

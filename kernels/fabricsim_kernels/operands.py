@@ -98,6 +98,22 @@ class _Maker:
         weights = torch.rand(tokens, copies, device=self.device)
         return self._random(tokens * copies, width), self._order(tokens, copies), weights
 
+    def _matrix(self, n: int, k: int) -> Operands:
+        """The weights and their scale."""
+        return self.gemm(1, n, k)[1::2]
+
+    def attention_block(
+        self, requests: int, new: int, context: int, hidden: int, heads: int, kv_heads: int, size: int, cache_bytes: int
+    ) -> Operands:
+        cached = _Maker(FP8 if cache_bytes == 1 else torch.bfloat16, self.device)
+        matrices = *self._matrix((heads + 2 * kv_heads) * size, hidden), *self._matrix(hidden, heads * size)
+        rotation = self.rope(requests * new, 1, 1, size)[1]
+        paged = cached.decode_attention(requests, new, context, heads, kv_heads, size)[1:]
+        return *self.add_norm(requests * new, hidden)[:3], *matrices, rotation, *paged
+
+    def mlp_block(self, tokens: int, hidden: int, width: int) -> Operands:
+        return *self.add_norm(tokens, hidden)[:3], *self._matrix(2 * width, hidden), *self._matrix(hidden, width)
+
 
 def make_operands(op: Op, device: torch.device) -> Operands:
     operands: Operands = getattr(_Maker(torch.bfloat16 if op.precision == "bf16" else FP8, device), op.kind)(*op.shape)

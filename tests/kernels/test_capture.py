@@ -9,13 +9,14 @@ from kernels_stand_in import HOST_NS, KERNEL_NS, StandIn
 from fabricsim.api import gpu as api
 from fabricsim.compute import grid
 from fabricsim.compute.calibration import load_calibration
+from fabricsim.compute.fusion import FUSED_KINDS, fuse
 from fabricsim.compute.grid import HeldOut
 from fabricsim.compute.model import load_model
 from fabricsim.compute.ops import Op
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch, step_blocks
 from fabricsim.traces.files import load_trace
-from fabricsim_kernels.capture import calibrate, trials
+from fabricsim_kernels.capture import block_grid, calibrate, trials
 from fabricsim_kernels.layer import plain
 from fabricsim_kernels.registry import IMPLEMENTATIONS, Unsupported, register
 
@@ -34,7 +35,8 @@ def gpu(monkeypatch):
     monkeypatch.setattr(trials, "_CALLS", (2, 2))
     for kind in IMPLEMENTATIONS:
         monkeypatch.setitem(IMPLEMENTATIONS, kind, {})
-        register(kind, "torch", "unfused")(gpu.kernel(getattr(plain, kind), KERNEL_NS))
+        if kind not in FUSED_KINDS:
+            register(kind, "torch", "unfused")(gpu.kernel(getattr(plain, kind), KERNEL_NS))
     return gpu
 
 
@@ -62,8 +64,11 @@ def test_a_captured_trace_replays_with_its_kernel_times(capture, cli, write):
     assert result["breakdown_s"]["compute"] == pytest.approx((1 + 4 * 9 + 3) * KERNEL_NS / 1e9)
 
 
-def test_eager_mode_records_the_hosts_gaps(capture):
-    assert {(op.time_ns, op.gap_ns) for op in ops_of(capture(DENSE, "--mode", "eager"))} == {(KERNEL_NS, HOST_NS)}
+def test_eager_mode_records_the_hosts_gaps_without_the_profilers_cost(capture):
+    trace = capture(DENSE, "--mode", "eager", "--pp", 2)
+    assert {(op.time_ns, op.gap_ns) for op in ops_of(trace)} == {(KERNEL_NS, HOST_NS)}
+    assert "notes" not in trace.source.details
+    assert "the gaps are too long" in capture(DENSE, "--mode", "eager").source.details["notes"][0]
 
 
 @pytest.mark.parametrize("phase", ["decode", "prefill"])
@@ -93,6 +98,43 @@ def test_the_fastest_correct_kernel_of_the_set_wins_unless_told(gpu, capture):
     assert chosen("--kernels", "unfused") == chosen("--use", "swiglu=torch") == ("torch", KERNEL_NS)
     notes = "\n".join(capture(DENSE, "--precision", "fp8").source.details["notes"])
     assert all(text in notes for text in ("'wrong': its result is wrong", "needs a newer GPU", "so BF16 ones ran"))
+
+
+def add_megakernels(gpu, attention_ns, mlp_ns):
+    for kind, time_ns in zip(FUSED_KINDS, (attention_ns, mlp_ns), strict=True):
+        register(kind, "persistent", "megakernel")(gpu.kernel(getattr(plain, kind), time_ns))
+
+
+def test_a_megakernel_replaces_the_ops_between_two_collectives_where_it_is_faster(gpu, capture):
+    def layer(model, *arguments):
+        return [op.op for op in capture(model, "--tp", 2, *arguments).programs[0].blocks[1].ops]
+
+    # Attention has five ops and the MLP four.
+    add_megakernels(gpu, 4.5 * KERNEL_NS, 4.5 * KERNEL_NS)
+    model = DENSE | {"head_size": 64}
+    attention = ["add_norm", "gemm", "rope", "decode_attention", "gemm", "all_reduce"]
+    mlp = ["add_norm", "gemm", "swiglu", "gemm", "all_reduce"]
+    assert layer(model) == ["attention_block", "all_reduce", *mlp]
+    assert layer(model, "--use", "mlp_block=persistent") == ["attention_block", "all_reduce", "mlp_block", "all_reduce"]
+    for arguments in (("--kernels", "fused"), ("--batch", 17), ("--use", "rope=torch")):
+        assert layer(model, *arguments) == attention + mlp
+    assert layer(DENSE) == attention + mlp
+
+
+def test_calibration_predicts_steps_with_megakernels(gpu, cli, write, tmp_path, monkeypatch):
+    add_megakernels(gpu, 2 * KERNEL_NS, 3 * KERNEL_NS)
+    model = write("model.yaml", DENSE | {"head_size": 64})
+    blocks = [block for n in (1, 2, 8) for block in step_blocks(Shard(load_model(model)), Batch(n, n * 40))]
+    fused = [op for block in blocks for _, op in fuse(block, lambda *_: True).items if op.kind in FUSED_KINDS]
+    monkeypatch.setattr(grid, "grid", lambda: list(dict.fromkeys(op for block in blocks for _, op in block.items)))
+    monkeypatch.setattr(block_grid, "block_grid", lambda: fused)
+    monkeypatch.setattr(grid, "loads", list)
+    monkeypatch.setattr(grid, "HELD_OUT", [HeldOut(model, 1, 1, "bf16", Batch(5, 250))])
+    monkeypatch.setattr(block_grid, "HELD_OUT", [HeldOut(model, 1, 1, "bf16", Batch(5, 250), "megakernel")])
+    steps = json.loads(cli("calibrate", "-o", tmp_path / "c.json", "--json")[1])["steps"]
+    for step, layer_kernels in zip(steps, (9, 5), strict=True):
+        assert step["measured_s"] == pytest.approx((1 + 16 * layer_kernels + 3) * KERNEL_NS / 1e9)
+        assert step["predicted_s"] == pytest.approx(step["measured_s"], rel=0.02)
 
 
 def test_a_plugin_registers_a_kernel(capture, write):
@@ -150,6 +192,8 @@ def test_calibration_skips_what_does_not_fit_resumes_and_scores(gpu, cli, write,
     monkeypatch.setattr(grid, "grid", lambda: [huge, *ops])
     monkeypatch.setattr(grid, "loads", lambda: [(Shard(load_model(model)), batches[0], "fused")])
     monkeypatch.setattr(grid, "HELD_OUT", [HeldOut(model, 1, 1, "bf16", Batch(5, 250))])
+    monkeypatch.setattr(block_grid, "block_grid", list)
+    monkeypatch.setattr(block_grid, "HELD_OUT", [])
     path = tmp_path / "c.json"
     assert cli("calibrate", "-o", path)[0] != 0
     assert len(load_calibration(path).measurements) == 9

@@ -28,6 +28,7 @@ from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch, step_blocks
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.topology import Accelerator
+from fabricsim_kernels.capture import block_grid
 from fabricsim_kernels.capture.gpu import Gpu
 from fabricsim_kernels.capture.steps import Chooser, Step
 from fabricsim_kernels.capture.trials import try_op
@@ -71,7 +72,8 @@ def _measure(gpu: Gpu, op: Op, failures: Counter[tuple[str, str, str]]) -> Measu
 
 
 def _time_step(gpu: Gpu, shard: Shard, batch: Batch, kernels: KernelSet, sheet: Datasheet) -> Load:
-    blocks, chooser = step_blocks(shard, batch), Chooser(gpu, kernels)
+    chooser = Chooser(gpu, kernels)
+    blocks = chooser.fuse(step_blocks(shard, batch))
     time_ns = Step(blocks, chooser).time_ns(_STEADY_S)
     ops = [(block.repeat, op) for block in blocks for _, op in block.items if isinstance(op, Op)]
     alone_ns = sum(repeat * chooser.alone_ns[op] for repeat, op in ops)
@@ -127,7 +129,8 @@ def calibrate_gpu(gpu: Gpu, accelerator: Accelerator, path: Path, limit_s: float
     if not gpu.has_fp8:
         log.warning("note: %s has no FP8 kernels; FP8 times will be scaled from BF16", gpu.name)
     done = {measurement.key for measurement in measurements}
-    waiting = [op for op in grid.grid() if op not in done and (gpu.has_fp8 or op.precision == "bf16")]
+    shapes = [*grid.grid(), *block_grid.block_grid()]
+    waiting = [op for op in shapes if op not in done and (gpu.has_fp8 or op.precision == "bf16")]
     try:
         for number, op in enumerate(waiting):
             if monotonic() - start_s > limit_s:
@@ -146,7 +149,7 @@ def calibrate_gpu(gpu: Gpu, accelerator: Accelerator, path: Path, limit_s: float
         )
         save()
         whole["steps"] = earlier.steps or _each_that_fits(
-            "held-out step", grid.HELD_OUT, lambda case: _check_step(gpu, case, sheet)
+            "held-out step", [*grid.HELD_OUT, *block_grid.HELD_OUT], lambda case: _check_step(gpu, case, sheet)
         )
     finally:
         calibration = save()

@@ -32,6 +32,9 @@ class Activity(NamedTuple):
 
 
 class Gpu:
+    # The profiler's hooks stay in the driver once it has run, and slow every later launch of this process.
+    has_profiled = False
+
     def __init__(self) -> None:
         if not torch.cuda.is_available():
             raise InputError("this needs a GPU, and PyTorch sees none; the shipped traces and calibrations need none")
@@ -112,6 +115,7 @@ class Gpu:
     def profile(self) -> Iterator[list[list[Activity]]]:
         """Fills the list on exit with what ran, cut before each `mark`. Every piece but the first starts with one."""
         pieces: list[list[Activity]] = [[]]
+        Gpu.has_profiled = True
         torch.cuda.synchronize()
         with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
             yield pieces

@@ -9,7 +9,7 @@ import torch
 
 from fabricsim.compute.ops import KernelSet, Op, Precision
 from fabricsim.compute.shard import Shard
-from fabricsim.compute.step import Batch, Exchange, step_blocks
+from fabricsim.compute.step import Batch, Block, Exchange, step_blocks
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.units import format_bytes, format_time
 from fabricsim.traces.format import FORMAT, Trace
@@ -44,10 +44,20 @@ def _collective(shard: Shard, exchange: Exchange) -> dict[str, Any]:
     return head | {"experts": experts, "dtype": shard.traffic if exchange.op == "dispatch" else "bf16"}
 
 
-def _program(shard: Shard, batch: Batch, stage: int, chooser: Chooser, graph: bool) -> dict[str, Any]:
-    blocks = step_blocks(shard, batch, stage)
-    step = Step(blocks, chooser)
-    total_ns = step.time_ns(_STEADY_S, graph)
+def _eager_times_ns(stages: list[list[Block]], chooser: Chooser) -> list[float]:
+    """All stages are timed before the first is profiled, which would slow the host for the others."""
+    if chooser.gpu.has_profiled:
+        chooser.note(
+            "an earlier capture's profiler still slows this process, so the gaps are too long; start a new one"
+        )
+    return [Step(blocks, chooser).time_ns(_STEADY_S, graph=False) for blocks in stages]
+
+
+def _program(
+    shard: Shard, batch: Batch, stage: int, blocks: list[Block], chooser: Chooser, eager_ns: float | None
+) -> dict[str, Any]:
+    step, graph = Step(blocks, chooser), eager_ns is None
+    total_ns = step.time_ns(_STEADY_S) if eager_ns is None else eager_ns
     times = step.op_times(total_ns, graph)
     log.info("stage %d of %d: %s of kernels", stage + 1, shard.pp, format_time(total_ns * 1000, 4))
     written: list[dict[str, Any]] = []
@@ -85,7 +95,9 @@ def capture_step(
     chooser = Chooser(gpu, kernels, use)
     shard = _runnable(shard, chooser)
     try:
-        programs = [_program(shard, batch, stage, chooser, graph) for stage in range(shard.pp)]
+        stages = [chooser.fuse(step_blocks(shard, batch, stage)) for stage in range(shard.pp)]
+        eager_ns = [None] * shard.pp if graph else _eager_times_ns(stages, chooser)
+        programs = [_program(shard, batch, n, blocks, chooser, eager_ns[n]) for n, blocks in enumerate(stages)]
     except torch.OutOfMemoryError:
         memory = format_bytes(gpu.memory_bytes, 3)
         raise InputError(f"a layer and its check do not fit in {memory}; lower --batch or --context") from None

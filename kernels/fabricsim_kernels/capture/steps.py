@@ -1,14 +1,15 @@
 """Running one GPU's part of a step, with every layer in turn and without its collectives."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import cycle, pairwise
-from math import ceil
+from math import ceil, inf
 from statistics import fmean
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import torch
 
+from fabricsim.compute.fusion import fuse
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op
 from fabricsim.compute.step import Block
 from fabricsim.spec.errors import InputError, suggest
@@ -19,11 +20,21 @@ from fabricsim_kernels.registry import IMPLEMENTATIONS, Implementation
 
 # An op's block, and its place there.
 Place = tuple[int, int]
+_RECENT = 3
 
 
 class OpTime(NamedTuple):
     time_ns: float
     gap_ns: float
+
+
+class _Launch(NamedTuple):
+    run: Callable[..., Any]
+    x: torch.Tensor
+    others: list[Any]
+    # Which of the recent outputs stands in for x, and its new shape if it needs one.
+    source: int | None
+    shape: torch.Size | None
 
 
 class Chooser:
@@ -49,19 +60,39 @@ class Chooser:
         if text not in self.notes:
             self.notes.append(text)
 
-    def choose(self, op: Op) -> Implementation:
-        if op not in self._chosen:
-            known = IMPLEMENTATIONS[op.kind]
-            in_sets = [implementation for implementation in known.values() if implementation.kernels in self._sets]
-            trial = try_op(self.gpu, op, [known[self.use[op.kind]]] if op.kind in self.use else in_sets)
-            failures = [f"{op.kind} cannot use '{name}': {reason}" for name, reason in trial.failures.items()]
-            if not trial.time_ns:
-                raise InputError(f"nothing can run {op}: " + ("; ".join(failures) or "drop --use"))
-            for failure in failures:
-                self.note(failure)
+    def _try(self, op: Op) -> list[str]:
+        """Chooses for `op` if anything can run it, and returns what failed."""
+        known = IMPLEMENTATIONS[op.kind]
+        in_sets = [implementation for implementation in known.values() if implementation.kernels in self._sets]
+        trial = try_op(self.gpu, op, [known[self.use[op.kind]]] if op.kind in self.use else in_sets)
+        if trial.time_ns:
             self.alone_ns[op], name = min((time_ns, name) for name, time_ns in trial.time_ns.items())
             self._chosen[op] = known[name]
+        failures = [f"{op.kind} cannot use '{name}': {reason}" for name, reason in trial.failures.items()]
+        for failure in failures:
+            self.note(failure)
+        return failures
+
+    def choose(self, op: Op) -> Implementation:
+        failures = [] if op in self._chosen else self._try(op)
+        if op not in self._chosen:
+            raise InputError(f"nothing can run {op}: " + ("; ".join(failures) or "drop --use"))
         return self._chosen[op]
+
+    def _prefers(self, op: Op, parts: Sequence[Op]) -> bool:
+        if op.kind in self.use:
+            return True
+        if "megakernel" not in self._sets or any(part.kind in self.use for part in parts):
+            return False
+        if op not in self._chosen and IMPLEMENTATIONS[op.kind]:
+            self._try(op)
+        for part in parts:
+            self.choose(part)
+        return self.alone_ns.get(op, inf) < sum(self.alone_ns[part] for part in parts)
+
+    def fuse(self, blocks: Iterable[Block]) -> list[Block]:
+        """With a megakernel in place of each run of ops that it beats."""
+        return [fuse(block, self._prefers) for block in blocks]
 
 
 class Step:
@@ -79,24 +110,33 @@ class Step:
                 layers.append({place: with_own_weights(operands) for place, operands in first.items()})
             for _, layer in zip(range(block.repeat), cycle(layers)):
                 self._calls += [(place, chosen[place], operands) for place, operands in layer.items()]
+        self._launches = list(self._connect())
 
-    def _ops(self) -> Iterator[None]:
-        """Runs an op for each item taken. An op works on the latest output of its size, where there is one."""
-        recent: deque[torch.Tensor] = deque(maxlen=3)
+    def _connect(self) -> Iterator[_Launch]:
+        """Runs the step once. An op will work on the latest output of its size, where there is one."""
+        recent: deque[torch.Tensor] = deque(maxlen=_RECENT)
         for _, implementation, (x, *others) in self._calls:
-            fits = (out for out in recent if (out.numel(), out.dtype) == (x.numel(), x.dtype) and out.is_contiguous())
-            result = implementation.run(next(fits, x).view(x.shape), *others)
+            sizes = [(out.numel(), out.dtype) if out.is_contiguous() else None for out in recent]
+            source = sizes.index((x.numel(), x.dtype)) if (x.numel(), x.dtype) in sizes else None
+            shape = None if source is None or recent[source].shape == x.shape else x.shape
+            yield _Launch(implementation.run, x, others, source, shape)
+            result = implementation.run(x, *others)
             recent.appendleft(result[0] if isinstance(result, tuple) else result)
-            yield
 
-    def run(self) -> None:
-        for _ in self._ops():
-            pass
+    def run(self, after_each: Run | None = None) -> None:
+        """In eager mode this loop's own time counts as the host's, so all searching is done beforehand."""
+        recent: deque[torch.Tensor] = deque(maxlen=_RECENT)
+        for run, x, others, source, shape in self._launches:
+            if source is not None:
+                x = recent[source] if shape is None else recent[source].view(shape)
+            result = run(x, *others)
+            recent.appendleft(result[0] if isinstance(result, tuple) else result)
+            if after_each:
+                after_each()
 
     def _run_marked(self) -> None:
         self.gpu.mark()
-        for _ in self._ops():
-            self.gpu.mark()
+        self.run(self.gpu.mark)
 
     def _prepared(self, run: Run, graph: bool) -> Run:
         return self.gpu.graph(run) if graph else run

@@ -136,3 +136,30 @@ def prefill_attention(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> Te
         visible = torch.arange(past + start + 1, end + 1, device=q.device)[None]
         parts.append(_attend(q[:, start : start + block], k[:, :, :end], v[:, :, :end], visible, size**-0.5))
     return torch.cat(parts, dim=1)
+
+
+def _project(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
+    return gemm(quantize(x, weight.dtype), weight, None if scale is None else torch.ones_like(scale), scale)
+
+
+def attention_block(
+    x: Tensor, residual: Tensor, gain: Tensor, qkv: Tensor, qkv_scale: Tensor | None, out: Tensor,
+    out_scale: Tensor | None, rotation: Tensor, keys: Tensor, values: Tensor, page_table: Tensor, lengths: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """From the norm to the output projection. Returns that, the sum of x and the residual, and both caches."""
+    normed, total = add_norm(x, residual, gain, x.dtype)
+    (tokens, size), page = rotation.shape, keys.shape[2]
+    positions = lengths[:, None] + torch.arange(-tokens // len(lengths), 0, device=x.device)
+    slots = (page_table.gather(1, positions // page) * page + positions % page).flatten()
+    q, keys, values = rope(_project(normed, qkv, qkv_scale).view(tokens, -1, size), rotation, slots, keys, values)
+    attended = decode_attention(q.unflatten(0, positions.shape), keys, values, page_table, lengths)
+    return _project(attended.reshape(tokens, -1), out, out_scale), total, keys, values
+
+
+def mlp_block(
+    x: Tensor, residual: Tensor, gain: Tensor, up: Tensor, up_scale: Tensor | None, down: Tensor,
+    down_scale: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """From the norm to the down projection. Returns that, and the sum of x and the residual."""
+    normed, total = add_norm(x, residual, gain, x.dtype)
+    return _project(swiglu(_project(normed, up, up_scale), x.dtype), down, down_scale), total
