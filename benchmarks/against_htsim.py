@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from measure import LEAF_SPINE, Measured, fabricsim, measure
 
-from fabricsim.runtime.flows import pattern_flows
+from fabricsim.runtime.traffic.flows import pattern_flows
 
 # htsim stops its clock when the last ACK is back: 4 links and 3 switches for 64 B.
 ACK_RETURN_US = 2.00256

@@ -10,8 +10,8 @@ from fabricsim.api.traces import export_trace, import_trace
 from fabricsim.compute.calibration import load_calibration
 from fabricsim.compute.model import load_model
 from fabricsim.files.text import read_text
-from fabricsim.runtime.flows import read_flows
 from fabricsim.runtime.serving.request_files import read_requests
+from fabricsim.runtime.traffic.flows import read_flows
 from fabricsim.spec.layout import Graph
 from fabricsim.spec.scenario import load_system, load_workload
 from fabricsim.study.measured.logs import read_log

@@ -135,8 +135,10 @@ def test_a_long_run_shows_progress_and_ctrl_c_ends_it_without_a_traceback():
 
 
 def test_a_long_replay_shows_progress(cli, monkeypatch):
-    monkeypatch.setattr("fabricsim.runtime.replay.PROGRESS_PERIOD_S", -1)
-    assert re.search(r"replayed (\d+) of \1 collectives", cli("run", "hgx-h100", "llama-70b-decode")[2])
+    monkeypatch.setattr("fabricsim.program.execute.PROGRESS_PERIOD_S", -1)
+    assert re.search(
+        r"replayed (\d+) of \1 collectives", cli("run", "hgx-h100", "llama-70b-decode", "--fidelity", "packet")[2]
+    )
 
 
 def test_output_does_not_grow_with_the_packets(cli, tmp_path):

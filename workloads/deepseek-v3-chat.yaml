@@ -1,4 +1,4 @@
-# DeepSeek-V3 chat on 256 GPUs: an expert on each, data-parallel attention, 16 users a GPU.
+# DeepSeek-V3 chat on 256 GPUs: two expert slots on each, data-parallel attention, 16 users a GPU.
 kind: serving
 model: deepseek-v3
 precision: fp8
@@ -11,10 +11,12 @@ requests:
   concurrency: 4096
   prompt_tokens: {mean: 512, cv: 0.5, max: 2048}
   output_tokens: {min: 256, max: 768}
-skew: 0.1
+skew: 0.8
+redundant_experts: auto
 targets: {ttft: 5 s, tpot: 100 ms}
 sources:
   engine.step_tokens: "assumed: a balance of TTFT and TPOT"
   requests: "assumed: short chat turns"
-  skew: "assumed: what is left after experts have been balanced"
+  skew: "fitted: to DeepSeek-R1's load without balancing in TensorRT-LLM's report; see docs/experts.md"
+  redundant_experts: "assumed: the fewest with which every GPU has as many slots; one expert a GPU cannot be balanced"
   targets: "assumed: faster than people read"

@@ -2,6 +2,8 @@
 # fabricsim capture deepseek-v3 --ep 256 --batch 128 --precision fp8 --cache bf16
 kind: replay
 trace: traces/deepseek-v3-decode.trace.json
-skew: 0.1
+skew: 0.8
+redundant_experts: auto
 sources:
-  skew: "assumed: experts that a load balancer keeps nearly even"
+  skew: "fitted: to DeepSeek-R1's load without balancing in TensorRT-LLM's report; see docs/experts.md"
+  redundant_experts: "assumed: two slots a GPU. They shape the traffic; the kernels were timed with one evenly loaded expert"

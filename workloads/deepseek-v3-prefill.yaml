@@ -2,6 +2,8 @@
 # fabricsim capture deepseek-v3 --phase prefill --ep 32 --batch 4 --precision fp8 --cache bf16
 kind: replay
 trace: traces/deepseek-v3-prefill.trace.json
-skew: 0.1
+skew: 0.8
+redundant_experts: auto
 sources:
-  skew: "assumed: experts that a load balancer keeps nearly even"
+  skew: "fitted: to DeepSeek-R1's load without balancing in TensorRT-LLM's report; see docs/experts.md"
+  redundant_experts: "published: DeepSeek's overview of its inference system, nine slots on each of 32 GPUs"

@@ -136,7 +136,7 @@ def capture(
     given = {key: value for key, value in locals().items() if key in _Request.model_fields}
     request = validate(_Request, Document("capture", given))
     shape = load_model(model)
-    precisions = (chosen or request.precision for chosen in (request.precision, request.cache, request.traffic))
+    precisions = request.precision, request.cache or request.precision, request.traffic or request.precision
     try:
         shard = Shard(
             shape.with_layers(request.layers or shape.layers), request.tp, request.pp, request.ep, *precisions

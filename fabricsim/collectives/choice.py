@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fabricsim.collectives import exchanges
 from fabricsim.collectives.algorithms import Schedule
-from fabricsim.collectives.estimate import IDLE, Estimate, Load, estimate, load_of, wires_of
+from fabricsim.collectives.estimate import IDLE, Estimate, PortLoad, estimate, load_of, wires_of
 from fabricsim.collectives.group import MAX_DENSE_MEMBERS, USUAL_DENSE_MEMBERS, Group
 from fabricsim.collectives.operation import ExpertRouting, Operation
 from fabricsim.collectives.registry import algorithms_for, kind_of, registry
@@ -22,6 +22,8 @@ class Choice:
     protocol: Protocol
     chunks: int
     launch_ps: int
+    # The least time from the launch to the tail, however fast the wire is.
+    floor_ps: int
     tail_ps: int
     library_ps: int
     estimate_ps: int
@@ -35,7 +37,7 @@ class Choice:
 class Candidate(NamedTuple):
     algorithm: str
     protocol_name: str
-    load: Load
+    load: PortLoad
 
 
 def schedule_of(operation: Operation, algorithm: str, group: Group, drawn: bool = True) -> Schedule:
@@ -50,10 +52,10 @@ def unit_bytes(operation: Operation) -> int:
 def formula_bytes(operation: Operation) -> int:
     """The bytes that a share of 1 stands for in the formula, which takes expert traffic per token."""
     drawn = operation.routing if operation.bytes_between is None else None
-    return unit_bytes(operation) * (max(drawn.tokens, drawn.peak_tokens) if drawn else 1)
+    return unit_bytes(operation) * (drawn.tokens if drawn else 1)
 
 
-def _load(shape: Operation, algorithm: str, group: Group) -> Load:
+def _load(shape: Operation, algorithm: str, group: Group) -> PortLoad:
     load = load_of(schedule_of(shape, algorithm, group, drawn=False), group)
     # A kernel sends one token at a time, so it addresses at most `top_k` peers at once.
     return replace(load, peers=min(load.peers, shape.routing.top_k)) if shape.routing else load
@@ -62,7 +64,7 @@ def _load(shape: Operation, algorithm: str, group: Group) -> Load:
 _remembered_load = lru_cache(maxsize=4096)(_load)
 
 
-def _load_for(operation: Operation, algorithm: str, group: Group) -> Load:
+def _load_for(operation: Operation, algorithm: str, group: Group) -> PortLoad:
     if operation.bytes_between is not None:
         return _load(operation, algorithm, group)
     routing = operation.routing and _typical(operation.routing)
@@ -71,13 +73,13 @@ def _load_for(operation: Operation, algorithm: str, group: Group) -> Load:
 
 
 def _typical(routing: ExpertRouting) -> ExpertRouting:
-    return replace(routing, tokens=1, peak_tokens=0, skew=0.0, seed=0)
+    return replace(routing, tokens=1, skew=0.0, seed=0, rank_tokens=(), rank_rows=())
 
 
 def _allows(protocol: Protocol, operation: Operation, group: Group, topology: Topology) -> bool:
     if protocol.only_when_asked or group.size < protocol.min_ranks:
         return False
-    tokens = max(operation.routing.tokens, operation.routing.peak_tokens) if operation.routing else 0
+    tokens = operation.routing.tokens if operation.routing else 0
     if not protocol.min_tokens <= tokens <= (protocol.max_tokens or tokens):
         return False
     if protocol.max_size_bytes is not None and formula_bytes(operation) > protocol.max_size_bytes:
@@ -144,6 +146,7 @@ def choose(operation: Operation, library: Library, topology: Topology) -> Choice
         protocol,
         best.chunks,
         launch_ps,
+        best.floor_ps,
         best.tail_ps,
         library_ps,
         time_ps,

@@ -70,7 +70,7 @@ class Busiest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Load:
+class PortLoad:
     """All that the formula needs of a schedule."""
 
     # Steps that are alike, with their count.
@@ -88,7 +88,7 @@ class Load:
 
 
 # A group of one.
-IDLE = Load((), Busiest(0, 0, 0, 0), 0, 0, False, 1, 0, 0, 1)
+IDLE = PortLoad((), Busiest(0, 0, 0, 0), 0, 0, False, 1, 0, 0, 1)
 
 
 class _Flows(NamedTuple):
@@ -120,7 +120,7 @@ class _Flows(NamedTuple):
         return Busiest(*(round(value, 12) for value in values))
 
 
-def load_of(schedule: Schedule, group: Group) -> Load:
+def load_of(schedule: Schedule, group: Group) -> PortLoad:
     phases = [phase for phase in schedule.phases if len(phase.src)]
     flows = [_Flows.of(phase) for phase in phases]
     crossing = [bool(flow.crossing(group).any()) for flow in flows]
@@ -132,7 +132,7 @@ def load_of(schedule: Schedule, group: Group) -> Load:
     total = _Flows(pairs >> 32, pairs & 0xFFFFFFFF, np.bincount(index, shares).astype(np.float64))
     messages = sum(phase.repeat * len(flow.src) for phase, flow in zip(phases, flows, strict=True))
     most_chunks = min(MAX_CHUNK_LIMIT, max(MIN_CHUNK_LIMIT, PIPELINE_MESSAGES // messages))
-    return Load(
+    return PortLoad(
         steps=tuple(steps.items()),
         total=total.busiest(group),
         network_steps=sum(phase.repeat for phase, crosses in zip(phases, crossing, strict=True) if crosses),
@@ -148,13 +148,14 @@ def load_of(schedule: Schedule, group: Group) -> Load:
 class Estimate(NamedTuple):
     time_ps: float
     chunks: int
-    # The library's own time: before the first step, between steps, and all that grows with the size.
+    # The library's own time: before the first step, between steps, the least that its copies allow, and after.
     setup_ps: int
     sync_ps: int
+    floor_ps: int
     tail_ps: int
 
 
-def estimate(load: Load, size_bytes: float, protocol: Protocol, wires: tuple[Wire, Wire]) -> Estimate:
+def estimate(load: PortLoad, size_bytes: float, protocol: Protocol, wires: tuple[Wire, Wire]) -> Estimate:
     fabric, network = wires
     sent_bytes = size_bytes / protocol.efficiency
     network_bytes = size_bytes / (protocol.network_efficiency or protocol.efficiency)
@@ -184,14 +185,15 @@ def estimate(load: Load, size_bytes: float, protocol: Protocol, wires: tuple[Wir
 
     setup_ps = protocol.setup_ps + protocol.peer_ps * (load.peers - 1)
     sync_ps = steps * protocol.sync_ps + load.network_steps * protocol.network_sync_ps
-    tail_ps = 0.0
+    copy_ps = tail_ps = 0.0
     if protocol.copy_rate_Bps:
-        tail_ps += max(0, size_bytes * load.handled * PS_PER_S / protocol.copy_rate_Bps - moving_ps)
+        copy_ps = size_bytes * load.handled * PS_PER_S / protocol.copy_rate_Bps
     if protocol.reduce_rate_Bps:
         last_bytes, byte_ps = size_bytes * load.last, PS_PER_S / protocol.reduce_rate_Bps
-        if protocol.buffer_bytes:
-            tail_ps += min(last_bytes, protocol.buffer_bytes) * byte_ps
-        else:
+        tail_ps = byte_ps * (min(last_bytes, protocol.buffer_bytes) if protocol.buffer_bytes else last_bytes / chunks)
+        if not protocol.buffer_bytes:
             # A pipeline puts each chunk in place while the next arrives.
-            tail_ps += max(last_bytes * byte_ps / chunks, last_bytes * byte_ps - moving_ps)
-    return Estimate(setup_ps + sync_ps + tail_ps + latency_ps + moving_ps, chunks, setup_ps, sync_ps, round(tail_ps))
+            copy_ps = max(copy_ps, last_bytes * byte_ps - tail_ps)
+    floor_ps = round(sync_ps + latency_ps + copy_ps) if copy_ps else 0
+    time_ps = setup_ps + sync_ps + latency_ps + max(moving_ps, copy_ps) + tail_ps
+    return Estimate(time_ps, chunks, setup_ps, sync_ps, floor_ps, round(tail_ps))

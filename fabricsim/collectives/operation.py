@@ -7,7 +7,7 @@ from fabricsim.spec.algorithm import RequestedAlgorithm
 
 @dataclass(frozen=True)
 class ExpertRouting:
-    """Enough to draw the same routing again: `tokens` per rank, each to `top_k` of `experts`."""
+    """Enough to draw the same routing again: `tokens` on each rank, each to `top_k` of `experts`."""
 
     tokens: int
     top_k: int
@@ -20,8 +20,9 @@ class ExpertRouting:
     # A token's experts lie in at most `top_groups` of `groups` equal groups.
     groups: int = 1
     top_groups: int = 1
-    # When above `tokens`, the first rank has this many and the others fewer, so that the mean stays.
-    peak_tokens: int = 0
+    # The router's draw, in place of `skew`: each rank's tokens, of which `tokens` is the most, and its experts' rows.
+    rank_tokens: tuple[int, ...] = ()
+    rank_rows: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,3 +42,12 @@ class Operation:
     # Uneven traffic that was recorded: a row per sender, a column per receiver.
     bytes_between: tuple[tuple[int, ...], ...] | None = None
     traffic_class: str = "collective"
+
+    @property
+    def rough_bytes(self) -> float:
+        """About what all its members send together."""
+        if self.bytes_between is not None:
+            return sum(map(sum, self.bytes_between))
+        if routing := self.routing:
+            return self.size_bytes * routing.top_k * (sum(routing.rank_tokens) or routing.tokens * len(self.gpus))
+        return self.size_bytes * len(self.gpus) * {"all_reduce": 2, "send_recv": 0.5}.get(self.name, 1)

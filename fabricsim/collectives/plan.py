@@ -51,6 +51,11 @@ class Phase:
     def members(self) -> Ints:
         return np.union1d(self.src, self.dst)
 
+    @property
+    def pairs(self) -> tuple[Ints, Ints]:
+        """Senders and receivers. A ring stands in for the switches."""
+        return (self.members, np.roll(self.members, -1)) if self.switched else (self.src, self.dst)
+
     def backwards(self, reduces: bool = True) -> "Phase":
         """The reduction that mirrors this copy. Not for rings."""
         split: Split = "scatter" if self.split == "gather" else self.split
@@ -60,7 +65,10 @@ class Phase:
 
 @dataclass(frozen=True)
 class Plan:
-    """`chunks` equal parts stream through the phases. Every member waits `launch_ps` first and `tail_ps` last."""
+    """`chunks` equal parts stream through the phases. Every member waits `launch_ps` first and `tail_ps` last.
+
+    The kernel copies while the wire works. Between launch and tail that takes `floor_ps`, from the last sender's start.
+    """
 
     algorithm: str
     members: int
@@ -68,16 +76,25 @@ class Plan:
     phases: tuple[Phase, ...]
     chunks: int = 1
     tail_ps: int = 0
+    floor_ps: int = 0
 
     @property
     def library_ps(self) -> int:
-        """A member's time in software rather than on the wire."""
+        """A member's time in software rather than on the wire, without copies that outlast the wire."""
         steps_ps = sum(phase.delay_ps * phase.repeat for phase in self.phases if not phase.beside)
         return self.launch_ps + steps_ps + self.tail_ps
 
     @property
     def steps(self) -> int:
         return sum(phase.repeat for phase in self.phases if not phase.beside)
+
+    @property
+    def senders(self) -> Ints:
+        return np.unique(np.concatenate([np.zeros(0, np.int64), *(phase.src for phase in self.phases)]))
+
+    @property
+    def receivers(self) -> Ints:
+        return np.unique(np.concatenate([np.zeros(0, np.int64), *(phase.dst for phase in self.phases)]))
 
     @property
     def message_count(self) -> int:
@@ -88,10 +105,10 @@ class Plan:
         return int(self.traffic()[2].sum())
 
     def traffic(self) -> tuple[Ints, Ints, Ints]:
-        """Each pair of members that exchange messages, and their bytes in all. A ring stands in for the switches."""
+        """Each pair of members that exchange messages, and their bytes in all."""
         pairs, sizes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
         for phase in self.phases:
-            src, dst = (phase.members, np.roll(phase.members, -1)) if phase.switched else (phase.src, phase.dst)
+            src, dst = phase.pairs
             pairs.append(src * self.members + dst)
             sizes.append(np.broadcast_to(phase.size_bytes, src.shape) * phase.repeat * self.chunks)
         distinct, index = np.unique(np.concatenate(pairs), return_inverse=True)

@@ -22,7 +22,8 @@ def make_plan(operation: Operation, library: Library, topology: Topology, choice
         phases = [_with_protocol(phase, choice.protocol, group, chunk_bytes) for phase in moves]
         if choice.protocol.handshake:
             phases = [*_handshake(moves), *phases]
-    return Plan(choice.algorithm, group.size, choice.launch_ps, tuple(phases), choice.chunks, choice.tail_ps)
+    times_ps = choice.tail_ps, choice.floor_ps
+    return Plan(choice.algorithm, group.size, choice.launch_ps, tuple(phases), choice.chunks, *times_ps)
 
 
 def _with_protocol(phase: Phase, protocol: Protocol, group: Group, chunk_bytes: float) -> Phase:

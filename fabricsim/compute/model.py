@@ -10,6 +10,7 @@ from fabricsim.files.paths import is_file
 from fabricsim.spec import presets
 from fabricsim.spec.base import KeyProblem, Spec, validate
 from fabricsim.spec.errors import InputError
+from fabricsim.spec.experts import check_routing
 from fabricsim.spec.resolve import resolve
 from fabricsim.spec.units import Count, Index, ceil_div
 
@@ -30,12 +31,7 @@ class Experts(Spec):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.top_k > self.count:
-            raise KeyProblem("top_k", f"is more than the {self.count} experts; lower it")
-        if self.count % self.groups:
-            raise KeyProblem("groups", f"must divide the {self.count} experts")
-        if not self.top_k * self.groups / self.count <= self.top_groups <= self.groups:
-            raise KeyProblem("top_groups", f"must be at most `groups`, and hold at least {self.top_k} experts")
+        check_routing(self.count, self.top_k, self.groups, self.top_groups)
         return self
 
 

@@ -2,11 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from math import ceil
 from typing import NamedTuple
-
-import numpy as np
 
 from fabricsim.compute.model import Model
 from fabricsim.compute.ops import ELEMENT_BYTES, Precision
@@ -19,7 +17,7 @@ class LayerKind(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{'windowed ' * bool(self.window)}{'moe' if self.experts else 'dense'} layer"
+        return f"{'windowed ' if self.window else ''}{'moe' if self.experts else 'dense'} layer"
 
 
 def _split(size: int, ways: int) -> int:
@@ -37,6 +35,7 @@ class Shard:
     cache: Precision = "bf16"
     # Of tokens sent to experts. Partial sums, in all-reduce and combine, stay BF16.
     traffic: Precision = "bf16"
+    redundant_experts: int = 0
 
     def __post_init__(self) -> None:
         model = self.model
@@ -82,7 +81,13 @@ class Shard:
 
     @cached_property
     def experts(self) -> int:
-        return ceil(self.model.experts.count / self.ep) if self.model.experts else 0
+        """The slots of the fullest GPU."""
+        return ceil((self.model.experts.count + self.redundant_experts) / self.ep) if self.model.experts else 0
+
+    @property
+    def expert_bytes(self) -> int:
+        """One GPU's part of one expert in one layer."""
+        return round(3 * self.expert_width * self.model.hidden * ELEMENT_BYTES[self.weights])
 
     @cached_property
     def expert_width(self) -> int:
@@ -137,24 +142,3 @@ class Shard:
     def handover_bytes(self, tokens: int) -> int:
         """What each GPU sends to its peer in the next pipeline stage."""
         return 2 * tokens * self.model.hidden
-
-    def imbalance(self, expert_tokens: int, skew: float = 0.0) -> float:
-        """Expected rows at the busiest GPU's experts over the mean. `skew`: the deviation of log popularity."""
-        if self.model.experts is None or self.ep == 1 or not expert_tokens:
-            return 1.0
-        # Three significant bits of the count are enough, and keep the cache small.
-        spare_bits = max(0, expert_tokens.bit_length() - 3)
-        tokens = expert_tokens >> spare_bits << spare_bits
-        return _imbalance(self.model.experts.count, self.model.experts.top_k, self.ep, tokens, skew)
-
-
-@lru_cache(maxsize=4096)
-def _imbalance(experts: int, top_k: int, ep: int, tokens: int, skew: float) -> float:
-    random = np.random.default_rng(0)
-    popularity = np.exp(skew * random.standard_normal((64, experts)))
-    chance = np.minimum(1, top_k * popularity / popularity.sum(axis=1, keepdims=True))
-    # More GPUs than experts hold copies of them, which share the rows.
-    rows = random.binomial(tokens, chance / max(1, ep / experts))
-    firsts = np.unique(np.ceil(np.arange(ep) * experts / ep).astype(int).clip(max=experts - 1))
-    busiest = np.add.reduceat(rows, firsts, axis=1).max(axis=1)
-    return max(1.0, round(float(busiest.mean()) * ep / (tokens * top_k), 2))

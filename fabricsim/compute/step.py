@@ -9,6 +9,9 @@ from fabricsim.compute.model import Experts, Latent
 from fabricsim.compute.ops import Op, Precision
 from fabricsim.compute.shard import LayerKind, Shard
 
+# The names of its ops start with this.
+SHARED_EXPERT = "shared expert"
+
 
 class Batch(NamedTuple):
     """What one group of `tp` GPUs runs in a step."""
@@ -20,10 +23,6 @@ class Batch(NamedTuple):
     new_tokens: int = 1
     # Prefill: for each request, the tokens already cached and those to add.
     chunks: tuple[tuple[int, int], ...] = ()
-    # Tokens of all attention groups together; 0 if each has as many as this one.
-    expert_tokens: int = 0
-    # Rows at this GPU's experts over the mean.
-    imbalance: float = 1.0
 
     @property
     def tokens(self) -> int:
@@ -36,14 +35,14 @@ class Counts(NamedTuple):
     tokens: int
     decode_tokens: int
     sampled: int
+    # Of all attention groups together, spread evenly over the experts. 0 leaves the routed experts out.
     expert_tokens: int
-    imbalance: float
 
     @staticmethod
     def of(shard: Shard, batch: Batch) -> "Counts":
         tokens, decoded = batch.tokens, batch.decode_requests * batch.new_tokens
         sampled = decoded + len(batch.chunks)
-        return Counts(tokens, decoded, sampled, batch.expert_tokens or tokens * shard.dp, batch.imbalance)
+        return Counts(tokens, decoded, sampled, tokens * shard.dp)
 
 
 class Exchange(NamedTuple):
@@ -74,7 +73,9 @@ def _sum_over_tp(shard: Shard, name: str, tokens: int) -> Items:
         yield name, Exchange("all_reduce", "tp", 2 * tokens * shard.model.hidden)
 
 
-def _mlp(shard: Shard, name: str, weights: Precision, rows: int, width: int, groups: int = 1) -> Items:
+def _mlp(
+    shard: Shard, name: str, weights: Precision, rows: int, width: int, groups: int = 1
+) -> Iterator[tuple[str, Op]]:
     kind, first = ("gemm", (rows,)) if groups == 1 else ("grouped_gemm", (groups, rows))
     yield f"{name} up", Op(kind, (*first, 2 * width, shard.model.hidden), weights)
     yield f"{name} swiglu", Op("swiglu", (rows, width), _activations(weights))
@@ -138,10 +139,17 @@ def _attention(shard: Shard, counts: Counts, core: Items) -> Items:
     yield from _sum_over_tp(shard, "attention sum", tokens)
 
 
+def expert_ops(shard: Shard, rows: int, experts_read: int) -> Iterator[tuple[str, Op]]:
+    """The ops whose cost depends on the router's draw."""
+    if shard.dp == 1:
+        yield "gather", Op("gather", (rows, shard.model.hidden), _activations(shard.weights))
+    yield from _mlp(shard, "experts", shard.weights, rows, shard.expert_width, experts_read)
+
+
 def _experts(shard: Shard, moe: Experts, counts: Counts) -> Items:
     hidden, dispatches = shard.model.hidden, shard.dp > 1
     tokens = ceil(counts.tokens / shard.tp) if dispatches else counts.tokens
-    rows = ceil(counts.expert_tokens * moe.top_k / shard.ep * counts.imbalance)
+    rows = ceil(counts.expert_tokens * moe.top_k / shard.ep)
     # Only the experts that get a token are read.
     chance = 1 - (1 - moe.top_k / moe.count) ** (rows * moe.count / (moe.top_k * shard.experts))
     groups = min(rows, max(1, round(shard.experts * chance)))
@@ -150,17 +158,16 @@ def _experts(shard: Shard, moe: Experts, counts: Counts) -> Items:
     yield "route", Op("route", (tokens, moe.count, moe.top_k))
     if (moe.shared_width and shard.dense_weights != "bf16") or (dispatches and shard.traffic != "bf16"):
         yield "quantize", Op("quantize", (tokens, hidden), "fp8")
-    yield from _mlp(shard, "shared expert", shard.dense_weights, tokens, shard.shared_width)
+    yield from _mlp(shard, SHARED_EXPERT, shard.dense_weights, tokens, shard.shared_width)
     if not dispatches:
-        yield "gather", Op("gather", (rows, hidden), _activations(shard.weights))
-        yield from _mlp(shard, "experts", shard.weights, rows, shard.expert_width, groups)
+        yield from expert_ops(shard, rows, groups)
         copies = ceil(moe.top_k / shard.ep) + bool(moe.shared_width)
         yield "weighted sum", Op("weighted_sum", (tokens, copies, hidden))
         yield from _sum_over_tp(shard, "mlp sum", tokens)
         return
     # The library's dispatch and combine kernels pack and sum the rows themselves.
     yield "dispatch", Exchange("dispatch", "ep", token_bytes(hidden, shard.traffic), tokens)
-    yield from _mlp(shard, "experts", shard.weights, rows, shard.expert_width, groups)
+    yield from expert_ops(shard, rows, groups)
     yield "combine", Exchange("combine", "ep", 2 * hidden, tokens)
     if moe.shared_width:
         yield "add shared", Op("weighted_sum", (tokens, 2, hidden))

@@ -1,32 +1,93 @@
-"""Choosing the network that a run uses."""
+"""Choosing the network that a run uses.
 
-from collections.abc import Generator, Iterable
-from typing import Any, NamedTuple
+`fast` reads tables of packet runs. It sends the run itself through the packet core instead where that costs no more
+than the tables would, and where the tables cannot be trusted and the run is short enough.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import simpy
 
 from fabricsim.collectives.operation import Operation
-from fabricsim.network.fast.audit import Audit
-from fabricsim.network.fast.epochs import Schedule
+from fabricsim.network.cost import CostEstimator
+from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.fast.network import FastNetwork
 from fabricsim.network.fast.shortening import BUDGET_HOPS
-from fabricsim.network.interface import Cost, Network
-from fabricsim.network.packet_network import PacketNetwork
+from fabricsim.network.interface import Network, Usage, arrive_together
+from fabricsim.network.packet_network import OverBudget, PacketNetwork
+from fabricsim.packet.fec import frame_loss
 from fabricsim.packet.hardware import Hardware
+from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.library import Library
 from fabricsim.spec.options import RunOptions
 
+# About half a second of packets, and about eight. Hops are counted, not seconds, so that results repeat.
+CHEAP_HOPS, AFFORDABLE_HOPS = 1_500_000, 25_000_000
+# A run that passes its budget by this factor was misjudged, and starts again from tables.
+_OVERRUN = 2
+_NOTABLE_ERRORS = 0.01
 
-def make_network(env: simpy.Environment, hardware: Hardware, library: Library, options: RunOptions) -> Network:
+Outcome = TypeVar("Outcome")
+
+
+def expected_errors(hardware: Hardware, hops: float) -> float:
+    """At most, as if every link were the worst."""
+    topology, losses = hardware.topology, []
+    for name, fabric in topology.fabrics.items():
+        for errors in (fabric.link, *(fault for fault in topology.faults if fault.network == name)):
+            losses.append(frame_loss(fabric.link, fabric.framing.max_payload_bytes, errors))
+    return hops * max(losses)
+
+
+def run_on_network(
+    schedule: FaultSchedule,
+    options: RunOptions,
+    hops: float,
+    run: Callable[[simpy.Environment, Network], Outcome],
+    cheap_hops: float = CHEAP_HOPS,
+) -> Outcome:
+    """`hops` is a rough cost of the whole run in packets. Unless `options` say `tables_only`, `run` may be repeated."""
+    hardware, library = schedule.hardware, schedule.library
+
+    def in_packets(budget_hops: float | None) -> Outcome:
+        env = simpy.Environment()
+        return run(env, PacketNetwork(env, hardware, library, options.seed, budget_hops))
+
     if options.fidelity == "packet":
-        return PacketNetwork(env, hardware, library, options.seed)
-    return FastNetwork(env, Schedule(hardware, library, BUDGET_HOPS), options)
+        return in_packets(None)
+    affordable = 0 < hops <= AFFORDABLE_HOPS and not options.tables_only
+    disturbed = bool(hardware.topology.faults) or expected_errors(hardware, hops) > _NOTABLE_ERRORS
+    if affordable and (disturbed or hops <= cheap_hops):
+        with suppress(OverBudget):
+            return in_packets(_OVERRUN * (AFFORDABLE_HOPS if disturbed else cheap_hops))
+        affordable = not disturbed
+    env = simpy.Environment()
+    network = FastNetwork(env, schedule, options.seed)
+    try:
+        outcome = run(env, network)
+    except SimulationError:
+        # A sample point may stall where the run itself would not.
+        if affordable:
+            with suppress(OverBudget):
+                return in_packets(_OVERRUN * AFFORDABLE_HOPS)
+        raise
+    if affordable and network.is_uncertain and network.hops <= AFFORDABLE_HOPS:
+        with suppress(OverBudget):
+            return in_packets(_OVERRUN * AFFORDABLE_HOPS)
+    return outcome
 
 
-class Timings(NamedTuple):
-    costs: list[Cost]
-    warnings: list[str]
-    audit: dict[str, Any] | None
+class Cost(NamedTuple):
+    """An operation alone, from all members arriving together until the last finishes."""
+
+    algorithm: str
+    time_ps: int
+    library_ps: int
+    payload_bytes: int
+    wire_bytes: int
 
 
 def time_operations(
@@ -35,33 +96,22 @@ def time_operations(
     operations: Iterable[Operation],
     options: RunOptions,
     budget_hops: int = BUDGET_HOPS,
-) -> Timings:
-    """Each operation alone from time 0, with the system's errors and faults."""
-    schedule, runs = Schedule(hardware, library, budget_hops), []
-    audit = Audit(schedule.sound)
+) -> tuple[list[Cost], list[str]]:
+    """Each operation alone from time 0, with the system's errors and faults; and warnings."""
+    schedule, estimator, runs = FaultSchedule(hardware, library, budget_hops), CostEstimator(hardware), []
     for number, operation in enumerate(operations):
-        env, seed = simpy.Environment(), (options.seed + number * 2**32) % 2**63
-        if options.fidelity == "packet":
-            runs.append(_time_alone(env, PacketNetwork(env, hardware, library, seed), operation))
-            continue
-        schedule.rewind()
-        runs.append(_time_alone(env, FastNetwork(env, schedule, RunOptions(seed=seed)), operation))
-        profile = schedule.sound.exact(operation)
-        audit.watch(profile, 1)
-    warnings = list(dict.fromkeys(warning for _, each in runs for warning in each))
-    audited = options.audit and options.fidelity != "packet"
-    return Timings([cost for cost, _ in runs], warnings, audit.report()[0] if audited else None)
+        seeded = RunOptions(options.fidelity, (options.seed + number * 2**32) % 2**63, tables_only=options.tables_only)
+        hops = estimator.rough_hops(1, len(operation.gpus) ** 2, operation.rough_bytes)
+        # A lone operation's sample point is already its own packet run, and is cached.
+        runs.append(run_on_network(schedule, seeded, hops, partial(_time_alone, operation), cheap_hops=0))
+    return [cost for cost, _ in runs], list(dict.fromkeys(warning for _, each in runs for warning in each))
 
 
-def _time_alone(env: simpy.Environment, network: Network, operation: Operation) -> tuple[Cost, list[str]]:
-    call, ends_ps = network.open(operation), []
-
-    def run() -> Generator[simpy.Event, Any, None]:
-        yield env.all_of([call.arrive(member) for member in range(len(operation.gpus))])
-        ends_ps.append(int(env.now))
-
-    env.process(run())
+def _time_alone(operation: Operation, env: simpy.Environment, network: Network) -> tuple[Cost, list[str]]:
+    call, ends_ps = network.open(operation, Usage()), []
+    arrive_together(env, call, len(operation.gpus)).callbacks.append(lambda _: ends_ps.append(int(env.now)))
     env.run()
-    totals, _, warnings = network.finish(max(ends_ps, default=0))
-    library_ps = min(ends_ps[0], call.library_ps)
-    return Cost(call.algorithm, ends_ps[0], library_ps, totals.payload_bytes, totals.wire_bytes), warnings
+    time_ps = max(ends_ps, default=0)
+    totals, _, warnings = network.finish(time_ps, time_ps)
+    library_ps = min(time_ps, call.library_ps)
+    return Cost(call.algorithm, time_ps, library_ps, totals.payload_bytes, totals.wire_bytes), warnings

@@ -1,27 +1,35 @@
-"""The interface that every fidelity offers to SimPy processes. SimPy's clock is integer picoseconds."""
+"""What every fidelity offers. A network knows operations, never steps. SimPy's clock is integer picoseconds."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import simpy
-from numpy.typing import ArrayLike
 
 from fabricsim.collectives.operation import Operation
 from fabricsim.results.result import Columns, NetworkTotals
-from fabricsim.topology.plane import Ints
-
-# Each operation of a step, with how often the step runs it.
-Work = Sequence[tuple[Operation, int]]
+from fabricsim.topology.plane import Floats, Ints
 
 
-class Cost(NamedTuple):
-    """An operation alone on a sound fabric, from all members arriving together until the last finishes."""
+class Usage(NamedTuple):
+    """What a caller knows of how an operation is used. Only the fast fidelity needs it."""
 
-    algorithm: str
-    time_ps: int
-    library_ps: int
-    payload_bytes: int
-    wire_bytes: int
+    # True if it is worth a packet run of its own; False if it comes in many sizes, which are interpolated.
+    exact: bool = True
+    # How long its GPUs are usually silent after it, or None for good. Their next packets reveal a tail loss.
+    silence_ps: int | None = None
+
+
+class Series(NamedTuple):
+    """Like operations, side by side on disjoint groups and `repeats` times over, in each of several draws."""
+
+    operations: tuple[Operation, ...]
+    repeats: int
+    usage: Usage
+    # For each draw, a number that decides its link errors.
+    chances: Ints
+    # For experts: each member's tokens, and its rows as [draws, repeats, groups, members].
+    tokens: Ints | None = None
+    rows: Ints | None = None
 
 
 class Call(Protocol):
@@ -32,45 +40,73 @@ class Call(Protocol):
 
     @property
     def library_ps(self) -> int:
-        """A member's time in software rather than on the wire."""
+        """A member's time in software rather than on the wire. It is final once every member has finished."""
 
     def arrive(self, member: int) -> simpy.Event:
         """The member at this place in the group joins now. The event fires when it has finished."""
 
 
-class Steps(Protocol):
-    """A run of steps by GPUs in lock step. The results hold once `done` has fired."""
+class Timing(Protocol):
+    """A Series alone on the fabric, as arithmetic. Arrays broadcast to [draws, repeats, groups, members]."""
 
-    done: simpy.Event
-    # When each step that ran ended.
-    ends_ps: Ints
-    # The network time that no compute hid, over all those steps.
-    library_ps: int
-    wire_ps: int
+    @property
+    def algorithms(self) -> list[str]:
+        """Of each group."""
+
+    @property
+    def library_ps(self) -> Ints: ...
+
+    @property
+    def varies(self) -> bool:
+        """Whether its repeats differ."""
+
+    @property
+    def frame_errors(self) -> Floats:
+        """In each draw."""
+
+    def finish_ps(self, arrivals_ps: Ints, repeats: slice) -> Ints:
+        """When members that arrive at these times finish. Arriving later never lets anyone finish sooner."""
+
+
+class Occupancy(Protocol):
+    """The draws of some Timings, played one after another on the links that they use."""
+
+    @property
+    def done(self) -> simpy.Event: ...
+
+    @property
+    def ends_ps(self) -> Ints:
+        """Once done: when each draw that was played ended, from the start."""
 
     def stop(self) -> None:
-        """Make the step under way the last."""
+        """Make the draw under way the last."""
 
 
 class Network(Protocol):
     fidelity: str
 
-    def cost(self, operation: Operation) -> Cost:
-        """A quick look-up that puts nothing on the network."""
+    @property
+    def frame_errors(self) -> float:
+        """So far."""
 
-    def open(self, operation: Operation) -> Call: ...
+    def open(self, operation: Operation, usage: Usage) -> Call: ...
 
-    def start(self, operation: Operation) -> simpy.Event:
-        """All members arrive now. The event fires when the last has finished."""
+    def timing(self, series: Series) -> Timing | None:
+        """On the fabric as it is now. None where no arithmetic can tell."""
 
-    def repeat(self, work: Work, other_ps: ArrayLike, hidden_ps: int = 0) -> Steps:
-        """Start a step for each entry of `other_ps`, which is its time outside the network.
+    def occupy(self, timings: Sequence[Timing], ends_ps: Ints, exposed_ps: Floats) -> Occupancy | None:
+        """Play as many of the draws as no fault disturbs; None if that is not even the first.
 
-        A step lasts that long, plus what its `work` takes beyond the `hidden_ps` that compute overlaps.
+        Alone they would end at `ends_ps` from now. In each, `exposed_ps` of wire time delays other work.
         """
 
-    def finish(self, time_ps: int) -> tuple[NetworkTotals, dict[str, Columns], list[str]]:
-        """Totals, tables and warnings of a run that took `time_ps`. Raises SimulationError if it stalled."""
+    def finish(self, time_ps: int, busy_ps: int | Ints) -> tuple[NetworkTotals, dict[str, Columns], list[str]]:
+        """Totals, tables and warnings of a run in which each GPU worked for `busy_ps`. Raises if the fabric stalled."""
 
     def sections(self) -> dict[str, Any]:
         """What the fidelity adds to the run's JSON. Call after `finish`."""
+
+
+def arrive_together(env: simpy.Environment, call: Call, members: int) -> simpy.Event:
+    """The event fires when the last has finished."""
+    return env.all_of([call.arrive(member) for member in range(members)])

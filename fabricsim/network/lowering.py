@@ -29,6 +29,12 @@ def lower(plan: Plan, gpus: tuple[int, ...]) -> tuple[MessageGraph, Ints, Ints]:
         graph.then(left[:, :-QUEUED_CHUNKS], started[:, QUEUED_CHUNKS:])
         ready[:, members] = finished[-1]
     graph.then(ready, exits)
+    if plan.floor_ps:
+        copied, all_copied = graph.gates(len(plan.senders), plan.floor_ps), graph.gates(1)
+        graph.then(entries[plan.senders], copied)
+        graph.then(copied, all_copied)
+        graph.then(copied, exits[plan.senders])
+        graph.then(all_copied, exits[plan.receivers])
     return graph, entries, exits
 
 

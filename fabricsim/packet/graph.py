@@ -1,6 +1,6 @@
 """Messages and the dependencies between them: all that the packet core is ever asked to run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -101,6 +101,16 @@ class MessageGraph:
         """
         (sources, after), (destinations, done) = _columns(sources, after), _columns(destinations, done)
         self.trees.append(Tree(sources, destinations, size_bytes, after, done, split, max_chunks))
+
+    def include(self, other: "MessageGraph") -> int:
+        """Add another graph, unconnected. Returns what has been added to the numbers of its gates."""
+        first, messages = self.gate_count, other.messages
+        self.gates(other.gate_count, other.delays_ps)
+        self.then(*(end + first for end in other.edges))
+        gates = (np.where(column == NO_GATE, NO_GATE, column + first) for column in messages[3:6])
+        self._messages.append([*messages[:3], *gates, messages.link])
+        self.trees += [replace(tree, after=tree.after + first, done=tree.done + first) for tree in other.trees]
+        return first
 
     def copy(self) -> "MessageGraph":
         twin = MessageGraph()

@@ -1,1 +1,1 @@
-"""Running a scenario: traffic patterns, and SimPy processes for trace replay."""
+"""Running a scenario: a package for each kind of workload."""

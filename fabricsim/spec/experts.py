@@ -1,18 +1,37 @@
 """The keys of a workload that say how tokens spread over experts, and experts over GPUs."""
 
+from numbers import Integral
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from fabricsim.spec.base import KeyProblem, Spec
-from fabricsim.spec.units import Count, Index, Number
+from fabricsim.spec.units import Count, Number
 
 # Fitted to the spread of load that TensorRT-LLM's balancer leaves on DeepSeek-R1; see docs/experts.md.
 DEFAULT_DRIFT = 0.1
 # vLLM's defaults.
 DEFAULT_REBALANCE_STEPS = 3000
 DEFAULT_WINDOW_STEPS = 1000
+_MOST_SPARE_SLOTS = 2**14
+
+
+def check_routing(count: int, top_k: int, groups: int, top_groups: int) -> None:
+    """For the validator of a model or a trace, whose keys have these names."""
+    if top_k > count:
+        raise KeyProblem("top_k", f"is more than the {count} experts; lower it")
+    if count % groups:
+        raise KeyProblem("groups", f"must divide the {count} experts")
+    if not top_k * groups / count <= top_groups <= groups:
+        raise KeyProblem("top_groups", f"must be at most `groups`, and hold at least {top_k} experts")
+
+
+def _check_spare_slots(value: object) -> object:
+    is_count = not isinstance(value, bool) and isinstance(value, Integral) and 0 <= int(value) <= _MOST_SPARE_SLOTS
+    if value != "auto" and not is_count:
+        raise ValueError(f"must be `auto` or a whole number from 0 to {_MOST_SPARE_SLOTS}, not '{str(value)[:80]}'")
+    return value
 
 
 class ExpertSettings(Spec):
@@ -24,7 +43,8 @@ class ExpertSettings(Spec):
     expert_drift: Number | None = Field(default=None, le=5)
     # How long that part lasts.
     expert_drift_steps: Count = Field(default=100, le=10**9)
-    redundant_experts: Index = Field(default=0, le=2**14)
+    # Spare slots in each layer, over all ranks. `auto` is the fewest with which every rank has as many.
+    redundant_experts: Annotated[int | Literal["auto"], BeforeValidator(_check_spare_slots)] = 0
     # Experts are balanced if there are redundant ones, or if this is given.
     rebalance_steps: Count | None = Field(default=None, le=10**12)
     # The balancer counts the load of this many steps before each rebalancing.
@@ -39,6 +59,11 @@ class ExpertSettings(Spec):
                 "rebalance_window_steps", "nothing is balanced; add `redundant_experts` or `rebalance_steps`"
             )
         return self
+
+    def spare_slots(self, experts: int, ranks: int) -> int:
+        if self.redundant_experts != "auto":
+            return self.redundant_experts
+        return ranks - experts % ranks if ranks > 1 else 0
 
     @property
     def balances_experts(self) -> bool:

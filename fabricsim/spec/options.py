@@ -14,6 +14,8 @@ class RunOptions:
     fidelity: str | None = None
     seed: int = 0
     audit: bool = False
+    # Keeps `fast` to its tables, so that they can be checked on runs that it would send through the packet core.
+    tables_only: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.fidelity, str):

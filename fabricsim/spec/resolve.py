@@ -21,7 +21,7 @@ MAX_EXTENDS = 32
 _PARTS = {"framing": "framing", "accelerator": "accelerator", "library": "library", "engine": "engine"}
 _PARTS |= {"fabric": "network", "scale_out": "network"}
 # Keys that hold a path, relative to the file that gives it, and whether it must be one.
-_PATHS = {"trace": True, "file": True, "workload": False}
+_PATHS = {"trace": True, "file": True, "expert_load": True, "workload": False}
 # Keys that hold a preset's name or a path, of a file that is read when the run starts.
 _FILES = {"model": "model", "draft_model": "model", "verifier_model": "model", "calibration": "calibration"}
 

@@ -7,8 +7,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from fabricsim.spec.algorithm import RequestedAlgorithm
 from fabricsim.spec.base import KeyProblem, Spec
+from fabricsim.spec.experts import ExpertSettings
 from fabricsim.spec.fabric import Delay
 from fabricsim.spec.library import Library
+from fabricsim.spec.ranks import Ranks
 from fabricsim.spec.strategy import MAX_CALLS, MAX_TOKENS, Strategy, Tokens, most_calls, nested
 from fabricsim.spec.units import Count, Index, Number, Probability, Time, parse_quantity
 
@@ -72,8 +74,15 @@ class Engine(Spec):
     # The framework's kernel times over the calibration's: on prompts, and of experts whose weights the GPU must unpack.
     prefill_factor: Number = Field(default=1.0, ge=0.1, le=10)
     unpack_factor: Number = Field(default=1.0, ge=0.1, le=10)
-    # Of the GPU's multiprocessors, held by a collective while the other micro-batch computes.
+    # Of the GPU, held by a collective while kernels run beside it.
     collective_share: Probability = Field(default=0.0, le=0.9)
+    # A step is split in two only if every rank has this many tokens: a rank that decodes, and one with prompts.
+    micro_batch_decode_tokens: Index = 0
+    micro_batch_prefill_tokens: Index = 0
+    # Shared experts run while the dispatch is under way, and not before it.
+    overlap_shared_experts: bool = True
+    # With `overlap: tile`, the fewest rows of a chunk.
+    tile_rows: Count = 64
 
 
 class Pool(Spec):
@@ -169,9 +178,11 @@ class Targets(Spec):
     ttft_ps: Time | None = None
     tpot_ps: Time | None = None
     latency_ps: Time | None = None
+    # The longest gap between two of its outputs.
+    itl_ps: Time | None = None
 
 
-class Serving(Spec):
+class Serving(ExpertSettings):
     name: str
     kind: Literal["serving"]
     model: Path
@@ -188,10 +199,12 @@ class Serving(Spec):
     router: Literal["least-loaded", "round-robin", "prefix"] = "least-loaded"
     requests: Requests
     strategy: Strategy | None = None
-    # Standard deviation of the logarithm of expert popularity.
-    skew: Number = Field(default=0.0, le=5)
+    # `tile`: a collective and the kernels around it run chunk by chunk.
+    overlap: Literal["none", "tile"] = "none"
     stragglers: Stragglers = Field(default_factory=Stragglers)
     targets: Targets = Field(default_factory=Targets)
+    # The GPUs whose ops go into the `ops` table.
+    timeline_ranks: Ranks | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -199,6 +212,9 @@ class Serving(Spec):
             raise KeyProblem(
                 "strategy", f"can make {calls:,} calls a request, past the limit of {MAX_CALLS:,}; shrink it"
             )
+        for key, pool in (("parallel", self.parallel), ("prefill", self.prefill)):
+            if pool and pool.micro_batches > 1 and self.overlap == "tile":
+                raise KeyProblem("overlap", f"tiles take the place of micro-batches; set {key}.micro_batches to 1")
         seen: set[str] = set()
         for key, strategy in nested(self.strategy):
             if strategy.kind in seen & {"speculative", "test-time-training"}:

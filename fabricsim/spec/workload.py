@@ -7,9 +7,11 @@ from pydantic import Field, model_validator
 
 from fabricsim.spec.algorithm import RequestedAlgorithm
 from fabricsim.spec.base import KeyProblem, Spec
+from fabricsim.spec.experts import ExpertSettings
 from fabricsim.spec.library import Library
+from fabricsim.spec.ranks import Ranks
 from fabricsim.spec.serving import Serving
-from fabricsim.spec.units import Count, Number, Size
+from fabricsim.spec.units import Count, Size
 
 
 class Traffic(Spec):
@@ -31,14 +33,14 @@ class Traffic(Spec):
         return self
 
 
-class Replay(Spec):
+class Replay(ExpertSettings):
     name: str
     kind: Literal["replay"]
     trace: Path
     library: Library
     algorithm: RequestedAlgorithm = "auto"
-    # Standard deviation of the logarithm of expert popularity; 0 makes every expert equally likely.
-    skew: Number = Field(default=0.0, le=5)
+    # The ranks whose ops go into the `timeline` table.
+    timeline_ranks: Ranks = (0,)
 
 
 Workload = Traffic | Replay | Serving

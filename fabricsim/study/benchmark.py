@@ -8,7 +8,10 @@ from fabricsim.collectives.experts import token_bytes
 from fabricsim.collectives.group import Group
 from fabricsim.collectives.operation import ExpertRouting, Operation
 from fabricsim.collectives.registry import algorithms_for
+from fabricsim.network.audit import audit_operations
+from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.fidelity import time_operations
+from fabricsim.network.interface import Usage
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.bandwidth import Bandwidth, BandwidthRow
 from fabricsim.spec.algorithm import CustomAlgorithm, RequestedAlgorithm
@@ -112,7 +115,10 @@ def measure(
     # Choosing refuses a group that is too large, and wiring one takes long.
     protocols = [choose(operation, library, topology).protocol_name for operation in operations]
     hardware = Hardware(system)
-    costs, run_warnings, audit = time_operations(hardware, library, operations, options)
+    costs, run_warnings = time_operations(hardware, library, operations, options)
+    audit = None
+    if options.audit and options.fidelity != "packet":
+        audit = audit_operations(FaultSchedule(hardware, library), [(each, Usage()) for each in operations[::-1]])
     rows = []
     for point, protocol, cost in zip(points, protocols, costs, strict=True):
         time_s, library_s = cost.time_ps / PS_PER_S, cost.library_ps / PS_PER_S

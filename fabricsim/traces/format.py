@@ -4,12 +4,13 @@ Ranks that run the same ops share one program. A program is blocks, each repeate
 stream run in order, and `after` names ops on other streams.
 """
 
-import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainSerializer, model_validator
+from pydantic import Field, model_validator
 
 from fabricsim.spec.base import KeyProblem, Stored
+from fabricsim.spec.experts import check_routing
+from fabricsim.spec.ranks import Ranks
 from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.spec.units import Count, Index, Number
 
@@ -21,34 +22,6 @@ CollectiveName = Literal[
     "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "barrier", "dispatch", "combine"
 ]
 
-_RANGE = re.compile(r"\s*(\d{1,6})(?:-(\d{1,6})(?::([1-9]\d{0,5}))?)?\s*")
-
-
-def _parse_ranks(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    ranks: list[int] = []
-    for part in value.split(","):
-        match = _RANGE.fullmatch(part)
-        if match is None or len(ranks) > MAX_GPUS or int(match[2] or 0) >= MAX_GPUS:
-            raise ValueError(f"'{value[:40]}' is not a set of ranks; write '0-7', '0,4,8' or '0-248:8'")
-        ranks += range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
-    return ranks
-
-
-def format_ranks(ranks: tuple[int, ...]) -> str | list[int]:
-    step = ranks[1] - ranks[0] if len(ranks) > 2 else 0
-    if step > 0 and ranks == tuple(range(ranks[0], ranks[-1] + 1, step)):
-        return f"{ranks[0]}-{ranks[-1]}" + (f":{step}" if step > 1 else "")
-    return list(ranks)
-
-
-Ranks = Annotated[
-    tuple[Index, ...],
-    Field(min_length=1, max_length=MAX_GPUS),
-    BeforeValidator(_parse_ranks),
-    PlainSerializer(format_ranks),
-]
 Nanoseconds = Annotated[Number, Field(le=MAX_TIME_NS)]
 Bytes = Annotated[Index, Field(le=MAX_BYTES)]
 
@@ -96,11 +69,13 @@ class Experts(Stored):
     top_k: Count = Field(le=64)
     count: Count = Field(le=2**16)
     token_bytes: Bytes = Field(le=2**24)
+    # The experts form `groups`, and a token picks from at most `top_groups` of them.
+    groups: Count = 1
+    top_groups: Count = 1
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.top_k > self.count:
-            raise KeyProblem("top_k", f"is more than the {self.count} experts; lower it")
+        check_routing(self.count, self.top_k, self.groups, self.top_groups)
         return self
 
 

@@ -16,11 +16,12 @@ from fabricsim.files.content import text_chunks
 from fabricsim.files.paths import is_folder
 from fabricsim.results.header import installed_version
 from fabricsim.spec.errors import InputError
+from fabricsim.spec.ranks import format_ranks
 from fabricsim.traces.chakra import proto as chakra_proto
 from fabricsim.traces.chakra import reader as chakra
 from fabricsim.traces.chakra.export import GROUPS_FILE
 from fabricsim.traces.files import write_trace
-from fabricsim.traces.format import FORMAT, format_ranks
+from fabricsim.traces.format import FORMAT
 from fabricsim.traces.job import RecordedJob
 from fabricsim.traces.limits import MAX_FILE_BYTES, too_long_to_replay
 from fabricsim.traces.profiler.reader import read_profiler_trace

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fabricsim.collectives.experts import copies_per_token, token_bytes, tokens_to
+from fabricsim.collectives.experts import copies_of_rows, copies_per_token, token_bytes, tokens_to
 from fabricsim.collectives.operation import ExpertRouting
 
 TOKENS = 20_000
@@ -50,9 +50,19 @@ def test_balanced_routing_is_even_for_senders_and_receivers(ranks, tokens):
     assert set(counts.sum(axis=0)) == set(counts.sum(axis=1)) == {tokens * min(8, ranks)}
 
 
-def test_a_peak_keeps_the_mean():
-    sent = tokens_to(ExpertRouting(10, 2, 16, peak_tokens=31), np.arange(4), once=False).sum(axis=1)
-    assert sent.tolist() == [62, 6, 6, 6]
+@pytest.mark.parametrize("tokens", [(31, 3, 0, 6), (2**20, 5, 2**19, 1)])
+def test_the_routers_rows_are_dealt_to_the_senders_exactly(tokens):
+    rows = (sum(tokens), sum(tokens) - 7, 0, 7)
+    routing = ExpertRouting(max(tokens), 2, 16, rank_tokens=tokens, rank_rows=rows)
+    counts = tokens_to(routing, np.arange(4), once=False)
+    assert (counts.sum(axis=1).tolist(), tuple(counts.sum(axis=0))) == ([2 * each for each in tokens], rows)
+
+
+@pytest.mark.parametrize("places", [2, 8, 32])
+def test_copies_follow_from_rows_as_in_a_draw(places):
+    routing = ExpertRouting(1, 8, 256, groups=8, top_groups=4)
+    counts = token_by_token(routing, places)
+    assert copies_of_rows(routing, counts.sum(axis=0), once=True) == pytest.approx((counts > 0).mean(axis=0), rel=0.03)
 
 
 def test_a_token_carries_its_scales():

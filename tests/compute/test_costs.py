@@ -85,13 +85,6 @@ def test_only_experts_with_tokens_are_read():
     assert groups == [{8}, {round(256 * (1 - (31 / 32) ** 32))}, {256}]
 
 
-def test_imbalance_is_the_expected_largest_of_the_gpus_loads():
-    shard = Shard(load_model("deepseek-v3"), ep=256)
-    # The largest of 256 normal draws lies 2.83 deviations up.
-    assert shard.imbalance(32768) == pytest.approx(1 + 2.83 / 32, abs=0.015)
-    assert shard.imbalance(32768, skew=0.2) > 1.5
-
-
 def roofline_ns(op, bandwidth=3000, rate=8e5):
     """A made-up GPU with a sharp corner, which the fitted curve has to find."""
     flops, traffic_bytes = op.work()

@@ -7,8 +7,7 @@ from network.networks import MIB, STUDY, US, alone, at, plain, send, simulate, s
 import fabricsim as fs
 from fabricsim.collectives.choice import choose
 from fabricsim.collectives.operation import ExpertRouting, Operation
-from fabricsim.network.fast import incast
-from fabricsim.network.fast.bundles import Bundles
+from fabricsim.network.fast.link_groups import LinkGroups
 from fabricsim.packet.hardware import Hardware
 from fabricsim.spec.scenario import load_library, load_system
 
@@ -58,6 +57,37 @@ def test_skewed_experts(name, op, skew, seed):
     assert_close(study(name), operation, 0.05, budget_hops=20_000)
 
 
+SYSTEMS = {
+    "sue": lambda: study("sue-256"),
+    "nvlink": lambda: study("nvlink-256"),
+    "tapered": lambda: plain(16, layout={"kind": "leaf-spine", "gpus_per_leaf": 4, "spines": 1}),
+    "servers": lambda: Hardware(load_system("hgx-h100", {"gpus": 16})),
+}
+
+
+@pytest.mark.parametrize(
+    ("system", "algorithm"),
+    [
+        ("sue", "one-sided"),
+        ("nvlink", "low-latency"),
+        ("tapered", "direct"),
+        ("servers", "low-latency"),
+        ("servers", "normal"),
+    ],
+)
+@pytest.mark.parametrize("op", ["dispatch", "combine"])
+@pytest.mark.parametrize(("busiest_tokens", "hottest"), [(100, 1), (900, 1), (100, 3)])
+def test_the_routers_draw_is_read_from_tables(system, algorithm, op, busiest_tokens, hottest):
+    """One busy rank, or one hot rank, sets the time but not the bytes."""
+    drawn = {"rank_tokens": (100,) * 15 + (busiest_tokens,), "rank_rows": (hottest * 800,) + (800,) * 15}
+    operation = Operation(op, GPUS, 7392, algorithm, routing=ExpertRouting(busiest_tokens, 8, 64, **drawn))
+    ((fast_ps,), fast), ((packet_ps,), packet) = (
+        simulate(SYSTEMS[system](), at(0, operation, exact=False), fidelity=each) for each in ("fast", "packet")
+    )
+    assert fast_ps == pytest.approx(packet_ps, rel=0.1 if algorithm == "normal" else 0.03)
+    assert fast.payload_bytes == pytest.approx(packet.payload_bytes, rel=0.01)
+
+
 @pytest.mark.parametrize(
     "operation",
     [
@@ -71,38 +101,23 @@ def test_a_hot_receiver_pays_for_dcqcn(operation):
     assert_close(study("roce-256", link__ber=0), operation, 0.05, budget_hops=2_000)
 
 
-def test_a_hot_receiver_draws_a_warning_only_if_it_is_too_large_to_run_whole(monkeypatch):
-    def warns():
-        result = fs.collective("roce-256", op="gather", sizes="128 MiB", set={"gpus": 4})
+def test_a_hot_receiver_draws_a_warning_only_if_it_is_too_large_for_packets():
+    def warns(size):
+        result = fs.collective("roce-256", op="gather", sizes=size, set={"gpus": 4})
         return any("DCQCN" in warning for warning in result.warnings)
 
-    assert not warns()
-    monkeypatch.setattr(incast, "RUN_PACKETS", 1000)
-    assert warns()
+    assert (warns("128 MiB"), warns("512 GiB")) == (False, True)
 
 
 def test_recorded_traffic_of_one_shape_shares_its_runs():
     random, hardware = np.random.default_rng(0), study("sue-256")
     matrices = [random.integers(100_000, 300_000, (16, 16)) * scale // 4 for scale in (4, 5, 7)]
     operations = [Operation("all_to_all", GPUS, bytes_between=tuple(map(tuple, m.tolist()))) for m in matrices]
-    apart = [at(number * 1000 * US, operation) for number, operation in enumerate(operations)]
+    apart = [at(number * 1000 * US, operation, exact=False) for number, operation in enumerate(operations)]
     (fast, fast_totals), (packet, totals) = (simulate(hardware, *apart, fidelity=each) for each in ("fast", "packet"))
     starts = np.arange(3) * 1000 * US
     assert fast - starts == pytest.approx(packet - starts, rel=0.05)
     assert fast_totals.payload_bytes == totals.payload_bytes == sum(m.sum() - m.trace() for m in matrices)
-
-
-def test_one_busy_rank_sets_the_time_but_not_the_bytes():
-    hardware = study("sue-256")
-    operation = Operation("dispatch", GPUS, 7392, routing=ExpertRouting(100, 8, 64, peak_tokens=900))
-
-    def look_up(env, network):
-        yield env.timeout(0)
-        return network.cost(operation)
-
-    (cost,), _ = simulate(hardware, look_up)
-    packet = alone(hardware, operation, "packet")
-    assert (cost.time_ps, cost.payload_bytes) == pytest.approx((packet.time_ps, packet.payload_bytes), rel=0.05)
 
 
 @pytest.mark.parametrize("name", STUDY)
@@ -127,11 +142,11 @@ def test_bytes_are_conserved_at_any_size(size_bytes):
     assert end_ps == pytest.approx(2 * US + max(size_bytes * 500, min(size_bytes, 1000) * 1000), rel=0.01)
 
 
-def test_groups_placed_alike_share_a_home():
-    home = Bundles(Hardware(load_system("nvlink-256")).wiring).home
-    assert home(tuple(range(40, 48))) == tuple(range(8))
+def test_groups_placed_alike_share_a_canonical_placement():
+    canonical = LinkGroups(Hardware(load_system("nvlink-256")).wiring).canonical
+    assert canonical(tuple(range(40, 48))) == tuple(range(8))
     # Leaves have 32 GPUs.
-    assert home((200, 62, 63, 64)) == (64, 0, 1, 32)
-    servers = Bundles(Hardware(load_system("hgx-h100", {"gpus": 32})).wiring).home
+    assert canonical((200, 62, 63, 64)) == (64, 0, 1, 32)
+    servers = LinkGroups(Hardware(load_system("hgx-h100", {"gpus": 32})).wiring).canonical
     assert servers((11, 27)) == (0, 8)
     assert servers((11, 28)) == (0, 9)

@@ -8,7 +8,7 @@ import pytest
 from network.networks import alone, plain, send, study
 
 from fabricsim.network.fast import cache
-from fabricsim.network.fast.probe import Probe
+from fabricsim.network.fast.microbenchmark import Microbenchmark
 
 OPERATION = send(0, 1, 100_000)
 
@@ -22,8 +22,8 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def runs(folder, monkeypatch):
     """Grows by one for each packet run."""
-    made, simulate = [], Probe._simulate
-    monkeypatch.setattr(Probe, "_simulate", lambda *arguments: made.append(1) or simulate(*arguments))
+    made, simulate = [], Microbenchmark._simulate
+    monkeypatch.setattr(Microbenchmark, "_simulate", lambda *arguments: made.append(1) or simulate(*arguments))
     return made
 
 

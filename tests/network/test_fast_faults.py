@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from network.networks import US, alone, at, plain, send, simulate, study
+from network.networks import US, alone, at, in_a_row, plain, send, simulate, stepping, study
 
 from fabricsim.collectives.operation import Operation
 from fabricsim.packet.hardware import Hardware
@@ -18,18 +18,9 @@ def lossy(frame_loss, **fabric):
     return plain(link={"rate": "1 GB/s", "latency": "1 us", "frame_loss": frame_loss}, **fabric)
 
 
-def stepping(operation, count, steps, other_ps=0):
-    def process(env, network):
-        run = network.repeat([(operation, count)], [other_ps] * steps)
-        yield run.done
-        return run.ends_ps
-
-    return process
-
-
 def test_errors_too_rare_for_any_packet_run_come_at_their_true_rate():
-    # 2 x 10^9 runs of 100 frames over 2 links.
-    _, totals = simulate(lossy(1e-9, **RETRYING), stepping(send(0, 1, 100_000), 10**6, 2000))
+    # 200,000 runs of 10^6 frames over 2 links.
+    _, totals = simulate(lossy(1e-9, **RETRYING), stepping(send(0, 1, 10**9), 100, [0] * 2000))
     assert totals.frame_errors == pytest.approx(400, abs=4 * 400**0.5)
     assert totals.link_retries >= totals.frame_errors
     assert totals.delivered_bytes == totals.payload_bytes == 2 * 10**14
@@ -43,7 +34,9 @@ def test_a_lost_last_packet_costs_a_timeout():
     times_ps = ends_ps - starts_ps
     slow = times_ps[times_ps > MS / 2]
     assert totals.timeouts >= len(slow) == pytest.approx(30, abs=3 * 30**0.5)
-    assert slow == pytest.approx(MS, rel=0.01)
+    # A few lose the resent packet too.
+    assert np.median(slow) == pytest.approx(MS, rel=0.01)
+    assert slow / MS == pytest.approx(np.rint(slow / MS), rel=0.01)
 
 
 @pytest.mark.parametrize(("name", "frame_loss"), [("sue-256", 1e-3), ("nvlink-256", 1e-4), ("roce-256", 1e-3)])
@@ -51,7 +44,7 @@ def test_mean_and_p99_under_loss_agree_with_packets(name, frame_loss):
     operation, runs = Operation("all_reduce", tuple(range(4)), 2**16, "one-shot"), 400
     hardware = study(name, 4, link__frame_loss=frame_loss)
     fast, packet = (
-        np.diff(simulate(hardware, at(0, operation, runs), fidelity=each)[0][0], prepend=0)
+        np.diff(simulate(hardware, in_a_row(operation, runs), fidelity=each)[0][0], prepend=0)
         for each in ("fast", "packet")
     )
     assert packet.mean() > 1.01 * alone(study(name, 4), operation).time_ps
@@ -66,7 +59,7 @@ def test_each_fenced_round_waits_out_its_own_timeout(stepped):
     fenced = {"operations": ["all_reduce"], "algorithms": ["two-shot"], "signal": "fence"}
     library = load_library({"extends": "ideal", "protocols": {"fenced": fenced}}, hardware.system)
     operation, runs = Operation("all_reduce", (0, 1, 2, 3), 4000), 300
-    process = stepping(operation, 1, runs) if stepped else at(0, operation, runs)
+    process = stepping(operation, 1, [0] * runs) if stepped else at(0, operation, runs)
     fast, packet = (
         np.diff(simulate(hardware, process, fidelity=each, library=library)[0][0], prepend=0) / MS
         for each in ("fast", "packet")
@@ -78,7 +71,7 @@ def test_each_fenced_round_waits_out_its_own_timeout(stepped):
 def test_timeouts_between_servers_are_not_drowned_by_retries_inside_them():
     losses = {"gpus": 16, "fabric.link.frame_loss": 1e-3, "scale_out.link.frame_loss": 1e-3}
     # Of two pairs, one is inside a server. The other's last packet crosses two links.
-    process = stepping(Operation("send_recv", (1, 0, 2, 8), 4096), 1, 20_000)
+    process = stepping(Operation("send_recv", (1, 0, 2, 8), 4096), 1, [0] * 20_000)
     _, totals = simulate(Hardware(load_system("hgx-h100", losses)), process)
     assert totals.link_retries > 1000
     assert totals.retransmits >= 20_000 * 2e-3 / 2
@@ -88,7 +81,7 @@ def test_errors_strike_only_the_network_that_has_them():
     """An error inside a server would end the run, since nothing there resends."""
     clean_inside = {"fabric.link.ber": 0, "fabric.link_retry": False}
     hardware = Hardware(load_system("hgx-h100", {"gpus": 16, "scale_out.link.frame_loss": 1e-3} | clean_inside))
-    _, totals = simulate(hardware, stepping(Operation("send_recv", (1, 0, 2, 8), 40_960), 1, 2000))
+    _, totals = simulate(hardware, stepping(Operation("send_recv", (1, 0, 2, 8), 40_960), 1, [0] * 2000))
     # Ten packets and their ACKs cross two links.
     assert totals.frame_errors == pytest.approx(2000 * 2 * 13 * 1e-3, rel=0.5)
 
@@ -111,7 +104,7 @@ def test_a_loss_that_nothing_repairs_ends_the_run_and_names_the_link():
         simulate(lossy(1e-3, transport="none"), at(0, send(0, 1, MB), 10))
 
 
-def test_frequent_errors_stay_in_the_packet_runs():
+def test_frequent_errors_cost_what_they_cost_in_packets():
     hardware, operation = lossy(0.2, **RETRYING), send(0, 1, MB)
     assert alone(hardware, operation).time_ps == pytest.approx(alone(hardware, operation, "packet").time_ps, rel=0.1)
 
@@ -139,19 +132,19 @@ def test_faults_cost_what_they_cost_packet_by_packet(fault):
 
 def test_steps_slow_down_while_a_fault_lasts():
     fault = {"kind": "slow", "node": "gpu1", "rate": "0.5 GB/s", "at": "10 ms", "duration": "10 ms"}
-    (ends_ps,), _ = simulate(plain(faults=[fault]), stepping(send(0, 1, MB), 1, 25))
+    (ends_ps,), _ = simulate(plain(faults=[fault]), stepping(send(0, 1, MB), 1, [0] * 25))
     assert np.diff(ends_ps)[[3, 12, 20]] / MS == pytest.approx([1, 2, 1], rel=0.01)
     assert ends_ps[-1] / MS == pytest.approx(30, rel=0.01)
 
 
 def test_steps_wait_out_an_outage():
     fault = {"node": "gpu1", "at": "2.5 ms", "duration": "10 ms"}
-    (ends_ps,), totals = simulate(plain(faults=[fault]), stepping(send(0, 1, MB), 1, 5))
+    (ends_ps,), totals = simulate(plain(faults=[fault]), stepping(send(0, 1, MB), 1, [0] * 5))
     assert ends_ps / MS == pytest.approx([1, 2, 13, 14, 15], rel=0.03)
     assert totals.delivered_bytes == 5 * MB
 
 
-@pytest.mark.parametrize("process", [at(0, send(0, 1, MB), 5), stepping(send(0, 1, MB), 1, 5)])
+@pytest.mark.parametrize("process", [at(0, send(0, 1, MB), 5), stepping(send(0, 1, MB), 1, [0] * 5)])
 def test_a_gpu_cut_off_for_good_is_named(process):
     with pytest.raises(SimulationError, match=r"GPU 1 .* is cut off"):
         simulate(plain(faults=[{"node": "gpu1", "at": "2.5 ms"}]), process)

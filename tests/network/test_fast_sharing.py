@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from network.networks import US, at, plain, send, simulate
+from network.networks import US, at, plain, send, simulate, stepping
 
 from fabricsim.collectives.operation import Operation
 from fabricsim.network.fast.sharing import max_min
@@ -44,46 +44,29 @@ def test_groups_that_share_a_tapered_uplink_slow_each_other():
     assert np.array(ends_ps) / MS == pytest.approx([2, 2, 1], rel=0.01)
 
 
-def steps(work, other_ps, hidden_ps=0, stop_ps=None):
-    def process(env, network):
-        run = network.repeat(work, other_ps, hidden_ps)
-        if stop_ps is not None:
-            env.timeout(stop_ps).callbacks.append(lambda _: run.stop())
-        yield run.done
-        assert env.now == run.ends_ps[-1] == sum(other_ps[: len(run.ends_ps)]) + run.library_ps + run.wire_ps
-        return run.ends_ps / US
-
-    return process
-
-
 @pytest.mark.parametrize("fidelity", ["fast", "packet"])
-@pytest.mark.parametrize(
-    ("options", "ends_us"),
-    [({}, [40, 90, 150]), ({"hidden_ps": 8 * US}, [32, 74, 126]), ({"stop_ps": 41 * US}, [40, 90])],
-)
-def test_steps(fidelity, options, ends_us):
-    # 8 us on the link and 2 us on the way, three times a step.
-    process = steps([(send(0, 1, 8000), 3)], [10 * US, 20 * US, 30 * US], **options)
-    (ends,), totals = simulate(plain(), process, fidelity=fidelity)
-    assert ends == pytest.approx(ends_us, rel=0.01)
-    assert totals.payload_bytes == len(ends_us) * 3 * 8000
+@pytest.mark.parametrize(("stop_ps", "ends_us"), [(None, [60, 150, 270]), (61 * US, [60, 150])])
+def test_steps(fidelity, stop_ps, ends_us):
+    # A kernel, then 8 us on the link and 2 us on the way, three times a step.
+    both_ways = Operation("all_gather", (0, 1), 16_000, "direct")
+    process = stepping(both_ways, 3, [10 * US, 20 * US, 30 * US], stop_ps)
+    (ends_ps,), totals = simulate(plain(), process, fidelity=fidelity)
+    assert ends_ps / US == pytest.approx(ends_us, rel=0.01)
+    assert totals.payload_bytes == len(ends_us) * 3 * 16_000
 
 
 @pytest.mark.parametrize("fidelity", ["fast", "packet"])
 def test_steps_without_network_work(fidelity):
-    alone = Operation("all_reduce", (2,), MB)
-    assert simulate(plain(), steps([(alone, 2)], [US, US]), steps([], [US]), fidelity=fidelity)[0][0].tolist() == [1, 2]
+    (ends_ps,), _ = simulate(plain(), stepping(Operation("all_reduce", (2,), MB), 2, [US, US]), fidelity=fidelity)
+    assert ends_ps.tolist() == [2 * US, 4 * US]
 
 
 @pytest.mark.parametrize("fidelity", ["fast", "packet"])
 def test_a_transfer_and_steps_slow_each_other(fidelity):
     """Beside the transfer a step's 100 us of sending takes 200, so the transfer gets 200 us of every 300."""
-
-    def transfer(env, network):
-        yield network.start(send(0, 2, 2 * MB, traffic_class="kv"))
-        return env.now / US
-
-    stepping = steps([(send(0, 1, 100_000), 1)], [100 * US] * 20)
-    (ends_us, moved_us), _ = simulate(plain(), stepping, transfer, fidelity=fidelity)
-    assert moved_us == pytest.approx(3000, rel=0.04)
-    assert ends_us[[4, -1]] == pytest.approx([1500, 5000], rel=0.04)
+    transfer = at(0, send(0, 2, 2 * MB, traffic_class="kv"))
+    (ends_ps, moved_ps), _ = simulate(
+        plain(), stepping(send(0, 1, 100_000), 1, [100 * US] * 20), transfer, fidelity=fidelity
+    )
+    assert moved_ps / US == pytest.approx(3000, rel=0.04)
+    assert ends_ps[[4, -1]] / US == pytest.approx([1500, 5000], rel=0.04)

@@ -57,6 +57,6 @@ def test_completion_percentiles_of_an_incast():
 
 
 def test_a_file_with_too_many_flows_is_refused(write, monkeypatch):
-    monkeypatch.setattr("fabricsim.runtime.flows.MAX_FLOWS", 2)
+    monkeypatch.setattr("fabricsim.runtime.traffic.flows.MAX_FLOWS", 2)
     with pytest.raises(fs.InputError, match="limit of 2 rows"):
         messages_of(write("flows.csv", "src,dst,size\n" + "0,1,4 KiB\n" * 3))

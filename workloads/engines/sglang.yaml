@@ -4,7 +4,7 @@ step_tokens: 8192
 sequences: 1024
 mixed_steps: false
 schedule_ahead: true
-collective_share: 0.15
+collective_share: 0.165
 step_time: 770 us
 sequence_time: 28 us
 kernel_gap: 0
@@ -18,7 +18,7 @@ sources:
   sequences: *defaults
   mixed_steps: *defaults
   schedule_ahead: *defaults
-  collective_share: "assumed: 20 of 132 multiprocessors, as DeepEP's high-throughput kernels are benchmarked"
+  collective_share: "measured: on an H200, beside a copy on 20 of 132 multiprocessors, as DeepEP takes; see docs/kernels/interference.md"
   step_time: &fit "fitted: to H100 and H200 runs published with NVIDIA's aiconfigurator; see docs/validation-serving.md"
   sequence_time: *fit
   kernel_gap: *fit

@@ -5,7 +5,7 @@ sequences: 2048
 block_tokens: 32
 reserve_output: true
 schedule_ahead: true
-collective_share: 0.15
+collective_share: 0.165
 step_time: 0
 sequence_time: 0
 kernel_gap: 2.3 us
@@ -20,7 +20,7 @@ sources:
   block_tokens: *defaults
   reserve_output: *defaults
   schedule_ahead: *defaults
-  collective_share: "assumed: 20 of 132 multiprocessors, as DeepEP's high-throughput kernels are benchmarked"
+  collective_share: "measured: on an H200, beside a copy on 20 of 132 multiprocessors, as DeepEP takes; see docs/kernels/interference.md"
   step_time: &fit "fitted: to H100 and H200 runs published with NVIDIA's aiconfigurator; see docs/validation-serving.md"
   sequence_time: *fit
   kernel_gap: *fit

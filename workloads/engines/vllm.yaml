@@ -4,7 +4,9 @@ step_tokens: 8192
 sequences: 1024
 block_tokens: 16
 schedule_ahead: true
-collective_share: 0.15
+collective_share: 0.165
+micro_batch_decode_tokens: 32
+micro_batch_prefill_tokens: 512
 step_time: 0
 sequence_time: 34 us
 kernel_gap: 2 us
@@ -18,7 +20,9 @@ sources:
   sequences: *defaults
   block_tokens: *defaults
   schedule_ahead: *defaults
-  collective_share: "assumed: 20 of 132 multiprocessors, as DeepEP's high-throughput kernels are benchmarked"
+  collective_share: "measured: on an H200, beside a copy on 20 of 132 multiprocessors, as DeepEP takes; see docs/kernels/interference.md"
+  micro_batch_decode_tokens: &split "published: vLLM 0.35's thresholds for dual-batch overlap"
+  micro_batch_prefill_tokens: *split
   step_time: &fit "fitted: to H100 and H200 runs published with NVIDIA's aiconfigurator; see docs/validation-serving.md"
   sequence_time: *fit
   kernel_gap: *fit

@@ -82,16 +82,17 @@ class Router:
         self._group_dispersion = group_dispersion(experts, top_k, groups, top_groups)
         self._seed = int(seed) % 2**64
         self._key = mix(mix(0, self._seed), stream)
-        self.slots = slots_per_rank(experts, settings.redundant_experts, self._ranks)
+        self._spare_slots = settings.spare_slots(experts, self._ranks)
+        self.slots = slots_per_rank(experts, self._spare_slots, self._ranks)
         self.warnings: list[str] = []
         self._popularity = self._load_popularity()
 
         period = settings.rebalance_steps or DEFAULT_REBALANCE_STEPS
         self._window_steps = settings.rebalance_window_steps or min(period, DEFAULT_WINDOW_STEPS)
-        has_choice = self._ranks > 1 and (self._ranks != experts or settings.redundant_experts > 0)
+        has_choice = self._ranks > 1 and (self._ranks != experts or self._spare_slots > 0)
         # A load that does not drift gives the same placement every time.
         self._period_steps = period if settings.balances_experts and has_choice and self._popularity.drift else NEVER
-        if settings.balances_experts and not has_choice:
+        if settings.balances_experts and settings.redundant_experts != "auto" and not has_choice:
             self.warnings.append(
                 "experts are not balanced: one rank holds them all; raise `ep`"
                 if self._ranks == 1
@@ -172,7 +173,7 @@ class Router:
         if not self._settings.balances_experts:
             return place_in_order(self._layers, self._experts, self._ranks)
         load = self._popularity.mean_chances(period * self._period_steps - self._window_steps, self._window_steps)
-        return place_by_load(load, self._settings.redundant_experts, self._groups, self._domain_of_rank)
+        return place_by_load(load, self._spare_slots, self._groups, self._domain_of_rank)
 
     def _tabulate(self, period: int) -> _PeriodTables:
         slots = _Slots(self._placement(period), self._experts)

@@ -16,6 +16,7 @@ from fabricsim.spec.errors import InputError
 from fabricsim.topology.plane import Floats
 
 _PACKAGE = Path(__file__).resolve().parents[2]
+_DECIDING_MODULES = ("link_groups", "microbenchmark", "shortening", "single_plane", "loss", "transients")
 # Plans and topologies enter a key as arrays, so the code that builds them is not listed.
 _DECIDING_CODE = (
     "packet/**/*.py",
@@ -25,7 +26,8 @@ _DECIDING_CODE = (
     "spec/units.py",
     "collectives/plan.py",
     "network/lowering.py",
-    *(f"network/fast/{name}.py" for name in ("bundles", "probe", "shortening", "thinning")),
+    "network/cost.py",
+    *(f"network/fast/{name}.py" for name in _DECIDING_MODULES),
 )
 _CHECKSUM_BYTES = 32
 _DAY_S = 86_400

@@ -1,69 +1,202 @@
 """The `fast` fidelity: each operation takes its time from cached packet runs of the same fabric."""
 
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import simpy
-from numpy.typing import ArrayLike
 
 from fabricsim.collectives.operation import Operation
-from fabricsim.network.fast.audit import Audit
+from fabricsim.network.cost import OPERATION_HOPS
 from fabricsim.network.fast.call import FastCall
-from fabricsim.network.fast.epochs import Schedule
-from fabricsim.network.fast.state import FastState
-from fabricsim.network.fast.steps import FastSteps
-from fabricsim.network.interface import Cost, Work
+from fabricsim.network.fast.faults import Epoch, FaultSchedule, ForcedErrors
+from fabricsim.network.fast.link_groups import LinkGroups
+from fabricsim.network.fast.loss import LossPenalties
+from fabricsim.network.fast.microbenchmark import COUNTS, FRAME_ERRORS
+from fabricsim.network.fast.profiles import Profiles
+from fabricsim.network.fast.sharing import Flow, Queueing, Sharing
+from fabricsim.network.fast.timing import FastTiming
+from fabricsim.network.fast.transients import Transients
+from fabricsim.network.interface import Series, Timing, Usage
 from fabricsim.results.result import Columns, NetworkTotals
-from fabricsim.spec.fabric import Fabric
-from fabricsim.spec.options import RunOptions
+from fabricsim.spec.errors import SimulationError
+from fabricsim.topology.plane import Floats, Ints
 
-
-def _reacts_to_queues(fabric: Fabric) -> bool:
-    control = getattr(fabric.transport, "congestion_control", None)
-    return fabric.flow_control.kind != "credit" or (control is not None and control.kind != "none")
+# It warns from this share of a GPU's working time, which leaves room for the errors that it does not know of.
+WARNING_SHARE = 0.06
+_NOTABLE_GIVE_UPS = 0.05
+_ALL = slice(None)
 
 
 class FastNetwork:
     fidelity = "fast"
 
-    def __init__(self, env: simpy.Environment, schedule: Schedule, options: RunOptions) -> None:
-        self._state, self._profiles = FastState(env, schedule, options.seed), schedule.sound
-        self._audit = Audit(schedule.sound) if options.audit else None
-        if self._audit:
-            self._state.ledger.watch = self._audit.watch
-        self._sections: dict[str, Any] = {}
+    def __init__(self, env: simpy.Environment, schedule: FaultSchedule, seed: int) -> None:
+        self.env, self._schedule, self._link_groups = env, schedule, schedule.link_groups
+        self._random, self._forced = np.random.default_rng([seed, 1]), ForcedErrors(schedule)
+        self._losses, self._transients = LossPenalties(schedule), Transients(schedule, self._forced, seed)
+        self._even = functools.lru_cache(4096)(self._even_timing)
+        self.sharing = Sharing(env, schedule.hardware.topology.fabric.classes, self._doubt_sharing)
+        self._counts, self._group_bytes = np.zeros(len(COUNTS)), dict[Epoch, Floats]()
+        # On each link group, the time that may be wrong.
+        self._uncertain_ps, self._uncertain_share = np.zeros(self._link_groups.count), 0.0
+        # What the run would have cost in packets.
+        self.hops = 0.0
 
-    def cost(self, operation: Operation) -> Cost:
-        return self._profiles.typical(operation).cost
+    @property
+    def epoch(self) -> Epoch:
+        return self._schedule.epoch_at(self.env.now)
 
-    def open(self, operation: Operation) -> FastCall:
-        return FastCall(self._state, self._profiles.exact(operation), exact=True)
+    @property
+    def frame_errors(self) -> float:
+        return float(self._counts[FRAME_ERRORS])
 
-    def start(self, operation: Operation) -> simpy.Event:
-        return FastCall(self._state, self._profiles.typical(operation), exact=False).arrive_all()
+    @property
+    def is_uncertain(self) -> bool:
+        return self._uncertain_share > WARNING_SHARE
 
-    def repeat(self, work: Work, other_ps: ArrayLike, hidden_ps: int = 0) -> FastSteps:
-        return FastSteps(self._state, work, other_ps, hidden_ps)
+    def _even_timing(
+        self, profiles: Profiles, operations: tuple[Operation, ...], repeats: int, exact: bool
+    ) -> FastTiming:
+        found = [profiles.of(operation, exact) for operation in operations]
+        return FastTiming.of(found, repeats, self._schedule.epoch_at(-1).ps_per_byte)
 
-    def finish(self, time_ps: int) -> tuple[NetworkTotals, dict[str, Columns], list[str]]:
-        schedule = self._state.schedule
-        counts, link_bytes = self._state.ledger.totals()
-        warnings = list(schedule.warnings)
-        if self._state.sharing.was_contended and any(
-            map(_reacts_to_queues, schedule.hardware.topology.fabrics.values())
-        ):
-            warnings.append(
-                "operations competed for links, and the fast fidelity leaves out what pauses and congestion control "
-                "then cost; check with --fidelity packet"
+    def _timing(self, profiles: Profiles, series: Series) -> FastTiming:
+        if series.rows is None or series.tokens is None:
+            return self._even(profiles, series.operations, series.repeats, series.usage.exact)
+        found = [profiles.of_experts(op, series.tokens, series.rows[:, :, n]) for n, op in enumerate(series.operations)]
+        return FastTiming.of(found, series.repeats, self._schedule.epoch_at(-1).ps_per_byte)
+
+    def fault_free_timing(self, series: Series) -> FastTiming:
+        return self._timing(self._schedule.profiles_under(()), series)
+
+    def _in_epoch(self, fault_free: FastTiming, series: Series, epoch: Epoch) -> FastTiming | None:
+        """None if it cannot finish with the epoch's faults."""
+        timing = fault_free
+        if epoch.mask and epoch.mask & LinkGroups.mask(timing.loads[0, 0]):
+            try:
+                timing = self._timing(epoch.profiles, series)
+            except SimulationError:
+                return None
+            unlucky_ps = (timing.loads[:, 0] * epoch.unlucky_ps_per_byte).max(axis=1)
+            timing = replace(timing, uncertain_ps=timing.uncertain_ps + unlucky_ps)
+        return self._losses.add(timing, series, epoch) if epoch.lossy else timing
+
+    def timing(self, series: Series) -> FastTiming | None:
+        return self._in_epoch(self.fault_free_timing(series), series, self.epoch)
+
+    def open(self, operation: Operation, usage: Usage) -> FastCall:
+        series, routing = Series((operation,), 1, usage, self._random.integers(2**63, size=1)), operation.routing
+        if routing and routing.rank_rows and not usage.exact and len(operation.gpus) > 1:
+            bare = replace(operation, routing=replace(routing, seed=0, rank_tokens=(), rank_rows=()))
+            tokens, rows = np.array(routing.rank_tokens), np.array([[[routing.rank_rows]]])
+            series = series._replace(operations=(bare,), tokens=tokens, rows=rows)
+        return FastCall(self, operation, series)
+
+    def settle(
+        self, operation: Operation, series: Series, fault_free: FastTiming, arrivals_ps: Ints
+    ) -> tuple[FastTiming, Ints, bool]:
+        """Books one run whose senders have all come. Returns its timing, its finishes, and if a transient struck it."""
+        schedule, epoch, now_ps = self._schedule, self.epoch, int(self.env.now)
+        found = self._in_epoch(fault_free, series, epoch)
+        timing = found or fault_free
+        finish_ps = timing.finish_ps(arrivals_ps[None, None, None], _ALL)[0, 0, 0]
+        mask = LinkGroups.mask(timing.loads[0, 0] + fault_free.loads[0, 0])
+        fault_ps = schedule.next_transient_ps(mask, int(arrivals_ps.min()))
+        if found and fault_ps >= finish_ps.max() and self._spared(timing.loads, epoch):
+            self._book(timing.counts[0], timing.loads[0], timing.uncertain_ps[0], 1, epoch)
+            return timing, finish_ps, False
+        later = self._in_epoch(fault_free, series, schedule.epoch_at(float(finish_ps.max()))) or fault_free
+        times_ps = int(finish_ps.max()) - now_ps, int(later.finish_ps(0 * arrivals_ps[None, None, None], _ALL).max())
+        self._book(fault_free.counts[0], timing.loads[0], 0, 1, epoch, counted=True)
+        episode = self._transients.episode(operation, arrivals_ps, fault_ps, times_ps)
+        self._counts += episode.counts
+        self.doubt(episode.uncertain_ps, timing.loads[0, 0])
+        return timing, episode.finish_ps, True
+
+    def _spared(self, loads: Floats, epoch: Epoch) -> int:
+        """How many of these draws no `corrupt` fault strikes."""
+        if not self._forced.exist:
+            return len(loads)
+        self._forced.arm(self.env.now)
+        return self._forced.spared(loads[:, 1], epoch)
+
+    def occupy(self, timings: Sequence[Timing], ends_ps: Ints, exposed_ps: Floats) -> Flow | None:
+        schedule, epoch, now_ps = self._schedule, self.epoch, int(self.env.now)
+        own = [timing for timing in timings if isinstance(timing, FastTiming)]
+        loads = sum((timing.loads for timing in own), np.zeros((1, 2, self._link_groups.count)))
+        draws = len(ends_ps)
+        if schedule.faults:
+            # A draw may run into a change elsewhere, but the next must start from the new epoch.
+            mask = LinkGroups.mask(loads[0, 0]) | epoch.mask
+            draws = min(
+                int(np.searchsorted(ends_ps, schedule.next_change_ps(now_ps) - now_ps)) + 1,
+                int(np.searchsorted(ends_ps, schedule.next_transient_ps(mask, now_ps) - now_ps, side="right")),
+                self._spared(np.broadcast_to(loads, (draws, *loads.shape[1:])), epoch),
             )
-        if self._profiles.incasts.was_estimated:
+        if not draws:
+            return None
+        busy_ps, lengths_ps = loads[:, 0] * epoch.ps_per_byte, np.maximum(1, np.diff(ends_ps, prepend=0))
+        wire_ps = busy_ps.max(axis=1)
+        duty, exposed = np.minimum(0.999, wire_ps / lengths_ps), np.minimum(wire_ps, exposed_ps) / lengths_ps
+        heaviest = max(own, key=lambda timing: timing.loads[0, 0].max()).profiles[0].point if own else None
+        queueing = Queueing(heaviest.operation.traffic_class, heaviest.fan) if heaviest else Queueing("", 1)
+        flow = Flow(self.sharing, ends_ps[:draws], busy_ps, duty, exposed, queueing)
+
+        def book(_: simpy.Event) -> None:
+            played = len(flow.ends_ps)
+
+            def total(values: Floats) -> Any:
+                return values[0] * played if len(values) == 1 else values[:played].sum(axis=0)
+
+            counts = np.sum([total(timing.counts) for timing in own], axis=0)
+            operations = played * sum(timing.repeats * len(timing.profiles) for timing in own)
+            self._book(counts, total(loads), sum(total(timing.uncertain_ps) for timing in own), operations, epoch)
+
+        if own:
+            flow.done.callbacks.append(book)
+        return flow
+
+    def _book(
+        self, counts: Floats, loads: Floats, uncertain_ps: float, operations: int, epoch: Epoch, counted: bool = False
+    ) -> None:
+        self._counts += counts
+        self._group_bytes[epoch] = self._group_bytes.get(epoch, 0) + loads[0]
+        self.hops += operations * OPERATION_HOPS + loads[1].sum()
+        self.doubt(uncertain_ps, loads[0])
+        if self._forced.exist and not counted:
+            self._forced.count(loads[1], epoch)
+
+    def doubt(self, uncertain_ps: float, load: Floats) -> None:
+        """This much time of the GPUs that carry this load may be wrong."""
+        if uncertain_ps:
+            self._uncertain_ps[(load > 0) & self._link_groups.at_gpus] += uncertain_ps
+
+    def _doubt_sharing(self, delay_ps: float, load: Floats) -> None:
+        """Fair shares leave out who waits behind whom, and what pauses and rate cuts then cost."""
+        self.doubt(delay_ps * (2.0 if self._schedule.fault_free.queues.react else 0.5), load)
+
+    def finish(self, time_ps: int, busy_ps: int | Ints) -> tuple[NetworkTotals, dict[str, Columns], list[str]]:
+        of_link, warnings = self._link_groups.of_link, []
+        link_bytes = np.zeros(len(of_link))
+        for epoch, group_bytes in self._group_bytes.items():
+            link_bytes += group_bytes[of_link] * epoch.link_share
+        gpus = np.maximum(self._link_groups.sender, self._link_groups.receiver)
+        own_ps = np.broadcast_to(busy_ps, self._schedule.hardware.topology.gpus)[gpus]
+        # A GPU that only passes others' packets on is judged by the whole run.
+        self._uncertain_share = min(1.0, float((self._uncertain_ps / np.where(own_ps, own_ps, max(1, time_ps))).max()))
+        if self._losses.expected_give_ups > _NOTABLE_GIVE_UPS:
+            self._uncertain_share = 1.0
+        if self.is_uncertain:
             warnings.append(
-                "a hot receiver's queue sets off DCQCN, whose cost the fast fidelity can misjudge; check with --audit"
+                f"the fast fidelity may be more than 10% off: {self._uncertain_share:.0%} of this run's time rests on "
+                "operations that competed for links, deep queues under DCQCN or without flow control, ECMP collisions, "
+                "lost frames or faults; check with --audit or --fidelity packet"
             )
-        if self._audit:
-            self._sections["audit"], line = self._audit.report()
-            warnings.append(line)
-        totals = NetworkTotals(*(round(count) for count in counts))
-        return totals, {"links": schedule.bundles.table(link_bytes, time_ps)}, warnings
+        totals = NetworkTotals(*(round(count) for count in self._counts))
+        return totals, {"links": self._link_groups.table(link_bytes, time_ps)}, warnings
 
     def sections(self) -> dict[str, Any]:
-        return self._sections
+        return {"fast": {"method": "tables", "uncertain_share": round(self._uncertain_share, 6)}}

@@ -1,216 +1,158 @@
-"""What an operation costs alone: from a packet run of its own, or from runs of its kind at nearby sizes."""
+"""What operations on one group take and send when they have the fabric to themselves, read from the tables.
+
+An exchange takes the longer of two times: that of even traffic at its busiest leaf's load, which shows the fabric's
+core, and that of a single sender at its busiest member's load, which shows a port.
+"""
 
 import functools
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from fabricsim.collectives.choice import Choice, choose
+from fabricsim.collectives.choice import Choice
+from fabricsim.collectives.exchanges import expert_copies, is_forwarded
+from fabricsim.collectives.group import Group
 from fabricsim.collectives.operation import Operation
-from fabricsim.collectives.plan import Plan
-from fabricsim.collectives.planner import make_plan
-from fabricsim.network.fast.bundles import Bundles
-from fabricsim.network.fast.cache import cached, code_version, digest
-from fabricsim.network.fast.incast import Incasts
-from fabricsim.network.fast.probe import DELIVERED, PAYLOAD, WIRE, Probe, Sample
-from fabricsim.network.fast.shortening import Trial
-from fabricsim.network.fast.traffic import Traffic, tally
-from fabricsim.network.interface import Cost
-from fabricsim.spec.library import Library
-from fabricsim.topology.plane import Floats
+from fabricsim.network.fast.microbenchmark import DELIVERED, PAYLOAD, Sample
+from fabricsim.network.fast.queues import PortTimes
+from fabricsim.network.fast.tables import SamplePoint, Tables
+from fabricsim.topology.plane import Floats, Ints
 
-# Uneven operations rarely recur, so each gets a run of its own only up to about this many packets.
-_OWN_RUN_PACKETS = 2_000
-# Even ones do until a kind has shown this many sizes.
-_OWN_RUN_SIZES = 64
-_REMEMBERED = 4096
-_CACHED_DRAW_MEMBERS = 64
-_MOST_STEPS = 40
-_NO_BUDGET_HOPS = 2**60
+# The share of an operation's time on the wire that may be wrong where queues, or links unlike the rest, decide it.
+UNCERTAIN_SHARE = 0.4
+# A table's load is proportional to its size. It is read off at these, where rounding no longer matters.
+_UNIT_TOKENS, _UNIT_BYTES = 256, 2**18
 
 
-class Rung:
-    """One plan that is measured."""
+class Profile(NamedTuple):
+    """Times are [draws, repeats, members], from after the launch. Totals are those of a mean repeat of each draw."""
 
-    def __init__(self, probe: Probe, plan: Plan, home: tuple[int, ...], traffic_class: str, budget_hops: int) -> None:
-        hardware = probe.hardware
-        self.trial = Trial(probe, plan, home, traffic_class, budget_hops)
-        self.traffic = Traffic(tally(plan, home, hardware), home, hardware)
-
-
-@dataclass(frozen=True, eq=False)
-class Profile:
-    """An operation alone. `sample` leaves out the launch and the tail, and has its loads at `rung`'s GPUs."""
-
-    operation: Operation
     choice: Choice
-    sample: Sample
-    # The measured plan that is most like it.
-    rung: Rung
-    # Its own, where that differs in shape from the rung's.
-    traffic: Traffic | None = None
-
-    @cached_property
-    def cost(self) -> Cost:
-        choice, counts = self.choice, self.sample.counts
-        time_ps = choice.launch_ps + round(self.sample.time_ps) + choice.tail_ps
-        library_ps = min(time_ps, choice.library_ps)
-        return Cost(choice.algorithm, time_ps, library_ps, round(counts[PAYLOAD]), round(counts[WIRE]))
-
-    @cached_property
-    def bundle_bytes(self) -> Floats:
-        return self._placed(self.sample.bundle_bytes)
-
-    @cached_property
-    def bundle_frames(self) -> Floats:
-        return self._placed(self.sample.bundle_frames)
-
-    @cached_property
-    def mask(self) -> int:
-        return Bundles.mask(self.bundle_bytes)
-
-    def _placed(self, load: Floats) -> Floats:
-        trial = self.rung.trial
-        if self.traffic:
-            load = self.traffic.redistributed(load, trial.probe.bundles)
-        return trial.probe.bundles.moved(load, trial.gpus, self.operation.gpus)
-
-
-Ladder = Callable[[int], Rung]
+    # The one that is most like it.
+    point: SamplePoint
+    # With all members arriving together.
+    finish_ps: Floats
+    # Of uneven traffic: each member's payload at line rate, on the network that is busier.
+    sending_ps: Floats | None
+    receiving_ps: Floats | None
+    counts: Floats
+    # [draws, bytes or frames, link groups]
+    loads: Floats
+    uncertain_ps: Floats
 
 
 class Profiles:
-    """The operations of one library on one system. A ladder is a kind of operation at sizes a factor of 2 apart."""
+    def __init__(self, tables: Tables) -> None:
+        self.tables, self._link_groups = tables, tables.benchmark.link_groups
+        self.of = functools.lru_cache(8192)(self._of)
+        self._token_ps = functools.lru_cache(4096)(self._even_token_ps)
+        self._leaves = functools.cache(self._link_groups.leaves)
+        self._group = functools.cache(lambda gpus: Group.of(gpus, tables.topology))
 
-    def __init__(self, probe: Probe, library: Library, budget_hops: int) -> None:
-        self.probe, self.library, self.budget_hops = probe, library, budget_hops
-        self.exact = functools.lru_cache(_REMEMBERED)(lambda operation: self._noted(self._exact(operation)))
-        self.typical = functools.lru_cache(_REMEMBERED)(lambda operation: self._noted(self._typical(operation)))
-        self.incasts = Incasts(probe.hardware)
-        self._home = functools.cache(lambda gpus: gpus if probe.topology.faults else probe.bundles.home(gpus))
-        self._ladders: dict[object, Ladder] = {}
-        self._own_rungs: dict[object, dict[int, Rung]] = {}
+    def _of(self, operation: Operation, exact: bool) -> Profile:
+        tables, gpus = self.tables, operation.gpus
+        if (canonical := tables.canonical(gpus)) != gpus:
+            found = self.of(replace(operation, gpus=canonical), exact)
+            return found._replace(loads=self._link_groups.moved(found.loads, canonical, gpus))
+        uneven = operation.routing is not None or operation.bytes_between is not None
+        if exact or len(gpus) == 1:
+            point = tables.own_point(operation)
+            return self._sampled(point.choice, point, point.sample, uneven)
+        choice = tables.choose(operation)
+        if uneven:
+            times = PortTimes(*(each[:, None, None] for each in SamplePoint(tables, operation, choice).port_times))
+            unit = _UNIT_TOKENS if operation.routing else _UNIT_BYTES
+            even_sizes = times.mean_ps * unit / tables.even(operation, choice).point(unit).port_times.mean_ps
+            return self._exchange(operation, choice, times, even_sizes, float(even_sizes[0, 0]))
+        table = tables.even(operation, choice)
+        samples, weights = table.weights(np.array(float(operation.size_bytes)))
+        sample = Sample.blend(samples, weights.tolist())
+        return self._sampled(choice, table.nearest(operation.size_bytes), sample, uneven=False)
 
-    def _noted(self, profile: Profile) -> Profile:
-        at_home = replace(profile.operation, gpus=profile.rung.trial.gpus)
-        self.incasts.note(at_home, profile.traffic or profile.rung.traffic)
-        return profile
+    def _sampled(self, choice: Choice, point: SamplePoint, sample: Sample, uneven: bool) -> Profile:
+        sending_ps, receiving_ps = (each.max(axis=0)[None, None] if uneven else None for each in point.port_times)
+        deep = not point.runs_whole and self.tables.queues.is_deep(point.port_times, point.fan)
+        uncertain_ps = np.array([sample.time_ps * (point.uncertain_share + (UNCERTAIN_SHARE if deep else 0))])
+        totals = np.rint(sample.counts)[None], np.array([[sample.group_bytes, sample.group_frames]])
+        return Profile(choice, point, sample.finish_ps[None, None], sending_ps, receiving_ps, *totals, uncertain_ps)
 
-    def _exact(self, operation: Operation) -> Profile:
-        """For operations that run once or a few times: their own size and routing count."""
-        home = self._home(operation.gpus)
-        at_home, routing = replace(operation, gpus=home), operation.routing
-        choice = self._choose(at_home)
-        if routing is None and operation.bytes_between is None:
-            rungs = self._own_rungs.setdefault((replace(at_home, size_bytes=0), choice.key), {})
-            if operation.size_bytes not in rungs:
-                if len(rungs) >= _OWN_RUN_SIZES:
-                    return self.typical(operation)
-                rung = self._rung(at_home, choice)
-                whole = self.incasts.afford(at_home, rung.traffic)
-                rungs[operation.size_bytes] = self._rung(at_home, choice, whole=True) if whole else rung
-            rung = rungs[operation.size_bytes]
-            return Profile(operation, choice, rung.trial.sample, rung)
-        if routing is None or operation.bytes_between is not None:
-            own = self._rung(at_home, choice)
-            traffic = own.traffic
-        else:
-            own, traffic = None, self._drawn_traffic(at_home, choice)
-        whole = self.incasts.afford(at_home, traffic)
-        if whole or traffic.packets <= _OWN_RUN_PACKETS:
-            own = own if own and not whole else self._rung(at_home, choice, whole)
-            return Profile(operation, choice, own.trial.sample, own, traffic)
-        if own:
-            ladder, step, lowest = self._ladder_like(own, operation, choice), 0, -_MOST_STEPS
-        elif routing:
-            ladder = self._ladder(replace(operation, routing=replace(routing, seed=0)), choice)
-            step, lowest = routing.tokens.bit_length() - 1, -1
-        sample, rung = _at_load(ladder, step, lowest, traffic.busiest_ps, traffic.total_bytes)
-        return Profile(operation, choice, sample._replace(finish_ps=traffic.finish_ps(sample)), rung, traffic)
+    def _expert_times(self, operation: Operation, choice: Choice, tokens: Ints, rows: Ints) -> PortTimes:
+        assert operation.routing
+        group, protocol, ps_per_byte = self._group(operation.gpus), choice.protocol, self.tables.port_ps_per_byte
+        copies = expert_copies(operation.name, operation.routing, choice.algorithm, group, tokens, rows)
+        if len(copies[0]) < len(ps_per_byte):
+            # A group inside one domain sends nothing on the scale-out network.
+            copies = np.concatenate([copies[0], 0 * copies[0]]), np.concatenate([copies[1], 0 * copies[1]])
+        efficiencies = [protocol.efficiency, protocol.network_efficiency or protocol.efficiency]
+        token_ps = operation.size_bytes * ps_per_byte / efficiencies[: len(ps_per_byte)]
+        return PortTimes(*(each * token_ps[:, None, None, None] for each in copies))
 
-    def _drawn_traffic(self, operation: Operation, choice: Choice) -> Traffic:
-        """Cached, since drawing a large routing takes longer than all else in a warm run."""
-        hardware, topology = self.probe.hardware, self.probe.topology
+    def _even_token_ps(self, operation: Operation) -> float:
+        """The mean load of one token on each rank."""
+        ones = np.ones(len(operation.gpus), np.int64)
+        return float(self._expert_times(operation, self.tables.choose(operation), ones, ones[None, None]).mean_ps[0, 0])
 
-        def draw() -> Floats:
-            return tally(make_plan(operation, self.library, topology, choice), operation.gpus, hardware)
+    def of_experts(self, operation: Operation, tokens: Ints, rows: Ints) -> Profile:
+        """A dispatch or combine for each of `rows`, which are [draws, repeats, members]."""
+        gpus, canonical = operation.gpus, self.tables.canonical(operation.gpus)
+        operation = operation if gpus == canonical else replace(operation, gpus=canonical)
+        choice = self.tables.choose(operation)
+        times = self._expert_times(operation, choice, tokens, rows)
+        even_sizes = times.mean_ps / max(1e-9, self._token_ps(operation))
+        found = self._exchange(operation, choice, times, even_sizes, float(tokens.mean()))
+        return found._replace(loads=self._link_groups.moved(found.loads, canonical, gpus))
 
-        if len(operation.gpus) < _CACHED_DRAW_MEMBERS:
-            return Traffic(draw(), operation.gpus, hardware)
-        version = code_version(("collectives/*.py", "network/fast/traffic.py"))
-        key = digest(version, repr(operation), choice.key, topology.domain_gpus, topology.domains)
-        return Traffic(cached(key, draw), operation.gpus, hardware)
-
-    def _typical(self, operation: Operation) -> Profile:
-        """For operations that come in many sizes: between the two nearest rungs, with no plan of their own."""
-        routing = operation.routing
-        size = routing.tokens if routing else operation.size_bytes
-        if operation.bytes_between is not None:
-            return self.exact(operation)
-        if (home := self._home(operation.gpus)) != operation.gpus:
-            return replace(self.typical(replace(operation, gpus=home)), operation=operation)
-        choice = self._choose(operation)
-        ladder, step = self._ladder(operation, choice), size.bit_length() - 1
-        above = size / 2**step - 1 if size else 0
-        rungs = [ladder(step), ladder(step + 1)] if above else [ladder(step)]
-        weights = [1 - above, above][: len(rungs)]
-        if routing and size and routing.peak_tokens > size:
-            busiest_ps, mean_ps, total_bytes = np.dot(weights, [rung.traffic.summary for rung in rungs])
-            busiest_ps = max(busiest_ps, mean_ps * routing.peak_tokens / size)
-            return Profile(operation, choice, *_at_load(ladder, step, -1, busiest_ps, total_bytes))
-        return Profile(operation, choice, Sample.blend([rung.trial.sample for rung in rungs], weights), rungs[0])
-
-    def _choose(self, operation: Operation) -> Choice:
-        return choose(operation, self.library, self.probe.topology)
-
-    def _rung(self, operation: Operation, choice: Choice, whole: bool = False) -> Rung:
-        plan = make_plan(operation, self.library, self.probe.topology, choice)
-        budget_hops = _NO_BUDGET_HOPS if whole else self.budget_hops
-        return Rung(self.probe, plan, operation.gpus, operation.traffic_class, budget_hops)
-
-    def _ladder(self, operation: Operation, choice: Choice) -> Ladder:
-        """Rung `n` has 2^n bytes, or that many tokens; rung -1 has none."""
-        routing, home = operation.routing, self._home(operation.gpus)
-
-        def sized(size: int) -> Operation:
-            if routing:
-                return replace(operation, gpus=home, routing=replace(routing, tokens=size, peak_tokens=0))
-            return replace(operation, gpus=home, size_bytes=size)
-
-        key = (sized(0), choice.key)
-        if key not in self._ladders:
-            self._ladders[key] = functools.cache(lambda step: self._rung(sized(int(2**step)), choice))
-        return self._ladders[key]
-
-    def _ladder_like(self, own: Rung, operation: Operation, choice: Choice) -> Ladder:
-        """Recorded traffic: multiples of the first that the run met with this shape."""
-        trial = own.trial
-        key = (operation.name, trial.gpus, operation.traffic_class, choice.key, own.traffic.shape)
-        if key not in self._ladders:
-            self._ladders[key] = functools.cache(
-                lambda step: Rung(
-                    self.probe, trial.plan.shortened(2.0**step), trial.gpus, operation.traffic_class, self.budget_hops
-                )
+    def _exchange_ps(self, operation: Operation, choice: Choice, times: PortTimes, even_sizes: Floats) -> Floats:
+        even, groups = self.tables.even(operation, choice), self._link_groups
+        if is_forwarded(choice.algorithm, self._group(operation.gpus)):
+            # The two networks form a pipeline: the slower one's time, and a chunk of the other's.
+            busiest_ps = np.maximum(times.sending_ps.max(axis=-1), times.receiving_ps.max(axis=-1))
+            uneven_ps, even_ps = (
+                each.max(axis=0) + each.min(axis=0) / choice.chunks
+                for each in (busiest_ps, times.sending_ps.mean(axis=-1))
             )
-        return self._ladders[key]
+            return even.times_ps(even_sizes * uneven_ps / np.maximum(1e-9, even_ps))
+        if groups.tiered and not groups.single_tier:
+            # The busiest leaf's uplinks decide, not the mean leaf's.
+            leaf_ps = PortTimes(*(each @ self._leaves(operation.gpus)[:, None] for each in times)).busiest_ps
+            even_sizes = even_sizes * leaf_ps / np.maximum(1e-9, times.mean_ps)
+        one_sender = self.tables.one_sender(operation, choice)
+        sizes = times.busiest_ps * (_UNIT_BYTES / one_sender.point(_UNIT_BYTES).port_times.busiest_ps)
+        return np.maximum(even.times_ps(even_sizes), one_sender.times_ps(sizes))
 
+    def _exchange(
+        self, operation: Operation, choice: Choice, times: PortTimes, even_sizes: Floats, usual_size: float
+    ) -> Profile:
+        """`even_sizes` are those at which even traffic has the same mean load, and `usual_size` is typical of them."""
+        tables, busiest_ps = self.tables, times.busiest_ps
+        even = tables.even(operation, choice)
+        time_ps = self._exchange_ps(operation, choice, times, even_sizes)
+        sending_ps, receiving_ps = (each.max(axis=0) if len(each) > 1 else each[0] for each in times)
+        # Members that receive less than the busiest finish that much sooner, but after the last sender.
+        finish_ps = (time_ps - busiest_ps)[..., None] + np.maximum(receiving_ps, sending_ps.max(axis=-1, keepdims=True))
+        point = even.nearest(usual_size)
+        uncertain = tables.queues.is_deep(times, point.fan)
+        # Only even traffic has run on faulty links. Recorded traffic, or a user's algorithm, may crowd a few paths.
+        spread = isinstance(operation.algorithm, str) and (operation.routing or self._link_groups.single_tier)
+        if tables.topology.faults or not spread:
+            uncertain = np.maximum(uncertain, 1 - times.mean_ps / np.maximum(1, busiest_ps))
+        totals = self._exchange_totals(operation.gpus, times, *even.weights(even_sizes))
+        uncertain_ps = ((point.uncertain_share + UNCERTAIN_SHARE * uncertain) * time_ps).mean(axis=1)
+        return Profile(choice, point, finish_ps, sending_ps, receiving_ps, *totals, uncertain_ps)
 
-def _at_load(ladder: Ladder, step: int, lowest: int, busiest_ps: float, total_bytes: float) -> tuple[Sample, Rung]:
-    """The ladder's time where its busiest GPU has this load, and its counts for this many bytes."""
-    while step > lowest and ladder(step).traffic.busiest_ps > busiest_ps:
-        step -= 1
-    while step < _MOST_STEPS and ladder(step + 1).traffic.busiest_ps <= busiest_ps > 0:
-        step += 1
-    low, high = ladder(step), ladder(step + 1)
-    above = max(0.0, busiest_ps - low.traffic.busiest_ps) / max(1, high.traffic.busiest_ps - low.traffic.busiest_ps)
-    rungs, weights = ([low, high], [1 - above, above]) if above else ([low], [1.0])
-    sample = Sample.blend([rung.trial.sample for rung in rungs], weights)
-    payload_bytes = sample.counts[PAYLOAD] + total_bytes - np.dot(weights, [r.traffic.total_bytes for r in rungs])
-    share = payload_bytes / max(1, sample.counts[PAYLOAD])
-    counts = sample.counts * share
-    counts[[PAYLOAD, DELIVERED]] = math.floor(payload_bytes + 0.5)
-    loads = {"bundle_bytes": sample.bundle_bytes * share, "bundle_frames": sample.bundle_frames * share}
-    return sample._replace(counts=counts, **loads), rungs[round(above)]
+    def _exchange_totals(
+        self, gpus: tuple[int, ...], times: PortTimes, samples: list[Sample], weights: Floats
+    ) -> tuple[Floats, Floats]:
+        """The counts and loads of even traffic, with each GPU's own bytes in place of the mean."""
+        weights, groups = weights.mean(axis=1), self._link_groups
+        counts = weights @ [sample.counts for sample in samples]
+        loads = np.einsum("ds,slg->dlg", weights, [[sample.group_bytes, sample.group_frames] for sample in samples])
+        by_direction = np.array([each.mean(axis=2) for each in times]) / self.tables.port_ps_per_byte[:, None, None]
+        counts[:, PAYLOAD] = counts[:, DELIVERED] = by_direction[0].sum(axis=(0, 2))
+        more_bytes = by_direction - by_direction.mean(axis=-1, keepdims=True)
+        for network in range(len(times.sending_ps) if groups.tiered else 0):
+            for direction, ports in enumerate(groups.ports(network, gpus)):
+                factors = 1 + more_bytes[direction, network] / np.maximum(1, loads[:, 0, ports])
+                loads[:, :, ports] *= np.maximum(1e-3, factors)[:, None]
+        return counts, loads

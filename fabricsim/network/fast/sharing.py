@@ -1,37 +1,98 @@
 """Operations that are on the same links at the same time share them, weighted max-min fairly."""
 
 from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+import simpy
 
-from fabricsim.topology.plane import Floats, Mask
+from fabricsim.network.fast.link_groups import LinkGroups
+from fabricsim.topology.plane import Floats, Ints, Mask
+
+
+class Queueing(NamedTuple):
+    """How a flow takes its turns on a link."""
+
+    traffic_class: str
+    # Links take their connections in turn, so a flow's weight in its class is how many it has on a link.
+    connections: int
+    # Flows with the same queue send over the same connections, a burst of one after a burst of the other.
+    queue: object = None
+    burst_ps: float = 1.0
+    # With all its data in one burst and no flag to follow, it is done before later flows of its queue begin.
+    goes_first: bool = False
+    # The share of its busiest link that it takes while it is on the wire.
+    intensity: float = 1.0
 
 
 class Flow:
-    """Something that loads links. Its `speed` is the share of its pace alone that it gets."""
+    """Periods of work in a row, which load links and stretch while they share them.
 
-    # A bit for each bundle that it uses.
-    mask = 0
-    speed = 1.0
-    # Links take their connections in turn, so a flow's weight in its class is how many it has on a link.
-    connections = 1
-    traffic_class = ""
-    # Below 1, it is on the wire for this share of the time, in bursts that are not followed one by one.
-    duty = 1.0
-    # Flows with the same queue send over the same connections, a burst of one after a burst of the other.
-    queue: object = None
-    # With all its data in one burst and no flag to follow, it is done before later flows of its queue begin.
-    goes_first = False
+    Alone they end at `ends_ps` from now. `busy_ps` has a row for each, or one for all: its time on each link group. A
+    period is on the wire for the share `duty` of its time, in bursts that are not followed one by one, and the share
+    `exposed` of it stretches when those are slowed. A flow that has to share ends with the period under way.
+    """
+
+    def __init__(
+        self, sharing: "Sharing", ends_ps: Ints, busy_ps: Floats, duty: Floats, exposed: Floats, queueing: Queueing
+    ) -> None:
+        self._sharing, self._env, self.ends_ps, self.queueing = sharing, sharing.env, ends_ps, queueing
+        self._busy_ps, self._duty, self._exposed = busy_ps, duty, exposed
+        self.mask, self.done = LinkGroups.mask(busy_ps[0]), self._env.event()
+        # The share of its pace alone that it gets on the wire, and the time that it has lost.
+        self.speed, self._delay_ps = 1.0, 0.0
+        self._start_ps = self._since_ps = int(self._env.now)
+        self._timer: simpy.Event | None = None
+        self._set_timer()
+        sharing.add(self)
+
+    @property
+    def _period(self) -> int:
+        return min(int(self.ends_ps.searchsorted(int(self._env.now) - self._start_ps)), len(self.ends_ps) - 1)
+
+    @property
+    def duty(self) -> float:
+        return float(self._duty[self._period])
+
+    @property
+    def _rate(self) -> float:
+        if self.speed in (0, 1):
+            return self.speed
+        return 1 / (1 + float(self._exposed[self._period]) * (1 / self.speed - 1))
+
+    @property
+    def delay_ps(self) -> float:
+        return self._delay_ps + (self._env.now - self._since_ps) * (1 - self._rate)
 
     def load(self) -> Floats:
-        """The share of each bundle that it takes at full speed."""
-        raise NotImplementedError
-
-    def burst_ps(self) -> float:
-        return 1.0
+        """The share of each link group that it takes while it is on the wire at full speed."""
+        busy_ps = self._busy_ps[min(self._period, len(self._busy_ps) - 1)]
+        return np.asarray(busy_ps * (self.queueing.intensity / max(1.0, busy_ps.max())))
 
     def pace(self, speed: float) -> None:
-        raise NotImplementedError
+        self._delay_ps, self._since_ps, self.speed = self.delay_ps, int(self._env.now), speed
+        self._set_timer()
+
+    def stop(self) -> None:
+        if not self.done.triggered and self._period + 1 < len(self.ends_ps):
+            self.ends_ps = self.ends_ps[: self._period + 1]
+            self._set_timer()
+
+    def _set_timer(self) -> None:
+        """SimPy cannot cancel a timeout, so one that was replaced does nothing."""
+        self._timer = None
+        if rate := self._rate:
+            left_ps = int(self.ends_ps[-1]) - (int(self._env.now) - self._start_ps) + self.delay_ps
+            self._timer = self._env.timeout(max(0, round(left_ps / rate)))
+            self._timer.callbacks.append(self._ring)
+
+    def _ring(self, timer: simpy.Event) -> None:
+        if timer is self._timer:
+            self._delay_ps, self._since_ps, self.speed = self.delay_ps, int(self._env.now), 1.0
+            self.ends_ps = np.append(self.ends_ps[:-1], int(self._env.now) - self._start_ps)
+            self._sharing.remove(self)
+            self.done.succeed()
 
 
 def max_min(loads: Floats, rises: Floats, active: Mask) -> Floats:
@@ -50,23 +111,27 @@ def max_min(loads: Floats, rises: Floats, active: Mask) -> Floats:
 
 
 class Sharing:
-    def __init__(self, class_weights: dict[str, float]) -> None:
-        self._class_weights = class_weights
+    def __init__(
+        self, env: simpy.Environment, class_weights: dict[str, float], delayed: Callable[[float, Floats], None]
+    ) -> None:
+        """`delayed` is told of each flow that lost time, and of its load."""
+        self.env, self._class_weights, self._delayed = env, class_weights, delayed
         self._flows: dict[Flow, None] = {}
-        self.was_contended = False
 
     def add(self, flow: Flow) -> None:
-        """Also for a flow that is already there and whose load has changed."""
-        self._flows[flow] = None
-        self._share(flow.mask)
+        if flow.mask:
+            self._flows[flow] = None
+            self._share(flow.mask)
 
     def remove(self, flow: Flow) -> None:
-        del self._flows[flow]
-        flow.speed = 1.0
-        self._share(flow.mask)
+        if flow.mask:
+            del self._flows[flow]
+            self._share(flow.mask)
+        if flow.delay_ps:
+            self._delayed(flow.delay_ps, flow.load())
 
     def _share(self, mask: int) -> None:
-        """Pace again every flow that these bundles reach, directly or through other flows."""
+        """Pace again every flow that these link groups reach, directly or through other flows."""
         while True:
             flows, reached = [flow for flow in self._flows if flow.mask & mask], mask
             for flow in flows:
@@ -80,13 +145,16 @@ class Sharing:
 
     def _speeds(self, flows: list[Flow]) -> Floats:
         heads: dict[object, Flow] = {}
-        firsts = [heads.setdefault(flow.queue or flow, flow) for flow in flows]
-        active = np.array([first is flow or not first.goes_first for first, flow in zip(firsts, flows, strict=True)])
+        firsts = [heads.setdefault(flow.queueing.queue or flow, flow) for flow in flows]
+        active = np.array(
+            [first is flow or not first.queueing.goes_first for first, flow in zip(firsts, flows, strict=True)]
+        )
         loads = np.array([flow.load() for flow in flows])
         contended = active @ loads > 1 + 1e-9
         if not contended.any():
             return active.astype(np.float64)
-        self.was_contended = True
+        for flow in flows:
+            flow.stop()
         # Weights are shares of a flow's busiest link.
         rises = self._weights(flows, firsts) / np.maximum(loads.max(axis=1), 1e-12)
         loads, duties = loads[:, contended], np.array([flow.duty for flow in flows])
@@ -110,16 +178,18 @@ class Sharing:
     def _weights(self, flows: list[Flow], firsts: list[Flow]) -> Floats:
         """A class's weight is split among its queues by connections, and a queue's among its flows by bursts."""
         default = next(iter(self._class_weights))
-        classes = [flow.traffic_class if flow.traffic_class in self._class_weights else default for flow in flows]
-        bursts_ps = [flow.burst_ps() for flow in flows]
+        classes = [
+            name if name in self._class_weights else default for name in (f.queueing.traffic_class for f in flows)
+        ]
+        bursts_ps = [flow.queueing.burst_ps for flow in flows]
         connections: Counter[str] = Counter()
         queued_ps = dict.fromkeys(firsts, 0.0)
         for flow, first, name, burst_ps in zip(flows, firsts, classes, bursts_ps, strict=True):
-            connections[name] += flow.connections * (flow is first)
-            queued_ps[first] += burst_ps * (flow is first or not first.goes_first)
+            connections[name] += flow.queueing.connections * (flow is first)
+            queued_ps[first] += burst_ps * (flow is first or not first.queueing.goes_first)
         return np.array(
             [
-                self._class_weights[name] * first.connections / connections[name] * burst_ps / queued_ps[first]
+                self._class_weights[name] * first.queueing.connections / connections[name] * burst_ps / queued_ps[first]
                 for first, name, burst_ps in zip(firsts, classes, bursts_ps, strict=True)
             ]
         )

@@ -5,15 +5,14 @@ time that the missing rounds and bytes would add comes from a second run with ha
 """
 
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from fabricsim.collectives.plan import Plan
-from fabricsim.network.fast.probe import DELIVERED, PAYLOAD, TIMEOUTS, Job, Probe, Sample
-from fabricsim.network.fast.thinning import Gauge, one_plane
-from fabricsim.network.fast.traffic import pairs_of
+from fabricsim.network.cost import CostEstimator
+from fabricsim.network.fast.microbenchmark import DELIVERED, PAYLOAD, TIMEOUTS, Microbenchmark, PacketJob, Sample
+from fabricsim.network.fast.single_plane import one_plane
 from fabricsim.network.lowering import lower
 
 BUDGET_HOPS = 400_000
@@ -28,7 +27,7 @@ _MINOR_SHARE = 0.05
 class Cut(NamedTuple):
     """The part of a plan that runs: on one plane or all, at most `rounds` of a phase, messages times `scale`."""
 
-    thin: bool
+    single_plane: bool
     rounds: int
     scale: float = 1.0
 
@@ -61,41 +60,34 @@ def _capped(plan: Plan, rounds: int, halved: int = 0) -> Plan:
     return replace(plan, phases=tuple(replace(p, repeat=r) for p, r in zip(plan.phases, repeats, strict=True)))
 
 
-class Trial:
-    """A plan, without its launch and tail, placed on GPUs of a system."""
-
-    def __init__(self, probe: Probe, plan: Plan, gpus: tuple[int, ...], traffic_class: str, budget_hops: int) -> None:
-        self.probe, self.gpus, self._budget_hops = probe, gpus, budget_hops
-        self.plan = replace(plan, algorithm="", launch_ps=0, tail_ps=0)
-        listed = any(traffic_class in fabric.classes for fabric in probe.topology.fabrics.values())
-        self.traffic_class = traffic_class if listed else ""
-
-    @cached_property
-    def sample(self) -> Sample:
-        key = (self.plan, np.array(self.gpus), self.traffic_class, self._budget_hops)
-        return self.probe.remember(len(self.gpus), key, lambda: self.shortened(self._budget_hops).measure())
-
-    def shortened(
-        self, budget_hops: int, probe: Probe | None = None, gpus: tuple[int, ...] = (), all_planes: bool = False
-    ) -> "Shortened":
-        """On this system and these GPUs, unless others are given."""
-        return Shortened(probe or self.probe, self.plan, gpus or self.gpus, self.traffic_class, budget_hops, all_planes)
-
-
 class Shortened:
+    """A plan, placed on GPUs of a system and cut down to a budget."""
+
     def __init__(
-        self, probe: Probe, plan: Plan, gpus: tuple[int, ...], traffic_class: str, budget_hops: int, all_planes: bool
+        self,
+        benchmark: Microbenchmark,
+        plan: Plan,
+        gpus: tuple[int, ...],
+        traffic_class: str,
+        budget_hops: int,
+        all_planes: bool,
     ) -> None:
-        self._probe, self._plan, self._gpus, self._traffic_class = probe, plan, gpus, traffic_class
-        self._gauge = Gauge(probe.hardware)
+        self._benchmark, self._plan, self._gpus, self._traffic_class = benchmark, plan, gpus, traffic_class
+        self._estimator = CostEstimator(benchmark.hardware)
         self._longest = max((phase.repeat for phase in plan.phases), default=1)
-        self._jobs: dict[tuple[Cut, int], Job] = {}
-        self._cut, self._second_scale = self._choose_cut(budget_hops, may_thin=not (all_planes or probe.planes_differ))
+        self._jobs: dict[tuple[Cut, int], PacketJob] = {}
+        self._cut, self._second_scale = self._choose_cut(
+            budget_hops, may_sample=not (all_planes or benchmark.topology.faults)
+        )
 
     @property
-    def run(self) -> tuple[Probe, Job]:
-        """As much of the plan as fits in one run, after the system that it runs on."""
-        return self._probe.one_plane if self._cut.thin else self._probe, self._job(self._cut)
+    def job(self) -> PacketJob:
+        """As much of the plan as fits in one run."""
+        return self._job(self._cut)
+
+    @property
+    def is_whole(self) -> bool:
+        return self._cut == Cut(False, self._longest)
 
     def measure(self) -> Sample:
         cut = self._cut
@@ -112,28 +104,28 @@ class Shortened:
             sample = timed = self._past_timeouts(samples[0], cut.scale)
         # Rounded sizes must not show in the totals.
         sample.counts[[PAYLOAD, DELIVERED]] = sum(
-            weight * self._gauge.payload_bytes(self._job(Cut(False, cut.rounds), halved).graph).sum()
+            weight * self._estimator.payload_bytes(self._job(Cut(False, cut.rounds), halved).graph).sum()
             for halved, weight in self._round_weights(cut.rounds).items()
         )
-        return sample._replace(time_ps=timed.time_ps, finish_ps=timed.finish_ps, connections=samples[0].connections)
+        return sample._replace(time_ps=timed.time_ps, finish_ps=timed.finish_ps)
 
     def _past_timeouts(self, run: Sample, scale: float) -> Sample:
         """A line through two runs would multiply their luck, so the missing bytes add only their wire time."""
-        bundles = self._probe.bundles
-        wire_ps = float((run.bundle_bytes * bundles.ps_per_byte(bundles.link_rate_Bps)).max())
+        link_groups = self._benchmark.link_groups
+        wire_ps = float((run.group_bytes * link_groups.ps_per_byte(link_groups.link_rate_Bps)).max())
         more_ps, counts = wire_ps * (1 / scale - 1), run.counts / scale
         counts[TIMEOUTS] = run.counts[TIMEOUTS]
-        loads = run.bundle_bytes / scale, run.bundle_frames / scale
-        return Sample(run.time_ps + more_ps, run.finish_ps + more_ps, *loads, counts, run.connections)
+        loads = run.group_bytes / scale, run.group_frames / scale
+        return Sample(run.time_ps + more_ps, run.finish_ps + more_ps, *loads, run.peak_queue_bytes, counts)
 
-    def _job(self, cut: Cut, halved: int = 0) -> Job:
+    def _job(self, cut: Cut, halved: int = 0) -> PacketJob:
         if (cut, halved) not in self._jobs:
-            if cut.thin:
-                job = self._job(cut._replace(thin=False), halved)
-                job = job._replace(graph=one_plane(job.graph, self._gauge, keep_flags=self._plan.chunks > 1))
+            if cut.single_plane:
+                job = self._job(cut._replace(single_plane=False), halved)
+                job = job._replace(graph=one_plane(job.graph, self._estimator, keep_flags=self._plan.chunks > 1))
             else:
                 plan = _capped(self._plan.shortened(cut.scale), cut.rounds, halved)
-                job = Job(*lower(plan, self._gpus), self._traffic_class)
+                job = PacketJob(*lower(plan, self._gpus), self._traffic_class)
             self._jobs[cut, halved] = job
         return self._jobs[cut, halved]
 
@@ -154,61 +146,68 @@ class Shortened:
         return sample._replace(time_ps=run.time_ps * factor, finish_ps=run.finish_ps * factor)
 
     def _all_planes(self, cut: Cut, halved: int) -> Sample:
-        whole = self._job(cut._replace(thin=False), halved)
-        if not cut.thin:
-            return self._probe.run(whole)
+        whole = self._job(cut._replace(single_plane=False), halved)
+        if not cut.single_plane:
+            return self._benchmark.run(whole)
         share = self._job(cut, halved)
-        sample, bundles = self._probe.one_plane.run(share), self._probe.bundles
-        payload_bytes = self._gauge.payload_bytes(whole.graph)
-        factors = payload_bytes / np.maximum(1, self._gauge.payload_bytes(share.graph))
-        bundle_bytes, bundle_frames = (load * factors[bundles.network] for load in sample[2:4])
-        from_gpus = bundles.sender >= 0
-        counts = sample.counts * bundle_bytes[from_gpus].sum() / max(1, sample.bundle_bytes[from_gpus].sum())
+        sample, link_groups = self._benchmark.one_plane.run(share), self._benchmark.link_groups
+        payload_bytes = self._estimator.payload_bytes(whole.graph)
+        factors = payload_bytes / np.maximum(1, self._estimator.payload_bytes(share.graph))
+        group_bytes, group_frames = (load * factors[link_groups.network] for load in sample[2:4])
+        from_gpus = link_groups.sender >= 0
+        counts = sample.counts * group_bytes[from_gpus].sum() / max(1, sample.group_bytes[from_gpus].sum())
         counts[[PAYLOAD, DELIVERED]] = payload_bytes.sum()
-        connections = sample.connections * self._gauge.planes
-        return Sample(sample.time_ps, sample.finish_ps, bundle_bytes, bundle_frames, counts, connections)
+        return Sample(sample.time_ps, sample.finish_ps, group_bytes, group_frames, sample.peak_queue_bytes, counts)
 
-    def _hops(self, thin: bool) -> tuple[float, float]:
+    def _hops(self, single_plane: bool) -> tuple[float, float]:
         """With one round of each phase, and for each further round."""
-        gauge = Gauge(self._probe.one_plane.hardware) if thin else self._gauge
-        hops = [gauge.hops(self._job(Cut(thin, rounds)).graph) for rounds in range(1, min(2, self._longest) + 1)]
+        estimator = CostEstimator(self._benchmark.one_plane.hardware) if single_plane else self._estimator
+        hops = [
+            estimator.hops(self._job(Cut(single_plane, rounds)).graph) for rounds in range(1, min(2, self._longest) + 1)
+        ]
         return hops[0], hops[-1] - hops[0]
 
-    def _choose_cut(self, budget_hops: int, may_thin: bool) -> tuple[Cut, float]:
+    def _choose_cut(self, budget_hops: int, may_sample: bool) -> tuple[Cut, float]:
         """The cut, and the scale of the second run if its own is not 1."""
         chunked = self._plan.chunks > 1
         budget_hops *= _PIPELINE_BUDGETS if chunked else 1
-        first, further = self._hops(thin=False)
+        first, further = self._hops(single_plane=False)
         if first + further * (self._longest - 1) <= budget_hops:
             return Cut(False, self._longest), 1
         phases = self._major_phases()
-        thin = may_thin and any(phase.planes > 1 for phase in phases) and all(phase.fills_planes for phase in phases)
-        if thin:
-            first, further = self._hops(thin=True)
+        single_plane = (
+            may_sample and any(phase.planes > 1 for phase in phases) and all(phase.fills_planes for phase in phases)
+        )
+        if single_plane:
+            first, further = self._hops(single_plane=True)
         rounds = self._longest
         if further and not chunked:
             affordable = int((budget_hops - first) / further + 1) // _ROUNDS_STEP * _ROUNDS_STEP
             rounds = min(rounds, max(_ROUNDS_STEP, affordable))
         scale = min(1.0, budget_hops / (first + further * (rounds - 1)))
         # A pipeline's chunks even out over the planes, which one plane shows only if each chunk does.
-        if not phases or (scale == 1 and not (thin and chunked)):
-            return Cut(thin, rounds), 1
+        if not phases or (scale == 1 and not (single_plane and chunked)):
+            return Cut(single_plane, rounds), 1
         # Both runs must put whole packets on every link, or the difference between them is mostly rounding.
-        unit = max(p.packet_bytes * (p.planes if thin or p.fan < p.planes else 1) / p.size_bytes for p in phases)
+        unit = max(
+            p.packet_bytes * (p.planes if single_plane or p.fan < p.planes else 1) / p.size_bytes for p in phases
+        )
         units = max(1, scale // unit)
         if scale == 1:
-            return Cut(thin, rounds, units * unit), (units + 1) * unit
+            return Cut(single_plane, rounds, units * unit), (units + 1) * unit
         units = max(2, units)
-        return Cut(thin, rounds, min(1.0, units * unit)), (units + 1) // 2 * unit
+        return Cut(single_plane, rounds, min(1.0, units * unit)), (units + 1) // 2 * unit
 
     def _major_phases(self) -> list[_Major]:
-        place, gauge, found = np.array(self._gpus), self._gauge, []
+        place, estimator, found = np.array(self._gpus), self._estimator, []
         volumes = [p.size_bytes.sum() * p.repeat * (len(p.members) if p.switched else 1) for p in self._plan.phases]
         for phase, volume in zip(self._plan.phases, volumes, strict=True):
             if volume > _MINOR_SHARE * max(volumes):
                 sizes = phase.size_bytes[phase.size_bytes > 0]
-                network = round(gauge.network(*(place[end] for end in pairs_of(phase))).mean())
+                network = round(estimator.network(*(place[end] for end in phase.pairs)).mean())
                 fan = 1 if phase.switched else len(sizes) / len(np.unique(phase.src))
-                units = (int(each[network]) for each in (gauge.planes, gauge.train_bytes, gauge.stripe_bytes))
+                units = (
+                    int(each[network]) for each in (estimator.planes, estimator.train_bytes, estimator.stripe_bytes)
+                )
                 found.append(_Major(float(np.median(sizes)), fan, *units))
         return found

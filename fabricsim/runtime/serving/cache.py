@@ -9,11 +9,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fabricsim.spec.units import ceil_div
+
 Ints = NDArray[np.int64]
 
 
 class Context:
-    """Tokens that the model has read or written. Calls share cache as far as their contexts share ancestors."""
+    """Tokens that the model has read or written. Sequences share cache as far as their contexts share ancestors."""
 
     __slots__ = ("parent", "tokens")
 
@@ -49,7 +51,7 @@ class Paging:
 
     @property
     def _window_pages(self) -> int:
-        return -(-self.window_tokens // self.block_tokens) + 1
+        return ceil_div(self.window_tokens, self.block_tokens) + 1
 
     def whole_blocks(self, tokens: int) -> int:
         pages = tokens // self.block_tokens
@@ -72,8 +74,8 @@ class Cache:
     `free` is the replica's array of free blocks, in which a sequence's own blocks are booked for all ranks at once.
     """
 
-    def __init__(self, paging: Paging, free: Ints, lane: int, keeps_idle: bool) -> None:
-        self.paging, self.free, self.lane, self.keeps_idle = paging, free, lane, keeps_idle
+    def __init__(self, paging: Paging, free: Ints, rank: int, keeps_idle: bool) -> None:
+        self.paging, self.free, self.rank, self.keeps_idle = paging, free, rank, keeps_idle
         self.users: dict[Context, int] = {}
         # How far each is still there. Children come before their parents, and so go first.
         self.idle: OrderedDict[Context, int] = OrderedDict()
@@ -104,7 +106,7 @@ class Cache:
                 taken += self._size(context, context.tokens)
                 if context in self.idle:
                     self.idle_blocks -= self._size(context, self.idle.pop(context))
-        self.free[self.lane] -= taken
+        self.free[self.rank] -= taken
 
     def release(self, chain: list[Context]) -> None:
         self.evict()
@@ -116,15 +118,15 @@ class Cache:
                 freed += self._size(context, context.tokens)
                 if self.keeps_idle:
                     self.idle[context] = context.tokens
-        self.idle_blocks += freed * self.keeps_idle
-        self.free[self.lane] += freed
+        self.idle_blocks += freed if self.keeps_idle else 0
+        self.free[self.rank] += freed
 
     def evict(self) -> None:
         """Drop the idle blocks that sequences have since taken."""
-        excess = self.idle_blocks - int(self.free[self.lane])
+        excess = self.idle_blocks - int(self.free[self.rank])
         while excess > 0 and self.idle:
             context, end = next(iter(self.idle.items()))
-            pages = -(-excess // self.paging.full_layers) if self.paging.full_layers else end
+            pages = ceil_div(excess, self.paging.full_layers) if self.paging.full_layers else end
             kept = max(context.start, (end // self.paging.block_tokens - pages) * self.paging.block_tokens)
             dropped = self._size(context, end) - self._size(context, kept)
             if kept == context.start:

@@ -3,16 +3,24 @@
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
 import simpy
 
 from fabricsim.collectives.operation import Operation
-from fabricsim.network.interface import Network, Steps
+from fabricsim.compute.batch import Step, StepBlocks
+from fabricsim.compute.step_program import StepBuilder
+from fabricsim.network.interface import Network, Usage, arrive_together
+from fabricsim.program.breakdown import Timeline
+from fabricsim.program.program import HOST, Program
+from fabricsim.program.runner import Run
+from fabricsim.results.histogram import Histogram
+from fabricsim.runtime.audit import Sampled
+from fabricsim.runtime.serving.gaps import Gaps, StageRun
 from fabricsim.runtime.serving.progress import Progress
-from fabricsim.runtime.serving.steps import Cost
-from fabricsim.spec.serving import Pool
+from fabricsim.spec.serving import Serving
 from fabricsim.spec.units import PS_PER_S
 
-MAX_TIMELINE_ROWS = 20_000
+MAX_TIMELINE_ROWS, MAX_OP_ROWS = 20_000, 100_000
 
 
 class Span(NamedTuple):
@@ -21,25 +29,34 @@ class Span(NamedTuple):
     stream: str
     kind: str
     steps: int
-    # Of each step, on its fullest rank. The routed experts' time is part of the compute.
+    # Of each step, on its fullest rank. The routed experts' time, on each layer's busiest GPU, is part of the compute.
     sequences: int
     prefill_tokens: int
     kernels: int
-    compute_ps: int
-    experts_ps: int
-    host_ps: int
+    compute_ps: float
+    experts_ps: float
+    host_ps: float
     start_ps: int
     end_ps: int
+
+
+def _waited_for_launches(built: StepBlocks, run: Run) -> bool:
+    """Whether the host took longer than its gaps alone."""
+    ops = [(block.repeat, op) for block in built.blocks for op in block.ops]
+    if not any(op.stream == HOST for _, op in ops):
+        return False
+    return (
+        run.parts_ps["host"]
+        > 1.01 * sum(repeat * float(np.mean(op.gap_ps)) for repeat, op in ops) + 0.01 * run.parts_ps["compute"]
+    )
 
 
 class Ledger:
     """Times are summed over GPUs."""
 
-    def __init__(self, env: simpy.Environment, network: Network, progress: Progress) -> None:
+    def __init__(self, env: simpy.Environment, network: Network, workload: Serving, progress: Progress) -> None:
         self.env, self.network, self.progress = env, network, progress
         self.parts_ps = dict.fromkeys(("compute", "library", "wire", "host"), 0.0)
-        # While a replica has a step under way.
-        self.occupied_ps = 0
         self.steps = self.end_ps = 0
         # Steps with prompts, counted for each stage, and those in which the GPU waited for kernels to be launched.
         self.prefill_steps = self.launch_bound_steps = 0
@@ -47,39 +64,69 @@ class Ledger:
         self.verified = self.accepted = 0
         # By name, GPUs, bytes for each GPU and traffic class.
         self.operations = Counter[tuple[str, int, int, str]]()
-        # Of the tensor-parallel groups that ran beside the one that was simulated.
-        self.more_payload_bytes = self.more_wire_bytes = 0
+        self.gaps, self.imbalance = Gaps(), Histogram()
         self.timeline: list[Span] = []
-
-    def _count(self, operation: Operation, count: int) -> None:
-        routing = operation.routing
-        size_bytes = operation.size_bytes * (routing.tokens * routing.top_k if routing else 1)
-        self.operations[operation.name, len(operation.gpus), size_bytes, operation.traffic_class] += count
+        # Of the chosen GPUs: each step's ops, with the GPU and the step's start.
+        self.ops: list[tuple[int, int, Timeline]] = []
+        self._chosen, self._op_rows = workload.timeline_ranks or (), 0
+        # For the audit, of each kind of step: how many there were, and one from the later half of the run.
+        self._kinds, self.samples = Counter[str](), dict[str, Sampled]()
 
     def start(self, operation: Operation) -> simpy.Event:
-        self._count(operation, 1)
-        return self.network.start(operation)
+        """A transfer outside any step."""
+        self.operations[operation.name, len(operation.gpus), operation.size_bytes, operation.traffic_class] += 1
+        return arrive_together(self.env, self.network.open(operation, Usage(exact=False)), len(operation.gpus))
 
-    def record(self, pool: Pool, cost: Cost, host_ps: int, slowed_ps: int, steps: Steps) -> int:
-        """`slowed_ps` is what collectives cost the kernels beside them. Returns the slowest GPU's kernel time."""
-        ran, gpus, parts_ps = len(steps.ends_ps), pool.stage_gpus, self.parts_ps
-        compute_ps = int(cost.slowest_ps[:ran].sum())
-        self.prefill_steps += cost.prefill_tokens > 0
-        parts_ps["compute"] += gpus * cost.busy * compute_ps
-        parts_ps["library"] += gpus * (steps.library_ps + slowed_ps * ran)
-        parts_ps["wire"] += gpus * steps.wire_ps
-        parts_ps["host"] += gpus * host_ps * ran
-        for operation, count in cost.work:
-            self._count(operation, count * ran)
-            if cost.groups > 1 and len(operation.gpus) <= pool.tp:
-                more, each = round((cost.groups - 1) * count * ran), self.network.cost(operation)
-                self._count(operation, more)
-                self.more_payload_bytes += more * each.payload_bytes
-                self.more_wire_bytes += more * each.wire_bytes
-        return compute_ps
-
-    def mark(self, span: Span) -> None:
-        self.end_ps = span.end_ps
-        self.progress.show(self.end_ps / PS_PER_S)
+    def record(
+        self,
+        track: str,
+        kind: str,
+        builder: StepBuilder,
+        stage: int,
+        step: Step | None,
+        built: StepBlocks,
+        program: Program,
+        run: Run,
+    ) -> StageRun:
+        steps, self.end_ps = len(run.ends_ps), int(run.ends_ps[-1])
+        for part, time_ps in run.parts_ps.items():
+            self.parts_ps[part] += program.ranks * time_ps
+        self._count(program, steps)
+        for ratios in built.imbalance if kind in ("decode", "mixed", "prefill") else ():
+            self.imbalance.add(ratios[:steps].ravel(), 1)
+        sequences = prefill_tokens = 0
+        if step:
+            sequences, prefill_tokens = int(step.sequences.max()), int((step.tokens - step.decode_tokens).max())
+        if prefill_tokens:
+            self.prefill_steps += 1
+            self.launch_bound_steps += _waited_for_launches(built, run)
+        host_ps, experts_ps = run.parts_ps["host"] / steps, built.experts_ps[:steps]
+        kernels_ps = built.own_ps[:steps] + experts_ps
         if len(self.timeline) < MAX_TIMELINE_ROWS:
-            self.timeline.append(span)
+            times_ps = kernels_ps.sum() / steps, experts_ps.sum() / steps, host_ps, run.start_ps, self.end_ps
+            self.timeline.append(Span(track, kind, steps, sequences, prefill_tokens, built.kernels, *times_ps))
+        self._keep_ops(builder.stages[stage], run)
+        self._kinds[kind] += 1
+        if self._kinds[kind].bit_count() == 1:
+            self.samples[kind] = Sampled(f"{kind} step", program, run.start_ps)
+        self.progress.show(self.end_ps / PS_PER_S)
+        times = kernels_ps + host_ps, built.hot_ps[:steps], built.straggler_ps[:steps], run.frame_errors
+        found = StageRun(kind, run.start_ps, run.ends_ps, *times, run.contention_ps, builder, stage, step)
+        self.gaps.note(found)
+        return found
+
+    def _count(self, program: Program, steps: int) -> None:
+        for op, repeats in program.collectives:
+            for each in op.operations:
+                size_bytes = round(each.rough_bytes / len(each.gpus)) if each.bytes_between else each.size_bytes
+                if each.routing and op.tokens is not None:
+                    size_bytes = round(size_bytes * each.routing.top_k * int(op.tokens.sum()) / len(op.tokens))
+                self.operations[each.name, len(each.gpus), size_bytes, each.traffic_class] += repeats * steps
+
+    def _keep_ops(self, gpus: tuple[int, ...], run: Run) -> None:
+        for gpu in (gpu for gpu in self._chosen if gpu in gpus):
+            for draw, start_ps in enumerate([run.start_ps, *run.ends_ps[:-1].tolist()]):
+                if self._op_rows >= MAX_OP_ROWS:
+                    return
+                self.ops.append((gpu, start_ps, run.schedule.timeline(gpus.index(gpu), draw)))
+                self._op_rows += len(self.ops[-1][2].ops)

@@ -7,7 +7,7 @@ from math import ceil, gcd
 from fabricsim.compute.model import Model, load_model
 from fabricsim.compute.shard import Shard
 from fabricsim.runtime.serving.cache import Paging
-from fabricsim.runtime.serving.requests import Load
+from fabricsim.runtime.serving.requests import RequestLoad
 from fabricsim.spec.base import KeyProblem
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.serving import Format, Pool, Serving
@@ -76,7 +76,7 @@ class Footprint:
 class Tenants:
     """The models of a workload, and whatever else takes memory."""
 
-    def __init__(self, scenario: Scenario, workload: Serving, load: Load) -> None:
+    def __init__(self, scenario: Scenario, workload: Serving, load: RequestLoad) -> None:
         self.scenario, self.workload = scenario, workload
         self.model = load_model(workload.model)
         strategies = [strategy for _, strategy in nested(workload.strategy)]
@@ -95,7 +95,15 @@ class Tenants:
     def _shard(self, model: Model, tp: int, pp: int, ep: int) -> Shard:
         precision = self.workload.precision
         narrow: Format = "bf16" if precision.weights == "bf16" else "fp8"
-        return Shard(model, tp, pp, ep, precision.weights, precision.cache or narrow, precision.traffic or narrow)
+        formats = precision.weights, precision.cache or narrow, precision.traffic or narrow
+        spare = (
+            self.workload.spare_slots(model.experts.count, ep) if model.experts and self.shares_experts(model) else 0
+        )
+        return Shard(model, tp, pp, ep, *formats, spare)
+
+    def shares_experts(self, model: Model) -> bool:
+        """Whether the workload's expert load and spare slots are this model's too."""
+        return bool(model.experts and self.model.experts and model.experts.count == self.model.experts.count)
 
     def _beside(self, model: Model, pool: Pool) -> Shard:
         """A second model lives on the last stage's GPUs."""
@@ -163,9 +171,9 @@ class Tenants:
             return footprint
         fix = "no layout fits, so shorten the requests or lower `precision`"
         if fit := next(self.layouts(max(gpus, 1024), decodes=key == "parallel"), None):
-            fix = f"{{tp: {fit.tp}, pp: {fit.pp}, ep: {fit.ep}}} would fit" + f", on {fit.gpus} GPUs" * (
-                fit.gpus > gpus
-            )
+            fix = f"{{tp: {fit.tp}, pp: {fit.pp}, ep: {fit.ep}}} would fit"
+            if fit.gpus > gpus:
+                fix += f", on {fit.gpus} GPUs"
         raise error(key, f"does not fit in memory: {footprint.shortfall(self.shortest_tokens)}; {fix}")
 
 
@@ -175,5 +183,5 @@ def layouts_that_fit(scenario: Scenario) -> list[dict[str, int]]:
     if not isinstance(workload, Serving):
         raise scenario.workload_document.error("kind", "only `serving` has parallel layouts")
     gpus = max(0, scenario.topology.gpus - (workload.prefill.gpus if workload.prefill else 0))
-    tenants = Tenants(scenario, workload, Load(workload.requests, scenario.workload_document, seed=0))
+    tenants = Tenants(scenario, workload, RequestLoad(workload.requests, scenario.workload_document, seed=0))
     return [{"tp": p.tp, "pp": p.pp, "ep": p.ep, "replicas": gpus // p.gpus} for p in tenants.layouts(gpus)]

@@ -54,4 +54,6 @@ def place(scenario: Scenario, workload: Serving, pools: Sequence[Pool]) -> tuple
     used = {gpu for replicas in placed for stages in replicas for stage in stages for gpu in stage}
     if spare := [gpu for gpu in workload.stragglers.gpus if gpu not in used]:
         warnings.append(f"stragglers.gpus: no replica runs on GPU {spare[0]}, so it slows nothing")
+    if idle := [gpu for gpu in workload.timeline_ranks or () if gpu not in used]:
+        raise scenario.workload_document.error("timeline_ranks", f"no replica runs on GPU {idle[0]}; choose one in use")
     return placed, warnings

@@ -39,6 +39,14 @@ class Request:
     # Over its calls, after the first token of each.
     decode_ps: int = 0
     decode_tokens: int = 0
+    # Between two outputs of one call.
+    longest_gap_ps: int | None = None
+    # False during the warm-up.
+    timed: bool = True
+
+    def note_gap(self, gap_ps: int) -> None:
+        if gap_ps:
+            self.longest_gap_ps = max(gap_ps, self.longest_gap_ps or 0)
 
     def note(self, replica: int, tokens: int, first_token_ps: int, finish_ps: int) -> None:
         """A call has ended."""
@@ -49,7 +57,7 @@ class Request:
         self.decode_ps += finish_ps - first_token_ps
 
 
-class Load:
+class RequestLoad:
     def __init__(self, spec: Requests, document: Document, seed: int) -> None:
         # A stream each, so that changing one key leaves the other draws as they were.
         prompts, outputs, gaps = np.random.default_rng(seed).spawn(3)
@@ -78,9 +86,20 @@ class Load:
         arrival_ps = np.rint(arrival_s * PS_PER_S).astype(np.int64).tolist()
         lengths = rows.prompt_tokens[:count].tolist(), rows.output_tokens[:count].tolist()
         self.requests = list(map(Request, range(count), *lengths, arrival_ps))
-        self._hashes = rows.hashes
+        self._warmup, self._arrivals_ps, self._hashes = (
+            spec.warmup,
+            [each.arrival_ps for each in self.requests],
+            rows.hashes,
+        )
         self._shared = Context(spec.shared_tokens) if spec.shared_tokens else None
         self._blocks: dict[tuple[Context | None, int], Context] = {}
+
+    def start(self) -> None:
+        """Clear the records, for a run that may start again at another fidelity."""
+        self.requests = [
+            Request(each.index, each.prompt_tokens, each.answer_tokens, arrival_ps, timed=each.index >= self._warmup)
+            for each, arrival_ps in zip(self.requests, self._arrivals_ps, strict=True)
+        ]
 
     def prompt(self, request: Request) -> Context:
         tokens = request.prompt_tokens

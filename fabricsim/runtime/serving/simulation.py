@@ -2,27 +2,35 @@
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import simpy
 
-from fabricsim.network.fidelity import make_network
+from fabricsim.network.cost import CostEstimator
+from fabricsim.network.fast.faults import FaultSchedule
+from fabricsim.network.fidelity import run_on_network
+from fabricsim.network.interface import Network
 from fabricsim.packet.forecast import warn_if_long
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Columns, Result
+from fabricsim.runtime.audit import Sampled, audited
 from fabricsim.runtime.serving import summary
-from fabricsim.runtime.serving.cluster import Fleet
 from fabricsim.runtime.serving.ledger import Ledger
 from fabricsim.runtime.serving.memory import Tenants
 from fabricsim.runtime.serving.placement import place
+from fabricsim.runtime.serving.pool import ReplicaPool
 from fabricsim.runtime.serving.progress import Progress
-from fabricsim.runtime.serving.requests import Load, Request
+from fabricsim.runtime.serving.requests import Request, RequestLoad
 from fabricsim.runtime.serving.strategies import answerers
 from fabricsim.runtime.serving.task import Service, Task
+from fabricsim.runtime.timelines import op_table
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.serving import Serving
+from fabricsim.spec.strategy import most_calls, nested
 from fabricsim.spec.units import PS_PER_S
 
 HOST_BOUND_SHARE = 0.45
@@ -30,7 +38,7 @@ HOST_BOUND_SHARE = 0.45
 _Process = Generator[simpy.Event, Any, None]
 
 
-def _offer(service: Service, load: Load, workload: Serving, progress: Progress) -> None:
+def _offer(service: Service, load: RequestLoad, workload: Serving, progress: Progress) -> None:
     env, strategies = service.env, answerers(workload.strategy)
 
     def serve(request: Request) -> _Process:
@@ -57,19 +65,19 @@ def _offer(service: Service, load: Load, workload: Serving, progress: Progress) 
         env.process(arrivals())
 
 
-def _check_finished(load: Load, fleets: list[Fleet]) -> None:
+def _check_finished(load: RequestLoad, pools: list[ReplicaPool]) -> None:
     if stuck := [request.index for request in load.requests if request.finish_ps is None]:
         raise SimulationError(f"request {stuck[0]} and {len(stuck) - 1} more wait for an event that nothing will cause")
-    for replica in (replica for fleet in fleets for replica in fleet.replicas):
+    for replica in (replica for pool in pools for replica in pool.replicas):
         if (replica.free != replica.footprint.blocks).any():
-            raise SimulationError(f"{replica.executor.name} lost cache blocks, which is a fault in fabricsim")
+            raise SimulationError(f"{replica.pipeline.name} lost cache blocks, which is a fault in fabricsim")
 
 
 def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iterator[str]:
-    model, requests = service.tenants.model, len(table["request"])
+    model, workload, requests = service.tenants.model, service.tenants.workload, len(table["request"])
     if figures["rejected"]:
-        fleets = [fleet for fleet in (service.decode, service.prefill) if fleet]
-        shortfall = min((fleet.footprint for fleet in fleets), key=lambda each: each.blocks).shortfall(service.longest)
+        pools = [pool for pool in (service.decode, service.prefill) if pool]
+        shortfall = min((pool.footprint for pool in pools), key=lambda each: each.blocks).shortfall(service.longest)
         problem = f"{figures['rejected']:,} of {requests:,} requests can never fit in memory"
         if not figures["completed"]:
             raise service.tenants.scenario.workload_document.error("parallel", f"{problem}: {shortfall}; add GPUs")
@@ -90,59 +98,100 @@ def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iter
             f"{share:.0%} of the steps with prompts wait for the host to launch their kernels, so neither kernels "
             "nor fabric show in them; `engine.graphs` with a higher `engine.graph_tokens` avoids that"
         )
+    if not model.experts and (
+        workload.expert_load or workload.rebalance_steps or workload.redundant_experts not in (0, "auto")
+    ):
+        yield f"{model.name} has no experts, so `expert_load`, `redundant_experts` and `rebalance_steps` do nothing"
     if model.positions and service.longest > model.positions:
         yield f"contexts reach {service.longest:,} tokens, past the {model.positions:,} positions of {model.name}"
 
 
-def _rough_bytes(load: Load, tenants: Tenants, workload: Serving) -> float:
-    """About what the plain answers send: in each layer, two all-reduces and a trip to the experts and back."""
-    model, pool = tenants.model, workload.parallel
-    copies = 4 * (pool.tp - 1) + (2 * model.experts.top_k if model.experts and pool.ep > 1 else 0)
-    tokens = sum(request.prompt_tokens + request.answer_tokens for request in load.requests)
-    return 2.0 * model.hidden * model.layers * copies * tokens
+def _rough_totals(load: RequestLoad, tenants: Tenants, workload: Serving) -> tuple[float, float, float]:
+    """About the operations, messages and bytes of the run: in each layer, two all-reduces and a trip to the experts."""
+    model, requests, calls = tenants.model, load.requests, most_calls(workload.strategy)
+    prompts, answers = (
+        sum(each.prompt_tokens for each in requests),
+        calls * sum(each.answer_tokens for each in requests),
+    )
+    batch = min(len(requests), workload.requests.concurrency or len(requests))
+    steps = max(max(each.answer_tokens for each in requests), answers / batch) + prompts / workload.engine.step_tokens
+    totals = np.zeros(3)
+    for pool, pool_steps, tokens in (
+        (workload.parallel, steps, answers),
+        (workload.prefill or workload.parallel, 0, prompts),
+    ):
+        sums, exchanges = 2 * pool.dp if pool.tp > 1 else 0, 2 if model.experts and pool.dp > 1 else 0
+        copies = 4 * (pool.tp - 1) + (2 * model.experts.top_k if model.experts and exchanges else 0)
+        totals[0] += pool_steps * (model.layers * (sums + exchanges) + pool.pp - 1)
+        totals[1] += pool_steps * model.layers * (sums * pool.tp**2 + exchanges * pool.ep**2)
+        totals[2] += 2.0 * model.hidden * (model.layers * copies + pool.pp - 1) * tokens
+    transfers = len(requests) if workload.prefill else 0
+    return totals[0] + transfers, totals[1], totals[2]
 
 
-def run(scenario: Scenario, workload: Serving, hardware: Hardware, options: RunOptions) -> Result:
-    load = Load(workload.requests, scenario.workload_document, options.seed)
-    tenants = Tenants(scenario, workload, load)
-    pools = {"parallel": workload.parallel} | ({"prefill": workload.prefill} if workload.prefill else {})
-    footprints = [tenants.checked_footprint(key, pool) for key, pool in pools.items()]
-    placed, warnings = place(scenario, workload, list(pools.values()))
-    env = simpy.Environment()
-    ledger = Ledger(env, make_network(env, hardware, workload.library, options), Progress(len(load.requests)))
+def _serve(
+    tenants: Tenants, load: RequestLoad, seed: int, samples: list[Sampled], env: simpy.Environment, network: Network
+) -> Result:
+    scenario, workload = tenants.scenario, tenants.workload
+    load.start()
+    layouts = {"parallel": workload.parallel} | ({"prefill": workload.prefill} if workload.prefill else {})
+    footprints = [tenants.checked_footprint(key, layout) for key, layout in layouts.items()]
+    placed, warnings = place(scenario, workload, list(layouts.values()))
+    ledger = Ledger(env, network, workload, Progress(len(load.requests)))
     names = ("decode", "prefill") if workload.prefill else ("replica",)
-    parts = zip(names, pools.values(), footprints, placed, strict=True)
-    fleets = [Fleet(*each, tenants, ledger, options.seed) for each in parts]
-    service = Service(env, tenants, fleets[0], fleets[1] if workload.prefill else None, options.seed)
+    parts = zip(names, layouts.values(), footprints, placed, strict=True)
+    pools = [ReplicaPool(*each, tenants, ledger, seed) for each in parts]
+    service = Service(env, tenants, pools[0], pools[1] if workload.prefill else None, seed)
     _offer(service, load, workload, ledger.progress)
-    if options.fidelity == "packet":
-        warn_if_long(hardware, _rough_bytes(load, tenants, workload))
     env.run()
 
     time_ps = max(ledger.end_ps, *(request.finish_ps or 0 for request in load.requests))
-    totals, tables, network_warnings = ledger.network.finish(time_ps)
-    _check_finished(load, fleets)
-    gpus = sum(pool.gpus for pool in pools.values())
+    gpus = sum(layout.gpus for layout in layouts.values())
+    occupied_ps = np.zeros(scenario.topology.gpus, np.int64)
+    for replica in (replica for pool in pools for replica in pool.replicas):
+        occupied_ps[np.ravel(replica.stages)] = replica.pipeline.occupied_ps
+    totals, tables, network_warnings = network.finish(time_ps, occupied_ps)
+    _check_finished(load, pools)
+    samples[:] = ledger.samples.values()
     table = summary.request_table(load.requests, workload)
+    tables |= {
+        "requests": table,
+        "message_sizes": summary.size_table(ledger),
+        "timeline": summary.timeline_table(ledger),
+    }
+    tables |= {"itl": ledger.gaps.tail_table(), "worst_gaps": ledger.gaps.worst_table(scenario.topology.faults)}
+    if workload.timeline_ranks:
+        tables["ops"] = op_table(ledger.ops)
     figures = summary.serving_section(table, workload, ledger, time_ps / PS_PER_S, gpus)
-    figures["memory"] = summary.memory_section(fleets[0])
+    figures["itl_max_cause"] = next(iter(tables["worst_gaps"]["cause"]), None)
+    figures["memory"] = summary.memory_section(pools[0])
     warnings += [*load.warnings, *_warnings(service, table, figures), *network_warnings]
-    warnings += [note for fleet in fleets for kernels in fleet.kernels.values() for note in kernels.costs.warnings]
+    for pool in pools:
+        warnings += [*pool.warnings, *(note for times in pool.kernel_times.values() for note in times.costs.warnings)]
     return Result(
         topology=scenario.topology.name,
         workload=workload.name,
-        fidelity=ledger.network.fidelity,
-        seed=options.seed,
+        fidelity=network.fidelity,
+        seed=seed,
         time_s=time_ps / PS_PER_S,
-        breakdown_s=summary.breakdown_s(ledger, time_ps, gpus),
-        network=replace(
-            totals,
-            payload_bytes=totals.payload_bytes + ledger.more_payload_bytes,
-            delivered_bytes=totals.delivered_bytes + ledger.more_payload_bytes,
-            wire_bytes=totals.wire_bytes + ledger.more_wire_bytes,
-        ),
+        breakdown_s=summary.breakdown_s(ledger, time_ps, sum(occupied_ps.tolist()), gpus),
+        network=totals,
         warnings=list(dict.fromkeys(warnings)),
-        sections={"ranks": gpus, "library": workload.library.name, "serving": figures} | ledger.network.sections(),
-        tables=tables
-        | {"requests": table, "message_sizes": summary.size_table(ledger), "timeline": summary.timeline_table(ledger)},
+        sections={"ranks": gpus, "library": workload.library.name, "serving": figures} | network.sections(),
+        tables=tables,
     )
+
+
+def run(scenario: Scenario, workload: Serving, hardware: Hardware, options: RunOptions) -> Result:
+    load = RequestLoad(workload.requests, scenario.workload_document, options.seed)
+    tenants = Tenants(scenario, workload, load)
+    totals = _rough_totals(load, tenants, workload)
+    if options.fidelity == "packet":
+        warn_if_long(hardware, totals[2])
+    # A user's own strategy may have effects of its own, so it must not be run twice.
+    if any(strategy.kind == "custom" for _, strategy in nested(workload.strategy)):
+        options = replace(options, tables_only=True)
+    schedule, samples = FaultSchedule(hardware, workload.library), list[Sampled]()
+    serve = partial(_serve, tenants, load, options.seed, samples)
+    result = run_on_network(schedule, options, CostEstimator(hardware).rough_hops(*totals), serve)
+    return audited(result, schedule, samples) if options.audit and options.fidelity != "packet" else result

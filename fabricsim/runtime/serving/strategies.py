@@ -8,8 +8,8 @@ from typing import Any, cast
 
 import numpy as np
 
+from fabricsim.compute.batch import Step
 from fabricsim.runtime.serving.cache import Context
-from fabricsim.runtime.serving.steps import Step
 from fabricsim.runtime.serving.task import Answerer, Process, Task
 from fabricsim.runtime.serving.training import test_time_training
 from fabricsim.spec import strategy as spec
@@ -32,13 +32,14 @@ def best_of_n(settings: spec.BestOfN, task: Task, context: Context, tokens: int)
     samples: list[Context] = yield task.together(sample(task.branch()) for _ in range(settings.n))
     if settings.verifier_model and not task.request.rejected:
         # The verifier reads the context once, and each sample after it, on the rank that wrote the first.
-        fleet = task.service.decode
-        rank = task.home(fleet, samples[0]) or fleet.route(context)
-        shard = fleet.footprint.verifiers[task.service.tenants.verifiers[settings.verifier_model]]
+        pool = task.service.decode
+        rank = task.cached_on(pool, samples[0]) or pool.route(context)
+        shard = pool.footprint.verifiers[task.service.tenants.verifiers[settings.verifier_model]]
         chunks = [(0, context.tokens), *((context.tokens, max(1, each.tokens - context.tokens)) for each in samples)]
-        none = np.zeros(fleet.pool.dp, np.int64)
-        cost = fleet.stepper(shard, rank.replica.stages[-1:]).cost(Step(none, none, none, {rank.lane: chunks}))
-        yield rank.replica.run_job("verify", {fleet.pool.pp - 1: cost})
+        none = np.zeros(pool.pool.dp, np.int64)
+        step, replica = Step(none, none, none, {rank.number: chunks}), rank.replica
+        built = pool.builder(shard, replica.stages[-1:]).build(step, 0, replica.pipeline.one_off(step))
+        yield replica.run_interlude("verify", step, {pool.pool.pp - 1: built})
     return samples[0]
 
 

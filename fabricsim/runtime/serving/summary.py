@@ -8,8 +8,8 @@ import numpy as np
 
 from fabricsim.results.percentiles import summarise
 from fabricsim.results.result import Columns
-from fabricsim.runtime.serving.cluster import Fleet
-from fabricsim.runtime.serving.ledger import Ledger
+from fabricsim.runtime.serving.ledger import Ledger, Span
+from fabricsim.runtime.serving.pool import ReplicaPool
 from fabricsim.runtime.serving.requests import Request
 from fabricsim.spec.serving import Serving
 from fabricsim.spec.units import PS_PER_S
@@ -32,11 +32,12 @@ def request_table(requests: Sequence[Request], workload: Serving) -> Columns:
         "ttft_s": seconds("first_token_ps") - arrival_s,
         "tpot_s": seconds("decode_ps") / np.where(decoded, decoded, np.nan),
         "latency_s": seconds("finish_ps") - arrival_s,
+        "itl_max_s": seconds("longest_gap_ps"),
     }
     met = ~rejected
     for name, target_ps in workload.targets:
         if target_ps is not None:
-            met &= ~(times_s[name.removesuffix("ps") + "s"] > target_ps / PS_PER_S)
+            met &= ~(times_s["itl_max_s" if name == "itl_ps" else name.removesuffix("ps") + "s"] > target_ps / PS_PER_S)
     return {
         "request": counts("index"),
         "status": np.where(rejected, "rejected", "completed").astype(object),
@@ -64,6 +65,8 @@ def serving_section(table: Columns, workload: Serving, ledger: Ledger, time_s: f
         "output_tokens_per_s_per_gpu": totals["output_tokens"] * per_s / gpus,
         "output_tokens_per_s_per_user": 1 / tpot_s if tpot_s else 0.0,
         **latencies,
+        "itl_s": ledger.gaps.lengths_ps.summary(PS_PER_S),
+        "expert_imbalance": {name: ledger.imbalance.summary()[name] or 1.0 for name in ("mean", "p99")},
         "goodput": {
             "share": float(met.mean()),
             "requests_per_s": int(met.sum()) * per_s,
@@ -76,12 +79,12 @@ def serving_section(table: Columns, workload: Serving, ledger: Ledger, time_s: f
     }
 
 
-def memory_section(fleet: Fleet) -> dict[str, Any]:
+def memory_section(pool: ReplicaPool) -> dict[str, Any]:
     """Of the decoding pool's fullest GPU."""
-    footprint = fleet.footprint
+    footprint = pool.footprint
     return {f"{name.replace(' ', '_')}_bytes": size for name, size in footprint.parts_bytes.items()} | {
         "cache_bytes": round(footprint.blocks * footprint.block_bytes),
-        "peak_cache_share": 1 - min(replica.least_free for replica in fleet.replicas) / footprint.blocks,
+        "peak_cache_share": 1 - min(replica.least_free for replica in pool.replicas) / footprint.blocks,
     }
 
 
@@ -102,11 +105,11 @@ def is_overloaded(table: Columns, workload: Serving) -> bool:
     return bool(queue_grows and queues_s[3] - queues_s[1] > 0.1 * (arrivals_s[3] - arrivals_s[1]))
 
 
-def breakdown_s(ledger: Ledger, time_ps: int, gpus: int) -> dict[str, float]:
+def breakdown_s(ledger: Ledger, time_ps: int, occupied_ps: int, gpus: int) -> dict[str, float]:
     """Of the mean GPU. It waits for slower ranks and other stages, and idles while its replica has nothing to do."""
     parts_ps = dict(ledger.parts_ps)
-    parts_ps["waiting"] = max(0.0, ledger.occupied_ps - sum(parts_ps.values()))
-    parts_ps["idle"] = time_ps * gpus - ledger.occupied_ps
+    parts_ps["waiting"] = max(0.0, occupied_ps - sum(parts_ps.values()))
+    parts_ps["idle"] = time_ps * gpus - occupied_ps
     return {
         part: parts_ps[part] / gpus / PS_PER_S for part in ("compute", "library", "wire", "waiting", "host", "idle")
     }
@@ -129,13 +132,20 @@ def size_table(ledger: Ledger) -> Columns:
     }
 
 
+def _title(span: Span) -> str:
+    return f"{span.kind} x {span.steps}" if span.steps > 1 else span.kind
+
+
 def timeline_table(ledger: Ledger) -> Columns:
     def column(name: str, kind: type = np.int64) -> np.ndarray:
         return np.array([getattr(span, name) for span in ledger.timeline], dtype=kind)
 
     return {
         **{name: column(name, object) for name in ("stream", "kind")},
-        "name": np.array([span.kind + f" x {span.steps}" * (span.steps > 1) for span in ledger.timeline], dtype=object),
+        "name": np.array([_title(span) for span in ledger.timeline], dtype=object),
         **{name: column(name) for name in ("steps", "sequences", "prefill_tokens", "kernels")},
-        **{f"{name}_s": column(f"{name}_ps") / PS_PER_S for name in ("compute", "experts", "host", "start", "end")},
+        **{
+            f"{name}_s": column(f"{name}_ps", float) / PS_PER_S
+            for name in ("compute", "experts", "host", "start", "end")
+        },
     }

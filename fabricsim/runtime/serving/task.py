@@ -9,11 +9,11 @@ import numpy as np
 import simpy
 
 from fabricsim.runtime.serving.cache import Context
-from fabricsim.runtime.serving.calls import Call
-from fabricsim.runtime.serving.cluster import Fleet
 from fabricsim.runtime.serving.memory import Tenants
+from fabricsim.runtime.serving.pool import ReplicaPool
 from fabricsim.runtime.serving.requests import Request
 from fabricsim.runtime.serving.scheduler import Rank
+from fabricsim.runtime.serving.sequences import Sequence
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.strategy import MAX_CALLS
 from fabricsim.spec.units import PS_PER_S
@@ -27,8 +27,8 @@ Answerer = Callable[["Task", Context, int], Process]
 class Service:
     env: simpy.Environment
     tenants: Tenants
-    decode: Fleet
-    prefill: Fleet | None
+    decode: ReplicaPool
+    prefill: ReplicaPool | None
     seed: int
     # The longest context that a call asked for.
     longest: int = 0
@@ -59,7 +59,7 @@ class Task:
     path: tuple[int, ...] = ()
     _branches: int = field(default=0, init=False)
     # The request's: where each context was first cached, and the prefills under way.
-    _homes: dict[tuple[Fleet, Context], Rank] = field(default_factory=dict)
+    _cached_on: dict[tuple[ReplicaPool, Context], Rank] = field(default_factory=dict)
     _prefills: dict[Context, simpy.Event] = field(default_factory=dict)
 
     @cached_property
@@ -76,7 +76,7 @@ class Task:
         return replace(self, path=(*self.path, self._branches), **changes)
 
     def answer(self, context: Context, tokens: int) -> simpy.Event:
-        """By the strategy inside this one, or else in one call. Gives the context with the answer."""
+        """By the strategy inside this one, or else in one sequence. Gives the context with the answer."""
         if not self.inner:
             return self.generate(context, tokens)
         return self.service.env.process(self.inner[0](self.branch(inner=self.inner[1:]), context, tokens))
@@ -104,19 +104,23 @@ class Task:
 
         return env.process(gather())
 
-    def home(self, fleet: Fleet, context: Context) -> Rank | None:
+    def cached_on(self, pool: ReplicaPool, context: Context) -> Rank | None:
         """The rank that first cached the longest part of this context."""
-        places = ((fleet, each) for each in reversed(context.chain()))
-        return next((self._homes[place] for place in places if place in self._homes), None) if self._homes else None
+        places = ((pool, each) for each in reversed(context.chain()))
+        return (
+            next((self._cached_on[place] for place in places if place in self._cached_on), None)
+            if self._cached_on
+            else None
+        )
 
-    def _submit(self, fleet: Fleet, call: Call, context: Context) -> Rank:
-        home, keeps = self.home(fleet, context), self.context_policy == "keep"
-        rank = home if home and keeps else fleet.route(context, self.team)
-        if self.context_policy == "move" and home is not rank and not call.handed_over:
-            call.source = home
-        self._homes.setdefault((fleet, context), rank)
-        fleet.count(rank, 1)
-        rank.submit(call)
+    def _submit(self, pool: ReplicaPool, sequence: Sequence, context: Context) -> Rank:
+        holder, keeps = self.cached_on(pool, context), self.context_policy == "keep"
+        rank = holder if holder and keeps else pool.route(context, self.team)
+        if self.context_policy == "move" and holder is not rank and not sequence.handed_over:
+            sequence.source = holder
+        self._cached_on.setdefault((pool, context), rank)
+        pool.count(rank, 1)
+        rank.submit(sequence)
         return rank
 
     def _call(self, context: Context, tokens: int) -> Process:
@@ -133,31 +137,33 @@ class Task:
         if front_end_ps := engine.request_time_ps + context.tokens * engine.token_time_ps:
             yield env.timeout(front_end_ps)
         shares = engine.prefix_cache and (self.context_policy != "recompute" or request.calls == 1)
-        call = Call(request, context if shares else Context(context.tokens), context.tokens, end, env.event())
+        sequence = Sequence(request, context if shares else Context(context.tokens), context.tokens, end, env.event())
         if self.context_policy == "move":
             # Cache can be sent only once it has been computed.
             if context in self._prefills:
                 yield self._prefills[context]
             else:
-                self._prefills[context] = call.first_token = env.event()
-        fleet = decode
+                self._prefills[context] = sequence.first_token = env.event()
+        pool = decode
         if prefill:
-            call.end = call.length + 1
-            fleet, rank = prefill, self._submit(prefill, call, context)
-            yield call.done
+            sequence.end = sequence.length + 1
+            pool, rank = prefill, self._submit(prefill, sequence, context)
+            yield sequence.done
             prefill.count(rank, -1)
             if tokens == 1:
-                rank.cache.release(call.chain)
+                rank.cache.release(sequence.chain)
                 rank.replica.wake()
-                call.context = call.context.extend(1)
+                sequence.context = sequence.context.extend(1)
             else:
-                call = Call(request, call.context, call.length, end, env.event(), source=rank, handed_over=True)
-        if call.length < end:
-            call.drafts, call.weights = self.drafts, self.weights
-            fleet, rank = decode, self._submit(decode, call, context)
-            yield call.done
+                sequence = Sequence(
+                    request, sequence.context, sequence.length, end, env.event(), source=rank, handed_over=True
+                )
+        if sequence.length < end:
+            sequence.drafts, sequence.weights = self.drafts, self.weights
+            pool, rank = decode, self._submit(decode, sequence, context)
+            yield sequence.done
             decode.count(rank, -1)
-        request.note(rank.replica.number, tokens, call.first_token_ps or 0, int(env.now))
-        written = call.context if shares else context.extend(tokens)
-        self._homes[fleet, written] = rank
+        request.note(rank.replica.number, tokens, sequence.first_token_ps or 0, int(env.now))
+        written = sequence.context if shares else context.extend(tokens)
+        self._cached_on[pool, written] = rank
         return written

@@ -38,7 +38,7 @@ def predict(cases: Sequence[Case], options: RunOptions) -> list[Prediction]:
             log.info("simulated %d of %d series", number, len(cases))
         if hardware is None or hardware.topology is not case.system.topology:
             hardware = Hardware(case.system)
-        series, costs = case.series, time_operations(hardware, case.library, case.operations, options).costs
+        series, costs = case.series, time_operations(hardware, case.library, case.operations, options)[0]
         for point, time_s, cost in zip(series.points, series.times_s, costs, strict=True):
             what = (series.name, scope_of(case, point), series.op, series.ranks, point.total_bytes)
             found.append(Prediction(*what, cost.algorithm, time_s, cost.time_ps / PS_PER_S))

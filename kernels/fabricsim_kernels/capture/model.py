@@ -41,6 +41,7 @@ def _collective(shard: Shard, exchange: Exchange) -> dict[str, Any]:
     if exchange.group == "tp" or (moe := shard.model.experts) is None:
         return head | {"bytes": exchange.size_bytes, "dtype": "bf16"}
     experts = {"tokens": exchange.tokens, "top_k": moe.top_k, "count": moe.count, "token_bytes": exchange.size_bytes}
+    experts |= {"groups": moe.groups, "top_groups": moe.top_groups}
     return head | {"experts": experts, "dtype": shard.traffic if exchange.op == "dispatch" else "bf16"}
 
 

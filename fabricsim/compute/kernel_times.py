@@ -1,0 +1,135 @@
+"""A sharded model's kernel times for many ranks and steps at once. The replicas of a pool share them."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from fabricsim.compute.costs import Phase, StepCosts
+from fabricsim.compute.shard import LayerKind
+from fabricsim.compute.step import Batch, Counts, Exchange
+from fabricsim.topology.plane import Floats, Ints
+
+# For each prompt, the tokens already cached and those to add.
+Chunks = Sequence[tuple[int, int]]
+
+# Whether a megakernel takes in attention hardly depends on the context, so its launches are counted at this one.
+_USUAL_CONTEXT = 1024
+# Knots are the numbers with this many bits after their leading one, up to 2^40.
+_KNOT_BITS = 4
+_KNOTS, _SPARE_BITS, _FIRST_KNOT = 40 << _KNOT_BITS, 52 - _KNOT_BITS, 1023 << _KNOT_BITS
+
+
+class _Interpolated:
+    """A time that depends on a count and a size: exact in the count, and linear in the size between fixed knots."""
+
+    def __init__(self, time_ps: Callable[[int, int], int]) -> None:
+        # One more than each time that has been worked out.
+        self._time_ps, self._known_ps = time_ps, np.zeros(0)
+
+    def __call__(self, counts: Ints, sizes: Ints | Floats) -> Floats:
+        # A float's exponent and first bits number its knot, and the other bits say how far it is to the next.
+        bits = np.maximum(sizes, 1.0).view(np.int64)
+        places = (bits >> _SPARE_BITS) + (counts * _KNOTS - _FIRST_KNOT)
+        if (missing := (int(counts.max()) + 1) * _KNOTS - len(self._known_ps)) > 0:
+            self._known_ps = np.pad(self._known_ps, (0, max(missing, len(self._known_ps))))
+        low_ps, high_ps = self._at(places), self._at(places + 1)
+        return np.asarray(low_ps + (high_ps - low_ps) * ((bits & (2**_SPARE_BITS - 1)) * 2.0**-_SPARE_BITS) - 1)
+
+    def _at(self, places: Ints) -> Floats:
+        if not (found_ps := self._known_ps[places]).all():
+            for place in np.unique(places[found_ps == 0]).tolist():
+                count, knot = divmod(place, _KNOTS)
+                size = float(np.int64((knot + _FIRST_KNOT) << _SPARE_BITS).view(np.float64))
+                self._known_ps[place] = 1 + (self._time_ps(count, round(size)) if count else 0)
+            found_ps = self._known_ps[places]
+        return found_ps
+
+
+class PhaseShape(NamedTuple):
+    """What a phase is made of, whatever the batch."""
+
+    name: str
+    # Its row in `KernelTimes.phases`.
+    row: int
+    exchange: Exchange | None
+    attention: bool
+    experts: bool
+
+
+class LayerShape(NamedTuple):
+    repeat: int
+    kind: LayerKind | None
+    phases: list[PhaseShape]
+
+
+class KernelTimes:
+    def __init__(self, costs: StepCosts) -> None:
+        self.costs, self.shard = costs, costs.shard
+        self.phases, self.layers = lru_cache(2**15)(self._phases), cache(self._layers)
+        self.experts_ps = _Interpolated(costs.experts_ps)
+        self.prefill_attention_ps = lru_cache(2**14)(
+            lambda chunks, window: costs.attention_ps(Batch(chunks=chunks), window)
+        )
+        self._decode_ps = cache(lambda *kind: _Interpolated(partial(self._decode_attention_ps, *kind)))
+        self.decode_kernels = cache(self._decode_kernels)
+
+    def _cut(self, counts: Counts, stage: int) -> list[list[Phase]]:
+        """The kernels after a layer's last collective run with the next layer's first, so they join the first phase."""
+        found = []
+        for layer in self.costs.without_attention(counts, stage):
+            *phases, last = layer.phases
+            if layer.kind and phases and not last.exchange:
+                first = phases[0]
+                phases[0] = first._replace(time_ps=first.time_ps + last.time_ps, kernels=first.kernels + last.kernels)
+            else:
+                phases.append(last)
+            found.append(phases)
+        return found
+
+    def _layers(self, stage: int) -> list[LayerShape]:
+        found, row, counts = [], 0, Counts(1, 1, 1, 0)
+        for layer, phases in zip(self.costs.without_attention(counts, stage), self._cut(counts, stage), strict=True):
+            ends = [phase.exchange and phase.exchange.op for phase in phases]
+            experts = ends.index("combine") if "combine" in ends else len(phases) - 1
+            shapes = []
+            for place, phase in enumerate(phases):
+                holds = {"attention": bool(layer.kind) and place == 0}
+                holds["experts"] = bool(layer.kind and layer.kind.experts) and place == experts
+                name = " and ".join(key for key, held in holds.items() if held) or ("mlp" if layer.kind else layer.name)
+                shapes.append(PhaseShape(name, row + place, phase.exchange, **holds))
+            found.append(LayerShape(layer.repeat, layer.kind, shapes))
+            row += len(phases)
+        return found
+
+    def _phases(self, stage: int, tokens: int, decode_tokens: int, sampled: int) -> Ints:
+        """A row for each phase: its time without attention and routed experts, its kernels, the shared expert's part
+        of the time, and its collective's size.
+        """
+        if not tokens:
+            return np.zeros_like(self.phases(stage, 1, 1, 1))
+        phases = (phase for layer in self._cut(Counts(tokens, decode_tokens, sampled, 0), stage) for phase in layer)
+        return np.array([(*phase[:3], phase.exchange.size_bytes if phase.exchange else 0) for phase in phases])
+
+    def _decode_attention_ps(self, window: int | None, new: int, mixed: bool, sequences: int, context: int) -> int:
+        batch = Batch(sequences, sequences * context, new)
+        return self.costs.attention_ps(batch, window) if mixed else self.costs.decode_attention(batch, window)[0]
+
+    def decode_attention_ps(
+        self, window: int | None, sequences: Ints, new: Ints, mixed: Ints, contexts: Floats
+    ) -> Floats:
+        """In one layer. Each rank's sequences add `new` tokens, and `mixed` is 1 where it has prompts too.
+
+        `contexts` are the means, as [steps, ranks].
+        """
+        times_ps, kinds = np.zeros(contexts.shape), 2 * new + (mixed if self.costs.fuses(1) else 1)
+        for kind in set(kinds.tolist()) - {0, 1}:
+            table = self._decode_ps(window, kind // 2, bool(kind % 2))
+            times_ps += table(np.where(kinds == kind, sequences, 0), contexts)
+        return times_ps
+
+    def _decode_kernels(self, window: int | None, sequences: int, new: int) -> int:
+        """That attention adds to a layer of a batch without prompts."""
+        batch = Batch(sequences, sequences * _USUAL_CONTEXT, new)
+        return self.costs.decode_attention(batch, window)[1] if sequences else 0

@@ -1,0 +1,238 @@
+"""One pipeline stage of one step: every rank's kernels in every layer, and each layer's own expert load.
+
+Layers of one kind run in a row, whatever their real order. A rank without tokens runs only its routed experts.
+"""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from fabricsim.collectives.operation import ExpertRouting, Operation
+from fabricsim.compute.batch import Draws, Step, StepBlocks
+from fabricsim.compute.kernel_times import LayerShape, PhaseShape
+from fabricsim.compute.overlap import PhaseOps, Streams
+from fabricsim.compute.routing.router import ExpertLoad
+from fabricsim.compute.step import expert_ops
+from fabricsim.network.interface import Usage
+from fabricsim.program.program import HOST, Block, Collective, Kernel, Times
+from fabricsim.spec.units import ceil_div
+from fabricsim.topology.plane import Floats, Ints
+
+if TYPE_CHECKING:
+    from fabricsim.compute.step_program import StepBuilder
+
+_TILES = (1, 2, 4, 8)
+_TIME, _KERNELS, _SHARED, _BYTES = range(4)
+# Of a collective that nothing follows until the step is over.
+_LAST = Usage(exact=False)
+
+
+class _Slice(NamedTuple):
+    """A whole batch, a micro-batch or a tile."""
+
+    tokens: Ints
+    # [data-parallel ranks, phases, 4]
+    phases: Ints
+    load: ExpertLoad | None
+    # Its parts of attention, and of the other kernels and bytes that `phases` and `load` stand for.
+    attention_share: float = 1.0
+    share: float = 1.0
+    # A tile after the first belongs to a kernel that is already running.
+    launches: bool = True
+
+
+class StageBuilder:
+    def __init__(self, builder: "StepBuilder", step: Step, stage: int, draws: Draws, scale: float) -> None:
+        self._builder, self._step, self._stage, self._draws = builder, step, stage, draws
+        self._times, self._shard, self._engine, self._tp = builder.times, builder.shard, builder.engine, builder.pool.tp
+        self._layers, self._tokens = builder.times.layers(stage), step.tokens
+        self._main_layer = max(self._layers, key=lambda each: (bool(each.kind), each.repeat))
+        self._new = ceil_div(step.decode_tokens, np.maximum(1, step.sequences))
+        self._prompts = np.zeros(len(self._tokens), np.int64)
+        self._prompts[list(step.chunks)] = [len(chunks) for chunks in step.chunks.values()]
+        # A rank with prompts runs the framework's prefill kernels, and so do the experts that all ranks share.
+        self._scale, self._factors = scale, np.where(self._prompts, self._engine.prefill_factor * scale, scale)
+        self._expert_factor = builder.expert_factor * scale * (self._engine.prefill_factor if step.chunks else 1)
+        self._randoms = []
+        if builder.workload.stragglers.jitter:
+            steps = range(draws.first, draws.first + draws.steps)
+            self._randoms = [np.random.default_rng([*builder.seed, number, stage]) for number in steps]
+        self._own_ps, self._fullest = np.zeros((draws.steps, len(self._tokens))), int(self._tokens.argmax())
+        self._built = StepBlocks.empty(draws.steps)
+
+    def _slice(self, tokens: Ints, decode_tokens: Ints, sampled: Ints, micro_batch: int) -> _Slice:
+        counts = zip(tokens.tolist(), decode_tokens.tolist(), sampled.tolist(), strict=True)
+        phases, draw = np.array([self._times.phases(self._stage, *each) for each in counts]), self._builder.draw
+        return _Slice(tokens, phases, draw(*self._draws[:2], int(tokens.sum()), micro_batch) if draw else None)
+
+    def _steady_ps(self, layer: LayerShape, whole: _Slice) -> float:
+        """Roughly a layer's kernels, from what stays the same from step to step."""
+        time_ps = float(whole.phases[self._fullest, [phase.row for phase in layer.phases], _TIME].sum())
+        if layer.kind and (chunks := self._step.chunks.get(self._fullest)):
+            time_ps += self._times.prefill_attention_ps(tuple(chunks), layer.kind.window)
+        if layer.kind and layer.kind.experts and (moe := self._shard.model.experts):
+            rows = ceil_div(int(self._tokens.sum()) * moe.top_k, self._shard.ep)
+            time_ps += self._times.costs.experts_ps(min(rows, self._shard.experts), rows)
+        return time_ps
+
+    def _tiles(self, whole: _Slice, count: int) -> list[_Slice]:
+        parts = ((whole.tokens + count - 1 - place) // count for place in range(count))
+        return [
+            _Slice(tokens, whole.phases, whole.load, 1 / count, 1 / count, not place)
+            for place, tokens in enumerate(parts)
+        ]
+
+    def _best_tiles(self, whole: _Slice) -> list[_Slice]:
+        """As an engine's tuner would choose: more chunks hide more, but each pays a collective's fixed costs."""
+        layer, moe, most = self._main_layer, self._shard.model.experts, int(self._tokens.max())
+        kernels_ps, share = self._steady_ps(layer, whole), self._engine.collective_share
+
+        def layer_ps(tiles: list[_Slice]) -> float:
+            ops = (self._collective(phase, tiles[0], slice(0), _LAST) for phase in layer.phases)
+            each_ps = sum(max(self._builder.choose(one).estimate_ps for one in op.operations) for op in ops if op)
+            network_ps = len(tiles) * each_ps
+            return max(kernels_ps + share * network_ps, network_ps, (kernels_ps + network_ps) / len(tiles))
+
+        rows = most * moe.top_k if moe and self._shard.dp > 1 else most
+        counts = [count for count in _TILES if count == 1 or (count <= most and rows >= count * self._engine.tile_rows)]
+        return min((self._tiles(whole, count) for count in counts), key=layer_ps)
+
+    def _slices(self, whole: _Slice) -> list[_Slice]:
+        engine, tokens = self._engine, self._tokens
+        if self._builder.workload.overlap == "tile":
+            return self._best_tiles(whole)
+        if self._builder.pool.micro_batches == 1 or tokens.max() < 2:
+            return [whole]
+        least = np.where(self._prompts, engine.micro_batch_prefill_tokens, engine.micro_batch_decode_tokens)
+        if (tokens < least).any():
+            return [whole]
+        halves = []
+        for half in (0, 1):
+            own, decoded = (tokens + 1 - half) // 2, (self._step.decode_tokens + 1 - half) // 2
+            halves.append(self._slice(own, decoded, np.sign(own), half)._replace(attention_share=0.5))
+        return halves
+
+    def build(self) -> StepBlocks:
+        step, built, builder = self._step, self._built, self._builder
+        whole = self._slice(self._tokens, step.decode_tokens, step.decode_tokens + self._prompts, 0)
+        slices, first = self._slices(whole), builder.first_expert_layers[self._stage]
+        silence_ps = self._steady_ps(self._main_layer, whole) / len(self._main_layer.phases) / len(slices)
+        streams = Streams(self._engine.collective_share, self._holds_gpu)
+        for layer in self._layers:
+            experts = slice(first, first + (layer.repeat if layer.kind and layer.kind.experts else 0))
+            usage = _LAST if layer is self._layers[-1] and not layer.kind else Usage(False, int(silence_ps))
+            attention_ps = self._attention_ps(layer.kind.window) if layer.kind else np.zeros(1)
+            own = slices if layer.kind else [whole]
+            phases = [
+                [self._phase(layer, phase, each, attention_ps, experts, usage) for each in own]
+                for phase in layer.phases
+            ]
+            built.blocks.append(streams.block(phases, layer.repeat))
+            first = experts.stop
+        if self._stage + 1 < len(builder.stages):
+            sizes_bytes = tuple((self._tokens * self._shard.handover_bytes(1)).tolist())
+            operations, groups = builder.among_tp(self._stage, "send_recv", sizes_bytes)
+            send = Collective(operations=operations, groups=groups, usage=_LAST, after=streams.unawaited, channel="pp")
+            built.blocks.append(Block([send]))
+        built.own_ps = self._own_ps.max(axis=1)
+        return built
+
+    def _phase(
+        self, layer: LayerShape, phase: PhaseShape, part: _Slice, attention_ps: Floats, experts: slice, usage: Usage
+    ) -> PhaseOps:
+        columns, engine, beside = part.phases[None, :, phase.row], self._engine, None
+        time_ps: np.ndarray = columns[..., _TIME] * self._factors * part.share
+        if phase.attention:
+            time_ps = time_ps + attention_ps * part.attention_share
+        self._own_ps += layer.repeat * time_ps
+        dispatches = phase.exchange is not None and phase.exchange.op == "dispatch"
+        if dispatches and self._shard.shared_width and engine.overlap_shared_experts:
+            shared_ps: np.ndarray = columns[..., _SHARED] * self._factors * part.share
+            time_ps, beside = time_ps - shared_ps, self._kernel("shared expert", layer, shared_ps, None)
+        kernel = self._kernel(phase.name, layer, time_ps, self._experts_ps(part, experts) if phase.experts else None)
+        launch = None
+        if part.launches:
+            counts = self._count_kernels(layer, phase, part)
+            kernel.gap_ps = self._on_gpus_ps(counts, engine.kernel_gap_ps)
+            if self._draws.eager:
+                launch_ps = self._on_gpus_ps(counts, engine.launch_time_ps)
+                launch = Kernel(name="launch", stream=HOST, id=HOST, time_ps=launch_ps)
+        return PhaseOps(kernel, launch, self._collective(phase, part, experts, usage), beside)
+
+    def _holds_gpu(self, collective: Collective) -> bool:
+        """Low-latency expert kernels post their messages and leave."""
+        return self._builder.choose(collective.operations[0]).algorithm != "low-latency"
+
+    def _attention_ps(self, window: int | None) -> Floats:
+        """[draws, data-parallel ranks]"""
+        step, sequences = self._step, np.maximum(1, self._step.sequences)
+        contexts = (step.context + np.arange(self._draws.steps)[:, None] * sequences) / sequences
+        mixed = np.sign(self._prompts)
+        times_ps = self._times.decode_attention_ps(window, step.sequences, self._new, mixed, contexts) * self._scale
+        for rank, chunks in step.chunks.items():
+            times_ps[:, rank] += self._times.prefill_attention_ps(tuple(chunks), window) * self._factors[rank]
+        return times_ps
+
+    def _experts_ps(self, part: _Slice, layers: slice) -> Floats:
+        """[draws, layers, GPUs]"""
+        assert part.load
+        rows, built = part.load.rows[:, layers], self._built
+        times_ps = self._times.experts_ps(part.load.experts_read[:, layers], rows) * (self._expert_factor * part.share)
+        busiest_ps = times_ps.max(axis=2).sum(axis=1)
+        built.experts_ps += busiest_ps
+        built.hot_ps += busiest_ps - times_ps.sum(axis=(1, 2)) / rows.shape[2]
+        if part.launches and (total := int(rows[0, 0].sum())):
+            built.imbalance.append(rows.max(axis=2) * (rows.shape[2] / total))
+        return _spread(times_ps, self._builder.pool.stage_gpus)
+
+    def _kernel(self, name: str, layer: LayerShape, own_ps: Floats, experts_ps: Floats | None) -> Kernel:
+        """`own_ps` is [draws or 1, data-parallel ranks]."""
+        gpus = self._builder.pool.stage_gpus
+        time_ps = nominal_ps = _spread(own_ps, gpus)[:, None] + (0 if experts_ps is None else experts_ps)
+        if (slowdowns := self._builder.slowdowns[self._stage]) is not None:
+            time_ps = time_ps * slowdowns
+        if self._randoms:
+            noise = np.array([random.standard_normal((layer.repeat, gpus)) for random in self._randoms])
+            time_ps = time_ps * np.maximum(0, 1 + self._builder.workload.stragglers.jitter * noise)
+        if time_ps is not nominal_ps:
+            self._built.straggler_ps += layer.repeat * (time_ps.max(axis=2) - nominal_ps.max(axis=2)).mean(axis=1)
+        return Kernel(name=name, time_ps=np.rint(time_ps).astype(np.int64))
+
+    def _count_kernels(self, layer: LayerShape, phase: PhaseShape, part: _Slice) -> Ints:
+        """On each data-parallel rank, in one repeat."""
+        counts: Ints = part.phases[:, phase.row, _KERNELS]
+        if phase.attention and layer.kind:
+            decoding = np.sign(self._step.sequences)
+            for rank in np.flatnonzero(self._prompts == 0).tolist() if self._times.costs.fuses(1) else ():
+                sizes = int(self._step.sequences[rank]), int(self._new[rank])
+                decoding[rank] = self._times.decode_kernels(layer.kind.window, *sizes)
+            counts = counts + decoding + np.sign(self._prompts)
+        if phase.experts:
+            counts = counts + len(list(expert_ops(self._shard, 1, 1)))
+        self._built.kernels += layer.repeat * int(counts[self._fullest])
+        return counts
+
+    def _on_gpus_ps(self, counts: Ints, each_ps: int) -> Times:
+        if len(counts) == 1 or not each_ps:
+            return int(counts[0]) * each_ps
+        return _spread(counts * each_ps, self._builder.pool.stage_gpus)[None, None]
+
+    def _collective(self, phase: PhaseShape, part: _Slice, layers: slice, usage: Usage) -> Collective | None:
+        if not (exchange := phase.exchange):
+            return None
+        if exchange.group == "tp":
+            sizes_bytes = np.ceil(part.phases[:, phase.row, _BYTES] * part.share).astype(np.int64)
+            operations, groups = self._builder.among_tp(self._stage, exchange.op, tuple(sizes_bytes.tolist()))
+            return Collective(operations=operations, groups=groups, usage=usage, channel="tp")
+        moe, gpus = self._shard.model.experts, self._builder.stages[self._stage]
+        assert moe and part.load
+        tokens = ((part.tokens[:, None] + np.arange(self._tp)[::-1]) // self._tp).ravel()
+        routing = ExpertRouting(int(tokens.max()), moe.top_k, moe.count, groups=moe.groups, top_groups=moe.top_groups)
+        operation = Operation(exchange.op, gpus, exchange.size_bytes, self._builder.workload.algorithm, routing=routing)
+        groups, rows = (tuple(range(len(gpus))),), part.load.rows[:, layers, None]
+        return Collective(operations=(operation,), groups=groups, usage=usage, channel="ep", tokens=tokens, rows=rows)
+
+
+def _spread(values: np.ndarray, gpus: int) -> np.ndarray:
+    """Along the last axis, from data-parallel or expert-parallel ranks to their GPUs. One stands for all."""
+    return values if values.shape[-1] in (1, gpus) else np.repeat(values, gpus // values.shape[-1], axis=-1)

@@ -1,0 +1,66 @@
+"""What a packet run will cost, in packet hops, before it is made."""
+
+import numpy as np
+
+from fabricsim.packet.graph import MessageGraph, Tree
+from fabricsim.packet.hardware import Hardware
+from fabricsim.packet.trees import SMALL_CHUNK_BYTES
+from fabricsim.topology.plane import Floats, Ints
+
+# Planning an operation and loading it into the core takes as long as this many hops.
+OPERATION_HOPS = 3_000
+
+
+class CostEstimator:
+    """What a graph asks of the fabric, by arithmetic. Arrays have an entry per network."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        fabrics = [sizing.fabric for sizing in hardware.sizings]
+        self.planes = np.array([fabric.planes for fabric in fabrics])
+        self.first_hops = np.array([fabric.planes * fabric.gpu_ports for fabric in fabrics])
+        self.stripe_bytes = np.array([fabric.stripe_bytes for fabric in fabrics])
+        self.frame_bytes = np.array([fabric.format.payload_bytes for fabric in fabrics])
+        self.train_bytes = self.frame_bytes * [fabric.train_packets for fabric in fabrics]
+        self._path_links = np.array([max(1, len(network.longest_path)) for network in hardware.wiring.networks])
+
+    def network(self, src: Ints, dst: Ints) -> Ints:
+        domain_gpus = self.hardware.topology.domain_gpus
+        return np.asarray(src // domain_gpus != dst // domain_gpus, dtype=np.int64)
+
+    def tree_network(self, tree: Tree) -> int:
+        return int(self.network(np.concatenate([tree.sources, tree.destinations]), tree.sources[:1]).any())
+
+    def hops(self, graph: MessageGraph) -> float:
+        """Packets times links crossed: what a packet run costs."""
+        messages = graph.messages
+        network = self.network(messages.src, messages.dst)
+        pieces = np.clip(messages.size_bytes // self.stripe_bytes[network], 1, self.first_hops[network])
+        hops = float(np.maximum(pieces, messages.size_bytes / self.train_bytes[network]) @ self._path_links[network])
+        for tree in graph.trees:
+            number = self.tree_network(tree)
+            chunks = tree.size_bytes / max(SMALL_CHUNK_BYTES, self.frame_bytes[number])
+            chunks = max(1, min(chunks, tree.max_chunks * self.planes[number]))
+            for ends, split in ((tree.sources, "gather"), (tree.destinations, "scatter")):
+                whole_copies = 1 if tree.split == split else len(ends)
+                hops += max(chunks * len(ends), whole_copies * tree.size_bytes / self.train_bytes[number])
+        return hops
+
+    def rough_hops(self, operations: float, messages: float, payload_bytes: float) -> float:
+        """Of a whole run, from its totals."""
+        packets = messages + payload_bytes / self.train_bytes[0]
+        return float(operations * OPERATION_HOPS + packets * self._path_links[0])
+
+    def payload_bytes(self, graph: MessageGraph) -> Floats:
+        messages = graph.messages
+        network = self.network(messages.src, messages.dst)
+        found = np.bincount(network, messages.size_bytes, len(self.planes)).astype(np.float64)
+        for tree in graph.trees:
+            found[self.tree_network(tree)] += tree.size_bytes * (1 if tree.split == "gather" else len(tree.sources))
+        return found
+
+    def latency_ps(self, number: int, src: Ints, dst: Ints) -> int:
+        """Of the pair that is furthest apart, on an idle network."""
+        network = self.hardware.wiring.networks[number]
+        furthest = network.routes.hops[src, dst].argmax()
+        return network.path_latency_ps(network.path(int(src[furthest]), int(dst[furthest])))

@@ -1,0 +1,162 @@
+"""The fault schedule as the fast fidelity sees it: epochs in which links stay as they are, and transients between."""
+
+import bisect
+import functools
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from fabricsim.network.fast.link_groups import LinkGroups
+from fabricsim.network.fast.microbenchmark import Microbenchmark
+from fabricsim.network.fast.profiles import Profiles
+from fabricsim.network.fast.shortening import BUDGET_HOPS
+from fabricsim.network.fast.tables import Tables
+from fabricsim.packet.fec import hazards
+from fabricsim.packet.hardware import Hardware
+from fabricsim.spec.fabric import Fabric
+from fabricsim.spec.library import Library
+from fabricsim.spec.topology import Fault
+from fabricsim.spec.units import PS_PER_S
+from fabricsim.topology.plane import Floats, Ints
+
+# Packet runs in a row that may miss the links of a `corrupt` fault.
+_MOST_MISSES = 16
+
+
+def _without_errors(fabric: Fabric) -> dict[str, object]:
+    return {"link": fabric.link.model_copy(update={"ber": None, "frame_loss": None, "fec": "none", "interleave": 1})}
+
+
+def _span_ps(fault: Fault) -> tuple[float, float]:
+    """When it is in force. Routes take `detection` to leave a link that is down, and as long to return to it."""
+    start_ps = fault.at_ps + (fault.detection_ps if fault.kind == "down" else 0)
+    if fault.kind == "down" and (fault.duration_ps or math.inf) <= fault.detection_ps:
+        return math.inf, math.inf
+    return start_ps, start_ps + (fault.duration_ps or math.inf)
+
+
+def _transients_ps(fault: Fault) -> list[tuple[float, float]]:
+    """The spans in which links change under an operation, or drop frames that routes still send them."""
+    blind_ps = min(fault.detection_ps, fault.duration_ps or math.inf) if fault.kind == "down" else 0
+    end_ps = math.inf if fault.kind == "corrupt" else _span_ps(fault)[1]
+    return [(fault.at_ps, fault.at_ps + blind_ps), (end_ps, end_ps)]
+
+
+class Epoch:
+    """A stretch of time with these faults in force."""
+
+    def __init__(self, schedule: "FaultSchedule", faults: Sequence[tuple[Fault, Ints]]) -> None:
+        self._schedule = schedule
+        wiring, groups = schedule.hardware.wiring, schedule.link_groups
+        self.faults = tuple(
+            f.model_copy(update={"at_ps": 0, "duration_ps": None, "detection_ps": 0}) for f, _ in faults
+        )
+        rates_Bps, link_hazards = groups.link_rate_Bps.copy(), np.zeros((wiring.links, 2))
+        for network in wiring.networks:
+            link_hazards[network.links] = hazards(network.fabric.link, network.fabric.link)
+        for fault, links in sorted(faults, key=lambda pair: pair[0].kind == "down"):
+            if fault.kind == "errors":
+                link_hazards[links] = hazards(wiring.topology.fabrics[fault.network].link, fault)
+            else:
+                rates_Bps[links] = fault.rate_Bps or 0
+        # The link groups on which the fault-free tables do not hold.
+        self.mask = groups.mask(groups.total(np.abs(rates_Bps - groups.link_rate_Bps)))
+        self.ps_per_byte = groups.ps_per_byte(rates_Bps)
+        # What a byte takes on each group that ECMP hashes over, if its connection has drawn the slowest link.
+        slowest_Bps = np.full(groups.count, np.inf)
+        np.minimum.at(
+            slowest_Bps,
+            groups.of_link,
+            np.where((rates_Bps > 0) & (rates_Bps < groups.link_rate_Bps), rates_Bps, np.inf),
+        )
+        self.unlucky_ps_per_byte = np.where(groups.hashed, PS_PER_S / slowest_Bps, 0)
+        # The part of its group's traffic that each link carries.
+        carried = np.where(rates_Bps > 0, groups.link_rate_Bps, 0)
+        self.link_share = carried / np.maximum(1, groups.total(carried))[groups.of_link]
+        # For each network, the errors that a byte and a frame meet on each link group.
+        per_frame, per_byte = (groups.total(each * self.link_share) for each in link_hazards.T)
+        self.hazards = np.array(
+            [np.where(groups.network == n, [per_byte, per_frame], 0) for n in range(len(wiring.networks))]
+        )
+        self.lossy = bool(link_hazards.any())
+
+    @property
+    def profiles(self) -> Profiles:
+        return self._schedule.profiles_under(tuple(fault for fault in self.faults if fault.kind != "errors"))
+
+    @cached_property
+    def with_errors(self) -> Microbenchmark:
+        return Microbenchmark(self._schedule.hardware.system).variant(faults=self.faults)
+
+
+class FaultSchedule:
+    """A system with its library and tables. It holds nothing of any one run, so that runs can share it."""
+
+    def __init__(self, hardware: Hardware, library: Library, budget_hops: int = BUDGET_HOPS) -> None:
+        self.hardware, self.library, self.budget_hops = hardware, library, budget_hops
+        self.link_groups = LinkGroups(hardware.wiring)
+        self.faults = list(zip(hardware.topology.faults, hardware.wiring.fault_links, strict=True))
+        self.profiles_under = functools.cache(self._profiles_under)
+        self._epoch = functools.cache(lambda numbers: Epoch(self, [self.faults[number] for number in numbers]))
+        self._transients = [
+            (*span, self.mask_of(links)) for fault, links in self.faults for span in _transients_ps(fault)
+        ]
+        self._changes_ps = sorted({time_ps for *span, _ in self._transients for time_ps in span} | {math.inf})
+
+    def _profiles_under(self, faults: tuple[Fault, ...]) -> Profiles:
+        benchmark = Microbenchmark(self.hardware.system).variant(_without_errors, faults=faults)
+        return Profiles(Tables(benchmark, self.library, self.budget_hops))
+
+    @property
+    def fault_free(self) -> Tables:
+        return self.profiles_under(()).tables
+
+    def mask_of(self, links: Ints) -> int:
+        return LinkGroups.mask(np.bincount(self.link_groups.of_link[links], minlength=self.link_groups.count))
+
+    def epoch_at(self, time_ps: float) -> Epoch:
+        spans = ((number, *_span_ps(fault)) for number, (fault, _) in enumerate(self.faults) if fault.kind != "corrupt")
+        return self._epoch(tuple(number for number, start_ps, end_ps in spans if start_ps <= time_ps < end_ps))
+
+    def next_change_ps(self, time_ps: int) -> float:
+        return self._changes_ps[bisect.bisect_right(self._changes_ps, time_ps)]
+
+    def next_transient_ps(self, mask: int, time_ps: int) -> float:
+        """On these link groups. It is `time_ps` or earlier if one is under way."""
+        starts = (start_ps for start_ps, end_ps, struck in self._transients if struck & mask and end_ps > time_ps)
+        return min(starts, default=math.inf)
+
+
+class ForcedErrors:
+    """One run's `corrupt` faults: for each link, in how many frames one will be damaged."""
+
+    def __init__(self, schedule: FaultSchedule) -> None:
+        self._waiting = [pair for pair in schedule.faults if pair[0].kind == "corrupt"]
+        self._of_link, self._misses = schedule.link_groups.of_link, 0
+        self.exist, self.countdown = bool(self._waiting), np.zeros(len(self._of_link))
+
+    def arm(self, time_ps: float) -> None:
+        for fault, links in self._waiting:
+            if fault.at_ps <= time_ps:
+                self.countdown[links] = fault.skip_frames + 1
+        self._waiting = [pair for pair in self._waiting if pair[0].at_ps > time_ps]
+
+    def update(self, countdown: Floats, time_ps: float) -> bool:
+        """Take what a packet run has left. Returns whether faults were given up on, as no traffic takes their links."""
+        self._misses = self._misses + 1 if countdown.any() and np.allclose(countdown, np.ceil(self.countdown)) else 0
+        self.arm(time_ps)
+        self.countdown = countdown if self._misses < _MOST_MISSES else np.zeros_like(countdown)
+        return self._misses == _MOST_MISSES
+
+    def spared(self, group_frames: Floats, epoch: Epoch) -> int:
+        """How many of these loads in a row pass before one may be struck. A group's links differ, hence the margin."""
+        armed = np.flatnonzero(self.countdown)
+        frames = group_frames[:, self._of_link[armed]] * epoch.link_share[armed]
+        struck = ((frames > 0) & (frames.cumsum(axis=0) + frames + 1 >= self.countdown[armed])).any(axis=1)
+        return int(struck.argmax()) if struck.any() else len(struck)
+
+    def count(self, group_frames: Floats, epoch: Epoch) -> None:
+        frames = group_frames[self._of_link] * epoch.link_share
+        self.countdown = np.where(self.countdown > 0, np.maximum(1, self.countdown - frames), 0)

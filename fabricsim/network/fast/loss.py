@@ -1,0 +1,221 @@
+"""What random link errors add to operations: the loss penalty, sampled from packet runs with errors in them.
+
+An operation runs many times in a row, since whether a lost packet costs a round trip or a timeout depends on what
+follows it. Errors that are too rare to be met that way are made more frequent, and then drawn that much less often.
+"""
+
+import functools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fabricsim.network.cost import OPERATION_HOPS, CostEstimator
+from fabricsim.network.fast.faults import Epoch, FaultSchedule
+from fabricsim.network.fast.microbenchmark import (
+    COUNTS,
+    DELIVERED,
+    FRAME_ERRORS,
+    PAYLOAD,
+    TIMEOUTS,
+    Microbenchmark,
+    PacketJob,
+    counts_of,
+    run_job,
+)
+from fabricsim.network.fast.tables import SamplePoint
+from fabricsim.network.fast.timing import FastTiming
+from fabricsim.network.interface import Series
+from fabricsim.packet.engine import Engine
+from fabricsim.packet.fec import frame_loss
+from fabricsim.packet.graph import MessageGraph
+from fabricsim.spec.errors import SimulationError
+from fabricsim.spec.fabric import Fabric, Reliable
+from fabricsim.topology.plane import Floats, Ints
+
+# An operation is cut to the first size, and repeated as often as the second allows.
+_RUN_HOPS, _CHAIN_HOPS = 100_000, 2_000_000
+_FEWEST_REPEATS, _MOST_REPEATS = 16, 2048
+# Rare errors are raised to this many in a run of the operation, but not until resent frames are often lost again.
+_SAMPLED_ERRORS, _MOST_RAISED_LOSS = 0.25, 0.01
+_HOPELESS_LOSS = 0.5
+_ROUTINGS = 4
+# The shares of the penalty that may be wrong: of timeouts, which are few and long, and of quicker recoveries.
+_UNCERTAIN_TIMEOUTS, _UNCERTAIN_RECOVERY = 0.75, 0.5
+
+
+class _Chain(NamedTuple):
+    """How much later each run in a row ended for its errors, longest first."""
+
+    delays_ps: Floats
+    # In a run, and what each of them adds to the counts.
+    errors: float
+    counts: Floats
+
+
+class _Penalty(NamedTuple):
+    recovery: _Chain
+    timeouts_ps: Floats
+    # How much more often than in truth they were met.
+    timeouts_raised: float
+    # The chance that an error is followed by so many more that a link or a connection gives up.
+    gives_up: float
+
+
+def _uniform(chances: Ints, shape: tuple[int, ...], salt: int) -> Floats:
+    """For each of `chances`, numbers from 0 to 1 that depend on nothing else: the SplitMix64 generator."""
+    count = math.prod(shape)
+    bits = chances.astype(np.uint64)[:, None] + np.arange(
+        salt * count + 1, (salt + 1) * count + 1, dtype=np.uint64
+    ) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return ((bits >> np.uint64(11)) * 2.0**-53).reshape(-1, *shape)
+
+
+def _drawn_ps(delays_ps: Floats, uniform: Floats, odds: Floats | float) -> Floats:
+    """One of the delays with probability `odds`, which beyond 1 is a factor on it. A higher one never draws less."""
+    places = np.minimum(uniform / np.clip(odds, 1e-300, 1), 1) * len(delays_ps)
+    return np.asarray(np.append(delays_ps, 0)[places.astype(np.intp)] * np.maximum(1, odds))
+
+
+def _in_a_row(jobs: list[PacketJob], repeats: int, silence_ps: int | None) -> PacketJob:
+    """Each member starts a job `silence_ps` after it has finished the one before, or with None once all have.
+
+    An exit marks the end of each.
+    """
+    graph, ends = MessageGraph(), []
+    entries = free = graph.gates(len(jobs[0].entries))
+    for repeat in range(repeats):
+        job = jobs[repeat % len(jobs)]
+        first = graph.include(job.graph)
+        graph.then(free, first + job.entries)
+        ends.append(graph.gates(1))
+        graph.then(first + job.exits, ends[-1])
+        free = ends[-1]
+        if silence_ps is not None:
+            free = graph.gates(len(entries), silence_ps)
+            graph.then(first + job.exits, free)
+    return PacketJob(graph, entries, np.concatenate(ends), jobs[0].traffic_class)
+
+
+def _patient(fabric: Fabric) -> dict[str, object]:
+    """A sample meets more errors than the run may, so it must not give up where the run would not."""
+    changes: dict[str, object] = {"link_retry": fabric.link_retry.model_copy(update={"max_replays": 10**6})}
+    if isinstance(fabric.transport, Reliable):
+        changes["transport"] = fabric.transport.model_copy(update={"max_retries": 30_000})
+    return changes
+
+
+class LossPenalties:
+    def __init__(self, schedule: FaultSchedule) -> None:
+        self._schedule, self.expected_give_ups = schedule, 0.0
+        self._penalty = functools.cache(self._sample)
+
+    def add(self, timing: FastTiming, series: Series, epoch: Epoch) -> FastTiming:
+        """The timing with the errors that fall into these draws. They hold up every member of their group."""
+        draws, groups = len(series.chances), len(timing.profiles)
+        delays_ps, counts, uncertain_ps = np.zeros((draws, series.repeats, groups)), np.zeros((draws, len(COUNTS))), 0.0
+        for network, hazards in enumerate(epoch.hazards):
+            uniform = _uniform(series.chances, (series.repeats, groups), network)
+            if uniform.min() >= np.tensordot(timing.loads, hazards).max() / series.repeats:
+                continue
+            timeout_ps = self._schedule.hardware.sizings[network].fabric.timeout_ps
+            for group, (profile, operation) in enumerate(zip(timing.profiles, series.operations, strict=True)):
+                expected = np.tensordot(profile.loads, hazards)[:, None]
+                if not (struck := uniform[..., group] < expected).any():
+                    continue
+                gpus = operation.gpus if epoch.faults else profile.point.operation.gpus
+                silence_ps = _rounded_silence_ps(series.usage.silence_ps, profile.point, timeout_ps)
+                penalty = self._penalty(profile.point, gpus, epoch, network, silence_ps)
+                recovery, drawn = penalty.recovery, uniform[..., group]
+                recovery_ps = struck * _drawn_ps(recovery.delays_ps, drawn, expected / recovery.errors)
+                timeouts_ps = struck * _drawn_ps(penalty.timeouts_ps, drawn, 1 / penalty.timeouts_raised)
+                delays_ps[..., group] += recovery_ps + timeouts_ps
+                counts += (struck * np.maximum(1, expected)).sum(axis=1, keepdims=True) * recovery.counts
+                self.expected_give_ups += float((struck * np.maximum(1, expected)).sum()) * penalty.gives_up
+                counts[:, TIMEOUTS] += np.rint(timeouts_ps / timeout_ps).sum(axis=1)
+                unsure_ps = (_UNCERTAIN_TIMEOUTS * timeouts_ps + _UNCERTAIN_RECOVERY * recovery_ps).sum(axis=1)
+                uncertain_ps = np.maximum(uncertain_ps, unsure_ps)
+        if not counts.any():
+            return timing
+        late_ps = np.rint(delays_ps[..., None]).astype(np.int64)
+        timing = replace(timing, after_ps=timing.after_ps + late_ps, counts=timing.counts + counts)
+        return replace(timing, uncertain_ps=timing.uncertain_ps + uncertain_ps)
+
+    def _sample(
+        self, point: SamplePoint, gpus: tuple[int, ...], epoch: Epoch, network: int, silence_ps: int | None
+    ) -> _Penalty:
+        system, clean = epoch.with_errors, epoch.profiles.tables.benchmark
+        redrawn = dict.fromkeys(point.redrawn(seed) for seed in range(_ROUTINGS))
+        jobs = [each.shortened(system, gpus, _RUN_HOPS, all_planes=True).job for each in redrawn]
+        short, link_groups = clean.run(jobs[0]), self._schedule.link_groups
+        whole_loads = link_groups.moved(np.array(point.sample[2:4]), point.operation.gpus, gpus)
+        errors, whole_errors = (
+            max(1e-300, float(np.vdot(loads, epoch.hazards[network]))) for loads in (short[2:4], whole_loads)
+        )
+        name, fabric = list(system.topology.fabrics.items())[network]
+        sources = [fabric.link, *(fault for fault in epoch.faults if fault.network == name)]
+        loss = max(frame_loss(fabric.link, fabric.framing.max_payload_bytes, each) for each in sources)
+        tries = (
+            fabric.link_retry.max_replays if fabric.link_retry.enabled else getattr(fabric.transport, "max_retries", 0)
+        )
+        system = system.variant(_patient) if loss < _HOPELESS_LOSS else system
+        timeout_ps = system.hardware.sizings[network].fabric.timeout_ps
+
+        def chain(wanted_errors: float) -> tuple[_Chain, float]:
+            raised = max(1.0, min(wanted_errors / errors, _MOST_RAISED_LOSS / loss))
+            delays_ps, counts = _run_chain(system, jobs, silence_ps, network, raised)
+            return _Chain(delays_ps, errors * raised, counts), raised
+
+        # Quick recoveries grow with the packets, so the shortened operation is given as many errors as the whole one.
+        # Timeouts grow with the connections, of which it already has as many.
+        recovery, _ = chain(max(_SAMPLED_ERRORS, whole_errors))
+        timeouts, raised = chain(_SAMPLED_ERRORS)
+        quick_ps = recovery.delays_ps[recovery.delays_ps < timeout_ps / 2]
+        timeouts_ps = np.where(timeouts.delays_ps < timeout_ps / 2, 0, timeouts.delays_ps)
+        return _Penalty(recovery._replace(delays_ps=quick_ps), timeouts_ps, raised, loss**tries)
+
+
+def _rounded_silence_ps(silence_ps: int | None, point: SamplePoint, timeout_ps: int) -> int | None:
+    """To a power of two, so that runs are shared. A sender that receives nothing would run ahead without end."""
+    if silence_ps is None or silence_ps >= timeout_ps or len(point.plan.receivers) < point.plan.members:
+        return None
+    return int(2 ** round(math.log2(max(1, silence_ps))))
+
+
+def _run_chain(
+    system: Microbenchmark, jobs: list[PacketJob], silence_ps: int | None, network: int, raised: float
+) -> tuple[Floats, Floats]:
+    """Each run's delay, longest first, and the counts for each error. Only `network` has errors."""
+    hops = CostEstimator(system.hardware).hops(jobs[0].graph) + OPERATION_HOPS * (0.2 + len(jobs[0].graph.trees))
+    repeats = int(np.clip(_CHAIN_HOPS / hops, _FEWEST_REPEATS, _MOST_REPEATS))
+
+    def run(repeats: int, factor: float) -> tuple[Floats, Floats]:
+        hardware = system.hardware
+        engine, links = Engine(hardware), np.arange(hardware.wiring.links)[hardware.wiring.networks[network].links]
+        engine.advance(0)
+        for column in ("per_frame", "per_byte"):
+            hazards = engine.memory["errors"][column]
+            hazards[:] = np.where(np.isin(np.arange(len(hazards)), links), hazards * factor, 0)
+        hardware.make_lossy(engine.memory, links)
+        job = _in_a_row(jobs, repeats, silence_ps)
+        return np.diff(run_job(engine, job, [0] * len(job.entries))), counts_of(engine) / repeats
+
+    def measure() -> Floats:
+        clean_ps, clean_counts = run(2 * len(jobs), 0)
+        try:
+            periods_ps, counts = run(repeats + 2, raised)
+        except SimulationError as error:
+            raise SimulationError(f"a link error struck an operation; in a sample of such runs, {error}") from None
+        # The first run has none before it and the last none after, unlike most.
+        delays_ps = periods_ps[:-1] - np.resize(np.roll(clean_ps[-len(jobs) :], -1), repeats)
+        counts = np.maximum(0, counts - clean_counts) / max(counts[FRAME_ERRORS], 1e-300)
+        counts[[PAYLOAD, DELIVERED, TIMEOUTS]], counts[FRAME_ERRORS] = 0, 1
+        # A run that follows a delay makes some of it up, which is taken off the delays in proportion.
+        late_ps = np.maximum(0, delays_ps)
+        return np.hstack([counts, np.sort(late_ps)[::-1] * max(0, delays_ps.sum()) / max(1, late_ps.sum())])
+
+    values = system.cached(([job.content for job in jobs], silence_ps, network, float(f"{raised:.6g}")), measure)
+    return values[len(COUNTS) :], values[: len(COUNTS)]

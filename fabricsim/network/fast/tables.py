@@ -1,0 +1,164 @@
+"""Packet runs of operations alone: a sample point for one plan, and interpolation tables for a kind at any size."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from fabricsim.collectives.choice import Choice, choose
+from fabricsim.collectives.operation import Operation
+from fabricsim.collectives.plan import Plan
+from fabricsim.collectives.planner import make_plan
+from fabricsim.network.fast.microbenchmark import Microbenchmark, Sample
+from fabricsim.network.fast.queues import PortTimes, Queues
+from fabricsim.network.fast.shortening import Shortened
+from fabricsim.spec.library import Library
+from fabricsim.spec.units import PS_PER_S
+from fabricsim.topology.plane import Floats
+
+_REMEMBERED = 8192
+_NO_BUDGET_HOPS = 2**60
+# Of the time in which a whole run leaves its links idle, the part that another seed may change.
+_SEED_SHARE = 0.25
+
+
+class SamplePoint:
+    """One operation that is run through the packet core, without its launch, copies and tail."""
+
+    def __init__(self, tables: "Tables", operation: Operation, choice: Choice, may_run_whole: bool = False) -> None:
+        self._tables, self.operation, self.choice, self._may_run_whole = tables, operation, choice, may_run_whole
+        listed = any(operation.traffic_class in fabric.classes for fabric in tables.topology.fabrics.values())
+        self._traffic_class = operation.traffic_class if listed else ""
+
+    @cached_property
+    def plan(self) -> Plan:
+        plan = make_plan(self.operation, self._tables.library, self._tables.topology, self.choice)
+        return replace(plan, algorithm="", launch_ps=0, floor_ps=0, tail_ps=0)
+
+    @cached_property
+    def fan(self) -> int:
+        """The most members that one sends to at a time."""
+        return max((int(np.bincount(phase.src).max()) for phase in self.plan.phases), default=1)
+
+    @cached_property
+    def port_times(self) -> PortTimes:
+        members, ps_per_byte = self.plan.members, self._tables.port_ps_per_byte
+        src, dst, size_bytes = self.plan.traffic()
+        domains = np.array(self.operation.gpus) // self._tables.topology.domain_gpus
+        row = np.where(domains[src] != domains[dst], members, 0)
+        loads = (np.bincount(row + end, size_bytes, len(ps_per_byte) * members) for end in (src, dst))
+        return PortTimes(*(load.reshape(-1, members) * ps_per_byte[:, None] for load in loads))
+
+    @cached_property
+    def runs_whole(self) -> bool:
+        return self._may_run_whole and self._tables.queues.needs_whole_run(self.port_times, self.fan)
+
+    @cached_property
+    def sample(self) -> Sample:
+        benchmark, gpus = self._tables.benchmark, self.operation.gpus
+        budget_hops = _NO_BUDGET_HOPS if self.runs_whole else self._tables.budget_hops
+        key = (self.plan, np.array(gpus), self._traffic_class, budget_hops)
+        return benchmark.remember(len(gpus), key, lambda: self.shortened(benchmark, gpus, budget_hops, False).measure())
+
+    @cached_property
+    def uncertain_share(self) -> float:
+        """Of its time: what another seed, or the part that did not run, may change."""
+        tables, sample = self._tables, self.sample
+        groups, time_ps = tables.benchmark.link_groups, max(1.0, sample.time_ps)
+        busy_ps = sample.group_bytes * groups.ps_per_byte(groups.link_rate_Bps)
+        # ECMP's collisions even out over more connections.
+        share = float(busy_ps[groups.hashed].max(initial=0)) / time_ps / math.sqrt(self.fan)
+        idle_share = max(0.0, 1 - float(busy_ps.max()) / time_ps)
+        if (sample.peak_queue_bytes > tables.queues.shallow_bytes).any():
+            # Rate cuts or drops have struck, and may explain all the time in which no link was full.
+            share += idle_share * (_SEED_SHARE if self.runs_whole else 1)
+        elif share and self.plan.chunks > 1:
+            # Other paths change the order in which a pipeline's chunks take a port.
+            share += idle_share * _SEED_SHARE
+        return share
+
+    def shortened(self, system: Microbenchmark, gpus: tuple[int, ...], budget_hops: int, all_planes: bool) -> Shortened:
+        return Shortened(system, self.plan, gpus, self._traffic_class, budget_hops, all_planes)
+
+    def redrawn(self, seed: int) -> "SamplePoint":
+        """The same with other senders for its experts' rows, as the next layer's would have."""
+        if not (routing := self.operation.routing):
+            return self
+        operation = replace(self.operation, routing=replace(routing, seed=routing.seed + seed))
+        return SamplePoint(self._tables, operation, self.choice)
+
+
+class InterpolationTable:
+    """A kind of operation at size 0 and at every power of `ratio`. A point is run when it is first needed."""
+
+    def __init__(self, point_of_size: Callable[[int], SamplePoint], ratio: int) -> None:
+        self.point, self._ratio = functools.cache(point_of_size), ratio
+
+    def sizes(self, least: float, most: float) -> list[int]:
+        """The fewest that span this range."""
+        sizes = [0]
+        while sizes[-1] < most:
+            sizes.append(max(1, sizes[-1] * self._ratio))
+        return sizes[max(place for place, size in enumerate(sizes) if size <= least) :]
+
+    def nearest(self, size: float) -> SamplePoint:
+        return self.point(self._ratio ** round(math.log(max(1, size), self._ratio)) if size else 0)
+
+    def times_ps(self, at: Floats) -> Floats:
+        sizes = self.sizes(at.min(), at.max())
+        return np.asarray(np.interp(at, sizes, [self.point(size).sample.time_ps for size in sizes]))
+
+    def weights(self, at: Floats) -> tuple[list[Sample], Floats]:
+        """Samples, and along a new last axis the weight that each has at these sizes."""
+        sizes = self.sizes(at.min(), at.max())
+        weights = np.stack([np.interp(at, sizes, row) for row in np.eye(len(sizes))], axis=-1)
+        return [self.point(size).sample for size in sizes], weights
+
+
+class Tables:
+    """The operations of one library on one system. What is found never depends on what was looked up before."""
+
+    def __init__(self, benchmark: Microbenchmark, library: Library, budget_hops: int) -> None:
+        self.benchmark, self.library, self.budget_hops = benchmark, library, budget_hops
+        self.topology, self.queues = benchmark.topology, Queues(benchmark.hardware)
+        rates_Bps = np.maximum(1, [network.gpu_bandwidth_Bps for network in benchmark.hardware.wiring.networks])
+        formats = [sizing.fabric.format for sizing in benchmark.hardware.sizings]
+        self.port_ps_per_byte = PS_PER_S / rates_Bps * [each.wire_bytes / each.payload_bytes for each in formats]
+        self.canonical = functools.cache(
+            lambda gpus: gpus if self.topology.faults else benchmark.link_groups.canonical(gpus)
+        )
+        self.choose = functools.lru_cache(_REMEMBERED)(lambda operation: choose(operation, library, self.topology))
+        self.own_point = functools.lru_cache(256)(lambda op: SamplePoint(self, op, self.choose(op), may_run_whole=True))
+        self._tables: dict[object, InterpolationTable] = {}
+
+    def _table(
+        self, shape: object, choice: Choice, ratio: int, sized: Callable[[int], Operation]
+    ) -> InterpolationTable:
+        if (key := (shape, choice.key)) not in self._tables:
+            self._tables[key] = InterpolationTable(lambda size: SamplePoint(self, sized(size), choice), ratio)
+        return self._tables[key]
+
+    def even(self, operation: Operation, choice: Choice) -> InterpolationTable:
+        """By its bytes; for experts, by the tokens on each rank, with as many rows for each."""
+        routing, members = operation.routing, len(operation.gpus)
+
+        def sized(size: int) -> Operation:
+            if not routing:
+                return replace(operation, size_bytes=size, bytes_between=None)
+            drawn = {"rank_tokens": (size,) * members, "rank_rows": (1,) * members}
+            return replace(operation, routing=replace(routing, tokens=size, skew=0.0, seed=0, **drawn))  # type: ignore[arg-type]
+
+        return self._table(sized(0), choice, 2, sized)
+
+    def one_sender(self, operation: Operation, choice: Choice) -> InterpolationTable:
+        """An exchange in which only the first member has data, by its bytes for each other member."""
+        members, bare = len(operation.gpus), replace(operation, size_bytes=0, routing=None, bytes_between=None)
+
+        def sized(size: int) -> Operation:
+            return replace(bare, bytes_between=((size,) * members, *[(0,) * members] * (members - 1)))
+
+        # A single port's time is so nearly linear that few points will do.
+        return self._table((bare, "one sender"), choice, 8, sized)

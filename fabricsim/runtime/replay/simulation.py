@@ -1,0 +1,141 @@
+"""Checking a trace, running its Program, and gathering the result."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+
+import numpy as np
+import simpy
+
+from fabricsim.compute.routing.router import Router
+from fabricsim.network.cost import CostEstimator
+from fabricsim.network.fast.faults import FaultSchedule
+from fabricsim.network.fidelity import run_on_network
+from fabricsim.network.interface import Network
+from fabricsim.packet.forecast import warn_if_long
+from fabricsim.packet.hardware import Hardware
+from fabricsim.program.breakdown import PARTS, CollectiveRow
+from fabricsim.program.runner import Runner
+from fabricsim.program.size import rough_totals
+from fabricsim.results.result import Columns, Result
+from fabricsim.runtime.audit import Sampled, audited
+from fabricsim.runtime.timelines import op_table
+from fabricsim.spec.options import RunOptions
+from fabricsim.spec.scenario import Scenario
+from fabricsim.spec.topology import Topology
+from fabricsim.spec.units import PS_PER_S
+from fabricsim.spec.workload import Replay
+from fabricsim.topology.plane import Ints
+from fabricsim.traces.files import load_trace
+from fabricsim.traces.format import Experts, Kernel, Trace
+from fabricsim.traces.limits import too_long_to_replay
+from fabricsim.traces.program import program_of
+
+# The clock is 64 bits of picoseconds.
+MAX_TIME_NS = 10**15
+
+
+class _Routers:
+    """One for each shape of experts and placement of their group."""
+
+    def __init__(self, workload: Replay, topology: Topology, seed: int) -> None:
+        self._workload, self._domain_gpus, self._seed = workload, topology.domain_gpus, seed
+        self._router, self.warnings = cache(self._make), list[str]()
+
+    def _make(
+        self, count: int, top_k: int, groups: int, top_groups: int, layers: int, domains: tuple[int, ...]
+    ) -> Router:
+        shape = {"experts": count, "top_k": top_k, "groups": groups, "top_groups": top_groups, "layers": layers}
+        router = Router(self._workload, domain_of_rank=domains, seed=self._seed, **shape)
+        self.warnings += router.warnings
+        return router
+
+    def rows_of(self, moe: Experts, ranks: tuple[int, ...], layers: int) -> Callable[[int, int, int], Ints]:
+        domains = np.unique(np.array(ranks) // self._domain_gpus, return_inverse=True)[1]
+        router = self._router(moe.count, moe.top_k, moe.groups, moe.top_groups, layers, tuple(domains.tolist()))
+        return lambda step, tokens, group: router.draw(step, 1, tokens, group).rows[0]
+
+
+def _collectives(rows: Iterable[CollectiveRow]) -> Columns:
+    ordered = sorted(rows, key=lambda row: row.first_arrival_ps)
+    table: Columns = {
+        name: np.array([getattr(row, name) for row in ordered], dtype=object) for name in ("op", "algorithm")
+    }
+    table["ranks"] = np.array([row.ranks for row in ordered])
+    for name in ("first_arrival", "last_arrival", "finish"):
+        table[f"{name}_s"] = np.array([getattr(row, f"{name}_ps") for row in ordered]) / PS_PER_S
+    return table
+
+
+def check(scenario: Scenario, workload: Replay) -> dict[str, Trace]:
+    """Loads the trace, and refuses one that is too large."""
+    trace = load_trace(workload.trace)
+    topology, error = scenario.topology, scenario.workload_document.error
+    if trace.ranks > topology.gpus:
+        raise scenario.system.document.error(
+            "gpus", f"{topology.gpus} are too few for the {trace.ranks} ranks of the trace; raise this to {trace.ranks}"
+        )
+    if (highest := max(workload.timeline_ranks)) >= trace.ranks:
+        raise error("timeline_ranks", f"the trace has no rank {highest}; use 0 to {trace.ranks - 1}")
+    blocks = [(len(program.ranks), block) for program in trace.programs for block in program.blocks]
+    communication_ops = sum(ranks * b.repeat * sum(not isinstance(op, Kernel) for op in b.ops) for ranks, b in blocks)
+    if problem := too_long_to_replay(sum(b.repeat * len(b.ops) for _, b in blocks), trace.steps, communication_ops):
+        raise error("trace", f"{problem}; replay fewer steps or ranks")
+    if sum(b.repeat * sum(op.gap_ns + getattr(op, "time_ns", 0) for op in b.ops) for _, b in blocks) > MAX_TIME_NS:
+        raise error("trace", f"its times add up to over {MAX_TIME_NS // 10**9:,} s; check their unit, or replay less")
+    return {"trace": trace}
+
+
+def _warnings(topology: Topology, trace: Trace, runner: Runner) -> list[str]:
+    warnings = [f"the trace: {note}" for note in trace.source.assumed]
+    recorded_on = trace.source.accelerator or trace.source.gpu
+    if recorded_on and recorded_on != topology.accelerator.name:
+        warnings.append(
+            f"kernel times are those of {trace.source.gpu or recorded_on}, not of {topology.accelerator.name}"
+        )
+    if runner.execution and (unlike := [each for each in runner.execution.instances if each.sizes_differ]):
+        warnings.append(
+            f"ranks give different sizes to {len(unlike):,} of the trace's operations, first to {unlike[0].name}; "
+            "each takes that of its first rank"
+        )
+    return warnings
+
+
+def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOptions, trace: Trace) -> Result:
+    routers = _Routers(workload, scenario.topology, options.seed)
+    program = program_of(trace, str(workload.trace), workload.algorithm, routers.rows_of, options.seed)
+
+    def replay(env: simpy.Environment, network: Network) -> Result:
+        runner = Runner(env, network)
+        ran = runner.run_alone(program)
+        time_ps = int(ran.ends_ps[0] if ran else env.now)
+        totals, tables, network_warnings = network.finish(time_ps, time_ps)
+        if runner.execution:
+            runner.execution.check_finished()
+        assert ran
+        parts_ps = ran.parts_ps | {"waiting": max(0.0, time_ps - sum(ran.parts_ps.values()))}
+        timelines = [(rank, 0, ran.schedule.timeline(rank, 0)) for rank in dict.fromkeys(workload.timeline_ranks)]
+        return Result(
+            topology=scenario.topology.name,
+            workload=workload.name,
+            fidelity=network.fidelity,
+            seed=options.seed,
+            time_s=time_ps / PS_PER_S,
+            breakdown_s={part: parts_ps[part] / PS_PER_S for part in PARTS if part != "host" or parts_ps[part]},
+            network=totals,
+            warnings=[
+                *_warnings(scenario.topology, trace, runner),
+                *dict.fromkeys(routers.warnings),
+                *network_warnings,
+            ],
+            sections={"ranks": trace.ranks, "library": workload.library.name} | network.sections(),
+            tables=tables
+            | {"timeline": op_table(timelines), "collectives": _collectives(ran.schedule.collective_rows())},
+        )
+
+    totals, schedule = rough_totals(program), FaultSchedule(hardware, workload.library)
+    if options.fidelity == "packet":
+        warn_if_long(hardware, totals[2])
+    result = run_on_network(schedule, options, CostEstimator(hardware).rough_hops(*totals), replay)
+    if options.audit and options.fidelity != "packet":
+        return audited(result, schedule, [Sampled("trace", program, 0)])
+    return result

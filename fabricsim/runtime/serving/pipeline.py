@@ -1,0 +1,129 @@
+"""Running steps on a replica's GPUs: each pipeline stage's Program in turn."""
+
+from collections import deque
+from collections.abc import Generator, Mapping
+from typing import Any
+
+import numpy as np
+import simpy
+
+from fabricsim.compute.batch import Draws, Step, StepBlocks
+from fabricsim.compute.step_program import StepBuilder
+from fabricsim.program.program import Block, Kernel, Part, Program
+from fabricsim.program.runner import Runner
+from fabricsim.runtime.serving.cache import Ints
+from fabricsim.runtime.serving.gaps import StageRun
+from fabricsim.runtime.serving.ledger import Ledger
+from fabricsim.spec.strategy import Speculative
+
+# Fast-forwarding works out this many steps at most, and fewer where their arrays would pass this many entries.
+MAX_FAST_FORWARD, _MOST_ENTRIES = 2048, 2**18
+# Steps that are worked out and then cut off are wasted, so it looks ahead twice as far as it last came, or this far.
+_LEAST_ENTRIES = 2**11
+# Enough to explain a long gap between two outputs.
+_RECENT_RUNS = 64
+
+_Process = Generator[simpy.Event, Any, Ints]
+
+
+class Pipeline:
+    def __init__(
+        self,
+        name: str,
+        ledger: Ledger,
+        target: StepBuilder,
+        draft: StepBuilder | None,
+        speculation: Speculative | None,
+        trained_ps: int,
+    ) -> None:
+        """`trained_ps` is the time to read one request's trained weights."""
+        self.name, self.ledger, self.target, self.draft, self.trained_ps = name, ledger, target, draft, trained_ps
+        self.draft_tokens = speculation.draft_tokens if speculation else 0
+        self.acceptance = speculation.acceptance if speculation else 0.0
+        self.env, self.engine, self.pool = ledger.env, target.engine, target.pool
+        self._stages = [simpy.Resource(self.env) for _ in range(self.pool.pp)]
+        self._runner, self._ranks = Runner(self.env, ledger.network), tuple(range(self.pool.stage_gpus))
+        self._chance = int(np.random.default_rng(target.seed).integers(2**61))
+        varies = target.router or target.workload.stragglers.jitter
+        self._step_entries = self.pool.stage_gpus * (target.shard.model.layers if varies else 1)
+        self._lookahead = self._next_step = self._interludes = self.in_flight = 0
+        # While it has a step under way.
+        self.occupied_ps = 0
+        self.recent: deque[StageRun] = deque(maxlen=_RECENT_RUNS)
+
+    def stop(self) -> None:
+        """End a fast-forward with the step that is under way."""
+        self._runner.stop()
+
+    def is_eager(self, step: Step) -> bool:
+        tokens = step.tokens
+        return not self.engine.graphs or any(tokens[rank] > self.engine.graph_tokens for rank in step.chunks)
+
+    def one_off(self, step: Step) -> Draws:
+        """For work between two steps."""
+        return Draws(self._next_step, 1, self.is_eager(step))
+
+    def _drafts(self, draft: StepBuilder, step: Step, drafting: Ints, draws: Draws) -> list[StepBlocks]:
+        """The first pass also reads the step's prompts."""
+        plain = Step(drafting, drafting, step.context * drafting // np.maximum(step.sequences, 1), {})
+        passes = [draft.build(plain._replace(chunks=step.chunks), 0, draws)] if step.chunks else []
+        if drafting.any():
+            passes += [draft.build(plain, 0, draws) for _ in range(self.draft_tokens - len(passes))]
+        return passes
+
+    def _steps_ahead(self, first: int, steps: int) -> int:
+        if self.pool.pp > 1:
+            return 1
+        entries = min(_MOST_ENTRIES, max(_LEAST_ENTRIES, self._lookahead * self._step_entries))
+        steps = min(steps, MAX_FAST_FORWARD, max(1, entries // self._step_entries))
+        return min(steps, self.target.router.steps_to_rebalance(first)) if self.target.router else steps
+
+    def run_steps(self, step: Step, steps: int, drafting: Ints, weights: int) -> _Process:
+        """Up to `steps` decode steps, or one with prefill. Returns when each that ran ended."""
+        engine, stages = self.engine, range(self.pool.pp)
+        first, self._next_step = self._next_step, self._next_step + 1
+        if moves := {stage: each for stage in stages if (each := self.target.rebalancing(stage, first))}:
+            yield from self.run_interlude("rebalance", None, moves)
+        # Whoever came during a rebalancing could not stop a fast-forward.
+        draws = Draws(first, 1 if moves else self._steps_ahead(first, steps), self.is_eager(step))
+        built = {stage: self.target.build(step, stage, draws) for stage in stages}
+        if self.draft:
+            built[stages[-1]] = built[stages[-1]].followed_by(self._drafts(self.draft, step, drafting, draws))
+        host_ps = np.repeat(engine.step_time_ps + step.sequences * engine.sequence_time_ps, self.pool.tp)
+        if host_ps.any():
+            built[0].blocks.insert(0, Block([Kernel(name="schedule", time_ps=0, gap_ps=host_ps[None, None])]))
+        for each in built.values() if weights else ():
+            each.add_kernel("trained weights", weights * self.trained_ps)
+        kind = "decode" if not step.chunks else "mixed" if step.sequences.any() else "prefill"
+        chances = self._chance + (draws.first + np.arange(draws.steps)) * 2**24
+        ends_ps = yield from self._run(kind, step, built, chances)
+        self._next_step += len(ends_ps) - 1
+        self.ledger.steps += len(ends_ps)
+        if steps > 1:
+            self._lookahead = 2 * len(ends_ps)
+        return ends_ps
+
+    def run_interlude(self, kind: str, step: Step | None, built: Mapping[int, StepBlocks]) -> _Process:
+        """Work that takes the GPUs between two steps, by pipeline stage."""
+        self._interludes += 1
+        return self._run(kind, step, built, np.array([self._chance - self._interludes * 2**24]))
+
+    def _run(self, kind: str, step: Step | None, built: Mapping[int, StepBlocks], chances: Ints) -> _Process:
+        ledger, pool = self.ledger, self.pool
+        if not self.in_flight:
+            self.occupied_ps -= int(self.env.now)
+        self.in_flight += 1
+        for stage, own in built.items():
+            program = Program(pool.stage_gpus, [Part(self._ranks, own.blocks)], chances + stage * 2**12)
+            if pool.pp == 1:
+                run = yield from self._runner.run(program)
+            else:
+                with self._stages[stage].request() as turn:
+                    yield turn
+                    run = yield from self._runner.run(program)
+            track = f"{self.name}, stage {stage}" if pool.pp > 1 else self.name
+            self.recent.append(ledger.record(track, kind, self.target, stage, step, own, program, run))
+        self.in_flight -= 1
+        if not self.in_flight:
+            self.occupied_ps += int(self.env.now)
+        return run.ends_ps

@@ -1,0 +1,109 @@
+"""The pools of replicas, and the router in front of each."""
+
+from collections.abc import Sequence
+from functools import cache, lru_cache, partial
+from math import ceil
+
+import numpy as np
+
+from fabricsim.collectives.choice import choose
+from fabricsim.compute.costs import StepCosts
+from fabricsim.compute.kernel_times import KernelTimes
+from fabricsim.compute.routing.router import Router
+from fabricsim.compute.shard import Shard
+from fabricsim.compute.step_program import StepBuilder
+from fabricsim.runtime.serving.cache import Context
+from fabricsim.runtime.serving.ledger import Ledger
+from fabricsim.runtime.serving.memory import Footprint, Tenants, trained
+from fabricsim.runtime.serving.pipeline import Pipeline
+from fabricsim.runtime.serving.placement import Stages
+from fabricsim.runtime.serving.replica import Replica
+from fabricsim.runtime.serving.scheduler import Rank
+from fabricsim.spec.serving import Pool
+from fabricsim.spec.units import PS_PER_S
+
+
+class ReplicaPool:
+    """A pool's replicas. The router picks one of their data-parallel ranks, each of which has a cache of its own."""
+
+    def __init__(
+        self,
+        name: str,
+        pool: Pool,
+        footprint: Footprint,
+        placed: Sequence[Stages],
+        tenants: Tenants,
+        ledger: Ledger,
+        seed: int,
+    ) -> None:
+        workload, accelerator = tenants.workload, tenants.scenario.topology.accelerator
+        self.pool, self.footprint, self.workload = pool, footprint, workload
+        shards = [footprint.shard, *([footprint.draft] if footprint.draft else []), *footprint.verifiers.values()]
+        costs = (StepCosts(shard, accelerator, workload.kernels, workload.calibration) for shard in shards)
+        self.kernel_times = {each.shard: KernelTimes(each) for each in costs}
+        self._tenants, self._seed, self._router, self.warnings = tenants, seed, cache(self._make_router), list[str]()
+        self._choose = lru_cache(2**12)(partial(choose, library=workload.library, topology=tenants.scenario.topology))
+        self.builder = cache(self._builder)
+        trained_bytes = 2 * trained(footprint.shard, tenants.training).parameters if tenants.training else 0
+        self.trained_ps = ceil(trained_bytes / accelerator.memory_bandwidth_Bps * PS_PER_S)
+        self.replicas = []
+        for number, stages in enumerate(placed):
+            draft = self.builder(footprint.draft, stages[-1:]) if footprint.draft else None
+            target = self.builder(footprint.shard, stages)
+            pipeline = Pipeline(f"{name} {number}", ledger, target, draft, tenants.speculation, self.trained_ps)
+            self.replicas.append(Replica(number, pipeline, footprint, name == "prefill", seed))
+        # Rank by rank, so that ties spread over the replicas.
+        self._ranks = [replica.ranks[rank] for rank in range(pool.dp) for replica in self.replicas]
+        self._sequences = np.zeros(len(self._ranks), np.int64)
+        self._turn = -1
+        self._prefixes: dict[Context, int] = {}
+
+    def _make_router(self, shard: Shard, domains: tuple[int, ...]) -> Router | None:
+        model, settings = shard.model, self.workload
+        if not (moe := model.experts) or model.layers == model.dense_layers:
+            return None
+        if not self._tenants.shares_experts(model):
+            settings = settings.model_copy(update={"expert_load": None, "redundant_experts": 0})
+        shape = {"experts": moe.count, "top_k": moe.top_k, "groups": moe.groups, "top_groups": moe.top_groups}
+        router = Router(
+            settings, layers=model.layers - model.dense_layers, domain_of_rank=domains, seed=self._seed, **shape
+        )
+        if shard is self.footprint.shard:
+            self.warnings += router.warnings
+        return router
+
+    def _builder(self, shard: Shard, stages: Stages) -> StepBuilder:
+        """Replicas share the experts' popularity. Their first GPUs number their draws."""
+        topology, first = self._tenants.scenario.topology, stages[0][0]
+        firsts = np.array(stages[0][:: len(stages[0]) // shard.ep])
+        router = self._router(shard, tuple(np.unique(firsts // topology.domain_gpus, return_inverse=True)[1].tolist()))
+        expert_factor = 1.0 if topology.accelerator.flops(shard.weights) else self.workload.engine.unpack_factor
+        own = router.with_stream(first) if router else None
+        times, seed = self.kernel_times[shard], (self._seed, 2**32 - 2, first)
+        return StepBuilder(times, self.workload, self.pool, stages, own, self._choose, expert_factor, seed)
+
+    def _place(self, rank: Rank) -> int:
+        return rank.number * len(self.replicas) + rank.replica.number
+
+    def count(self, rank: Rank, sequences: int) -> None:
+        self._sequences[self._place(rank)] += sequences
+
+    def route(self, context: Context, within: range | None = None) -> Rank:
+        """`within` limits the choice to those replicas."""
+        if within is not None:
+            sequences = self._sequences.reshape(self.pool.dp, -1)[:, within.start : within.stop]
+            rank, number = divmod(int(sequences.argmin()), len(within))
+            return self.replicas[within[number]].ranks[rank]
+        if self.workload.router == "round-robin":
+            self._turn = (self._turn + 1) % len(self._ranks)
+            return self._ranks[self._turn]
+        place = int(self._sequences.argmin())
+        if self.workload.router == "prefix":
+            chain = context.chain()
+            if known := next((each for each in reversed(chain) if each in self._prefixes), None):
+                # The more of the prompt a rank has seen, the busier it may be.
+                share, least = known.tokens / context.tokens, self._sequences[place]
+                if self._sequences[self._prefixes[known]] <= least + share * (least + 4):
+                    place = self._prefixes[known]
+            self._prefixes |= dict.fromkeys(chain, place)
+        return self._ranks[place]

@@ -1,0 +1,123 @@
+"""`kind: traffic`: bare flows with no library cost. The run ends when the last byte is delivered."""
+
+import numpy as np
+
+from fabricsim.packet.core.state import NEVER
+from fabricsim.packet.counters import link_table, totals
+from fabricsim.packet.engine import Engine, Flight
+from fabricsim.packet.graph import MessageGraph
+from fabricsim.packet.hardware import Hardware
+from fabricsim.results.percentiles import summarise
+from fabricsim.results.result import Columns, NetworkTotals, Result
+from fabricsim.runtime.traffic.flows import MAX_FLOWS, Flows, pattern_flows, read_flows
+from fabricsim.spec.options import RunOptions
+from fabricsim.spec.scenario import Scenario
+from fabricsim.spec.units import PS_PER_S
+from fabricsim.spec.workload import Traffic
+from fabricsim.topology.plane import Ints
+
+FIRST_SAMPLE_PS = 100_000
+MAX_SAMPLES = 400
+
+
+def check(scenario: Scenario, workload: Traffic) -> None:
+    gpus, error = scenario.topology.gpus, scenario.workload_document.error
+    ranks = workload.ranks or gpus
+    if ranks > gpus:
+        raise error(
+            "ranks",
+            f"{ranks} ranks need more than the {gpus} GPUs of {scenario.topology.name}; use fewer or raise `gpus`",
+        )
+    if ranks < 2:
+        raise error("ranks", "traffic needs two ranks or more")
+    if workload.pattern == "all-to-all" and ranks * (ranks - 1) > MAX_FLOWS:
+        raise error("ranks", f"an all-to-all of {ranks} passes the limit of {MAX_FLOWS:,} flows; use fewer ranks")
+
+
+def _flows(workload: Traffic, ranks: int, seed: int) -> Flows:
+    if workload.file:
+        return read_flows(workload.file, ranks)
+    return pattern_flows(str(workload.pattern), ranks, workload.size_bytes or 0, seed)
+
+
+def _run_to_the_end(engine: Engine, exits: int) -> dict[str, Columns]:
+    """With faults, this also samples the bytes delivered, so that goodput can be plotted around them."""
+    faults, samples, period_ps = engine.hardware.topology.faults, [(0, 0)], FIRST_SAMPLE_PS
+    while exits:
+        if len(samples) > MAX_SAMPLES:
+            samples, period_ps = samples[::2], 2 * period_ps
+        opened = engine.advance(engine.now_ps + period_ps if faults else NEVER)
+        if not opened and engine.is_idle:
+            raise engine.stall()
+        exits -= len(opened)
+        samples.append((engine.now_ps, engine.core.delivered_bytes))
+    if not faults:
+        return {}
+    times_ps, delivered_bytes = np.array(samples).T
+    starts_s = np.array([fault.at_ps for fault in faults]) / PS_PER_S
+    ends_s = starts_s + np.array([fault.duration_ps or np.nan for fault in faults]) / PS_PER_S
+    return {
+        "goodput": {"time_s": times_ps / PS_PER_S, "delivered_bytes": delivered_bytes},
+        "faults": {
+            "kind": np.array([fault.kind for fault in faults], dtype=object),
+            "start_s": starts_s,
+            "end_s": ends_s,
+        },
+    }
+
+
+def _submit(engine: Engine, flows: Flows, number: int) -> Flight:
+    """The flows of one traffic class."""
+    rows, graph = flows.traffic_class == number, MessageGraph()
+    starts_ps, start = np.unique(flows.start_ps[rows], return_inverse=True)
+    starts, end = graph.gates(len(starts_ps), starts_ps), graph.gates(1)
+    graph.send(flows.src[rows], flows.dst[rows], flows.size_bytes[rows], starts[start], end)
+    return engine.submit(graph, exits=end, traffic_class=flows.classes[number])
+
+
+def _follow(flows: Flows, hardware: Hardware, seed: int) -> tuple[Ints, NetworkTotals, dict[str, Columns], list[str]]:
+    """Each flow's finish, with totals, tables and warnings. The core's memory is freed on return."""
+    engine = Engine(hardware, seed)
+    flights = [_submit(engine, flows, number) for number in range(len(flows.classes))]
+    tables = _run_to_the_end(engine, len(flights))
+    time_ps = engine.now_ps
+    engine.settle()
+    finish_ps = np.zeros_like(flows.start_ps)
+    for number, flight in enumerate(flights):
+        finish_ps[flows.traffic_class == number] = engine.messages(flight)["finish_ps"]
+    tables["links"] = link_table(hardware, engine.memory, time_ps)
+    return finish_ps, totals(engine.memory), tables, engine.faults.warnings
+
+
+def run(scenario: Scenario, workload: Traffic, hardware: Hardware, options: RunOptions) -> Result:
+    """Bare flows have no operations to cache, so they always run packet by packet."""
+    topology = scenario.topology
+    ranks = workload.ranks or topology.gpus
+    flows = _flows(workload, ranks, options.seed)
+    finish_ps, network, tables, warnings = _follow(flows, hardware, options.seed)
+    time_s, completion_s = int(finish_ps.max()) / PS_PER_S, (finish_ps - flows.start_ps) / PS_PER_S
+    tables["messages"] = {
+        "src": flows.src,
+        "dst": flows.dst,
+        "class": np.array(flows.classes, dtype=object)[flows.traffic_class],
+        "bytes": flows.size_bytes,
+        "start_s": flows.start_ps / PS_PER_S,
+        "completion_s": completion_s,
+    }
+    known = {name for fabric in topology.fabrics.values() for name in fabric.classes} | {"default"}
+    unknown = [name for name in flows.classes if name not in known]
+    return Result(
+        topology=topology.name,
+        workload=workload.name,
+        fidelity="packet",
+        seed=options.seed,
+        time_s=time_s,
+        breakdown_s={"compute": 0.0, "library": 0.0, "wire": time_s, "waiting": 0.0},
+        network=network,
+        warnings=warnings + [f"the topology has no class '{name}', so it shares the first" for name in unknown],
+        sections={
+            "ranks": len(np.union1d(flows.src, flows.dst)) if workload.file else ranks,
+            "messages": {"count": len(flows.src), "completion_s": summarise(completion_s)},
+        },
+        tables=tables,
+    )

@@ -1,0 +1,40 @@
+"""A set of ranks, as a list or as text such as '0-7', '0,4,8' or '0-248:8'."""
+
+import re
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, PlainSerializer
+
+from fabricsim.spec.topology import MAX_GPUS
+from fabricsim.spec.units import Index
+
+_RANGE = re.compile(r"\s*(\d{1,6})(?:-(\d{1,6})(?::([1-9]\d{0,5}))?)?\s*")
+
+
+def _parse_ranks(value: object) -> object:
+    if type(value) is int:
+        return [value]
+    if not isinstance(value, str):
+        return value
+    ranks: list[int] = []
+    for part in value.split(","):
+        match = _RANGE.fullmatch(part)
+        if match is None or len(ranks) > MAX_GPUS or int(match[2] or 0) >= MAX_GPUS:
+            raise ValueError(f"'{value[:40]}' is not a set of ranks; write '0-7', '0,4,8' or '0-248:8'")
+        ranks += range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+    return ranks
+
+
+def format_ranks(ranks: tuple[int, ...]) -> str | list[int]:
+    step = ranks[1] - ranks[0] if len(ranks) > 2 else 0
+    if step > 0 and ranks == tuple(range(ranks[0], ranks[-1] + 1, step)):
+        return f"{ranks[0]}-{ranks[-1]}" + (f":{step}" if step > 1 else "")
+    return list(ranks)
+
+
+Ranks = Annotated[
+    tuple[Index, ...],
+    Field(min_length=1, max_length=MAX_GPUS),
+    BeforeValidator(_parse_ranks),
+    PlainSerializer(format_ranks),
+]
