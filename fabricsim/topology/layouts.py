@@ -117,7 +117,9 @@ def _copy_graph(plane: _Plane, gpus: list[str], graph: nx.MultiGraph, prefix: st
     if apart := [gpu for gpu in own if islands[gpu] != islands[own[0]]]:
         raise KeyProblem(key, f"{apart[0]} cannot reach {own[0]}; add a link")
     # Numbering switches by their distance from the GPUs lets tiered graphs run on one virtual channel.
-    layers = list(nx.bfs_layers(graph, own))
+    # Within a layer they keep the file's order, since networkx's depends on Python's hash seed.
+    order = {node: place for place, node in enumerate(graph)}
+    layers = [sorted(layer, key=order.__getitem__) for layer in nx.bfs_layers(graph, own)]
     names = dict(zip(own, gpus, strict=True)) | {node: prefix + node for layer in layers[1:] for node in layer}
     plane.graph.add_nodes_from((names[node] for layer in layers[1:] for node in layer), role="switch")
     for a, b, attributes in graph.edges(data=True):
