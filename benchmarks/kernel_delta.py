@@ -25,7 +25,7 @@ def run_case(requests, key_heads, heads):
     check("the delta rule", delta.gated_delta(*inputs, states[0], slots), expected, 4e-3)
     contenders = {
         "delta rule": [partial(delta.gated_delta, *inputs, state, slots) for state in states],
-        "convolution": [partial(delta.convolve, x, weight, history, slots) for history in histories],
+        "convolution": [partial(delta.convolve, x, weight, history, slots) for history in histories] * 16,
         "copy": [partial(torch.neg, state, out=to) for to, state in zip(spare, states, strict=True)],
         "PyTorch": [partial(delta.reference, *inputs, state) for state in states[:16]],
     }

@@ -58,7 +58,7 @@ def main():
         for tokens in LENGTHS:
             inputs = operands(batch, tokens, heads, kv_heads)
             check("FP8 folded", PATHS["FP8 folded"](*inputs), PATHS["BF16"](*inputs).float(), 0.07)
-            times_us = median_us({name: [partial(path, *inputs)] * 4 for name, path in PATHS.items()}, 3, 2)
+            times_us = median_us({name: [partial(path, *inputs)] * 8 for name, path in PATHS.items()}, 3, 2)
             gain = times_us["BF16"] / times_us["FP8 folded"]
             lost |= tokens >= WINS_FROM and gain < 1
             times = ", ".join(f"{name} {us:.1f}" for name, us in times_us.items())
