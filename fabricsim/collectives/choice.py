@@ -12,6 +12,7 @@ from fabricsim.collectives.operation import ExpertRouting, Operation
 from fabricsim.collectives.registry import algorithms_for, kind_of, registry
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.library import FREE, Library, Protocol
+from fabricsim.spec.stand_ins import library_accelerator
 from fabricsim.spec.topology import Topology
 
 
@@ -77,7 +78,7 @@ def _typical(routing: ExpertRouting) -> ExpertRouting:
 
 
 def _allows(protocol: Protocol, operation: Operation, group: Group, topology: Topology) -> bool:
-    if protocol.only_when_asked or group.size < protocol.min_ranks:
+    if (protocol.only_when_asked and operation.algorithm not in protocol.algorithms) or group.size < protocol.min_ranks:
         return False
     tokens = operation.routing.tokens if operation.routing else 0
     if not protocol.min_tokens <= tokens <= (protocol.max_tokens or tokens):
@@ -132,9 +133,10 @@ def candidates(operation: Operation, library: Library, topology: Topology) -> li
 
 def choose(operation: Operation, library: Library, topology: Topology) -> Choice:
     wires, size_bytes = wires_of(operation.gpus, topology), formula_bytes(operation)
+    accelerator = library_accelerator(library, topology.accelerator)
     timed: list[tuple[Estimate, Candidate, Protocol]] = []
     for candidate in candidates(operation, library, topology):
-        protocol = library.protocol_on(topology.accelerator.name, candidate.protocol_name)
+        protocol = library.protocol_on(accelerator, candidate.protocol_name)
         timed.append((estimate(candidate.load, size_bytes, protocol, wires), candidate, protocol))
     best, candidate, protocol = min(timed, key=lambda each: round(each[0].time_ps))
     launch_ps = library.launch_ps + best.setup_ps

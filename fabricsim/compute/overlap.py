@@ -22,15 +22,16 @@ class PhaseOps(NamedTuple):
 
 
 class Streams:
-    def __init__(self, share: float, holds_gpu: Callable[[Collective], bool]) -> None:
-        """A collective that `holds_gpu` takes `share` of it from the kernels beside it."""
-        self._share, self._holds_gpu = share, holds_gpu
+    def __init__(self, share_of: Callable[[Collective], float]) -> None:
+        """`share_of` gives the part of the GPU that a collective takes from the kernels beside it."""
+        self._share_of = share_of
         # The ids of the collectives that nothing has waited for yet.
         self.unawaited: tuple[str, ...] = ()
-        self._holder: str | None = None
+        self._holder: tuple[str | None, float] = None, 0.0
 
     def _hold(self, collective: Collective | None, name: str) -> None:
-        self._holder = name if self._share and collective and self._holds_gpu(collective) else None
+        share = self._share_of(collective) if collective else 0.0
+        self._holder = name if share else None, share
 
     def block(self, phases: list[list[PhaseOps]], repeat: int) -> Block:
         """Each phase lists its slices."""
@@ -43,7 +44,7 @@ class Streams:
         for slices in phases:
             for name, (kernel, launch, collective, beside) in zip(names, slices, strict=True):
                 if divided:
-                    kernel.after, kernel.beside, kernel.share = (name,), self._holder, self._share
+                    kernel.after, (kernel.beside, kernel.share) = (name,), self._holder
                 else:
                     kernel.after, self.unawaited = self.unawaited, ()
                 if collective and (divided or beside):
@@ -51,7 +52,7 @@ class Streams:
                     collective.id, collective.stream, self.unawaited = name, COMMUNICATION, names
                     self._hold(collective, name)
                 if beside:
-                    beside.beside, beside.share = self._holder, self._share
+                    beside.beside, beside.share = self._holder
                 if launch:
                     # The kernels start with the first launch, and the collective comes after the last.
                     kernel.after += (HOST,)

@@ -85,13 +85,15 @@ class StageBuilder:
     def _best_tiles(self, whole: _Slice) -> list[_Slice]:
         """As an engine's tuner would choose: more chunks hide more, but each pays a collective's fixed costs."""
         layer, moe, most = self._main_layer, self._shard.model.experts, int(self._tokens.max())
-        kernels_ps, share = self._steady_ps(layer, whole), self._engine.collective_share
+        kernels_ps = self._steady_ps(layer, whole)
 
         def layer_ps(tiles: list[_Slice]) -> float:
-            ops = (self._collective(phase, tiles[0], slice(0), _LAST) for phase in layer.phases)
-            each_ps = sum(max(self._builder.choose(one).estimate_ps for one in op.operations) for op in ops if op)
-            network_ps = len(tiles) * each_ps
-            return max(kernels_ps + share * network_ps, network_ps, (kernels_ps + network_ps) / len(tiles))
+            ops = [op for phase in layer.phases if (op := self._collective(phase, tiles[0], slice(0), _LAST))]
+            times_ps = [
+                len(tiles) * max(self._builder.choose(each).estimate_ps for each in op.operations) for op in ops
+            ]
+            slowed_ps = kernels_ps + sum(self._gpu_share(op) * each for op, each in zip(ops, times_ps, strict=True))
+            return max(slowed_ps, sum(times_ps), (kernels_ps + sum(times_ps)) / len(tiles))
 
         rows = most * moe.top_k if moe and self._shard.dp > 1 else most
         counts = [count for count in _TILES if count == 1 or (count <= most and rows >= count * self._engine.tile_rows)]
@@ -117,7 +119,7 @@ class StageBuilder:
         whole = self._slice(self._tokens, step.decode_tokens, step.decode_tokens + self._prompts, 0)
         slices, first = self._slices(whole), builder.first_expert_layers[self._stage]
         silence_ps = self._steady_ps(self._main_layer, whole) / len(self._main_layer.phases) / len(slices)
-        streams = Streams(self._engine.collective_share, self._holds_gpu)
+        streams = Streams(self._gpu_share)
         for layer in self._layers:
             experts = slice(first, first + (layer.repeat if layer.kind and layer.kind.experts else 0))
             usage = _LAST if layer is self._layers[-1] and not layer.kind else Usage(False, int(silence_ps))
@@ -159,9 +161,14 @@ class StageBuilder:
                 launch = Kernel(name="launch", stream=HOST, id=HOST, time_ps=launch_ps)
         return PhaseOps(kernel, launch, self._collective(phase, part, experts, usage), beside)
 
-    def _holds_gpu(self, collective: Collective) -> bool:
+    def _gpu_share(self, collective: Collective) -> float:
         """Low-latency expert kernels post their messages and leave."""
-        return self._builder.choose(collective.operations[0]).algorithm != "low-latency"
+        if not self._engine.collective_share:
+            return 0.0
+        choice = self._builder.choose(collective.operations[0])
+        if choice.protocol.gpu_share is not None:
+            return choice.protocol.gpu_share
+        return 0.0 if choice.algorithm == "low-latency" else self._engine.collective_share
 
     def _attention_ps(self, window: int | None) -> Floats:
         """[draws, data-parallel ranks]"""

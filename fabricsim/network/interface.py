@@ -30,6 +30,8 @@ class Series(NamedTuple):
     # For experts: each member's tokens, and its rows as [draws, repeats, groups, members].
     tokens: Ints | None = None
     rows: Ints | None = None
+    # Whether the last repeat is followed by nothing like it, which would reveal its tail losses.
+    ends_in_silence: bool = False
 
 
 class Call(Protocol):

@@ -53,8 +53,10 @@ class Runner:
 
     def _evaluate(self, program: Program) -> Generator[simpy.Event, Any, Run | None]:
         start_ps, timings = int(self.env.now), {}
-        for number, (op, repeats) in enumerate(program.collectives):
-            series = Series(op.operations, repeats, op.usage, program.chances + number, op.tokens, op.rows)
+        ops = program.collectives
+        for number, (op, repeats) in enumerate(ops):
+            last = number + 1 == len(ops) or not op.is_like(ops[number + 1][0])
+            series = Series(op.operations, repeats, op.usage, program.chances + number, op.tokens, op.rows, last)
             if (timing := self.network.timing(series)) is None:
                 return None
             timings[op] = timing

@@ -7,6 +7,7 @@ from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Result
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
+from fabricsim.spec.stand_ins import stand_in_warnings
 
 
 def simulate(scenario: Scenario, options: RunOptions) -> Result:
@@ -19,6 +20,8 @@ def simulate(scenario: Scenario, options: RunOptions) -> Result:
     hardware = Hardware(scenario.system)
     result: Result = runner.run(scenario, scenario.workload, hardware, options, **checked or {})
     warnings = [topology.caveat] if topology.caveat else []
+    if library := getattr(scenario.workload, "library", None):
+        warnings += stand_in_warnings(library, topology.accelerator)
     if idle := topology.gpus - result.sections["ranks"]:
         warnings.append(f"{idle} of the {topology.gpus} GPUs are idle")
     return replace(result, warnings=warnings + hardware.warnings + result.warnings)

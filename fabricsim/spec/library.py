@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from fabricsim.spec.base import KeyProblem, Spec
 from fabricsim.spec.errors import suggest
 from fabricsim.spec.fabric import Delay
-from fabricsim.spec.units import Count, Index, Number, Rate, Size
+from fabricsim.spec.units import Count, Index, Number, Probability, Rate, Size
 
 AlgorithmName = Literal[
     "auto",
@@ -75,6 +75,8 @@ class Protocol(Spec):
     # With no `buffer`, a pipeline does so chunk by chunk.
     reduce_rate_Bps: Rate | None = None
     buffer_bytes: Size | None = None
+    # Of the GPU, taken from the kernels beside it in serving, in place of an engine's `collective_share` above 0.
+    gpu_share: Probability | None = Field(default=None, le=0.9)
     # A pipeline cuts no step finer than this.
     chunk_bytes: Size = Field(default=32 * 1024, gt=0)
 

@@ -19,6 +19,7 @@ from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.library import OPERATIONS, Library
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, System
+from fabricsim.spec.stand_ins import stand_in_warnings
 from fabricsim.spec.topology import Topology
 from fabricsim.spec.units import PS_PER_S, ceil_div
 
@@ -128,6 +129,7 @@ def measure(
         busbw_Bps = algbw_Bps * bus_factor(op, ranks)
         rows.append(BandwidthRow(point.total_bytes, time_s, algbw_Bps, busbw_Bps, *names, library_s, tokens))
     warnings = [*filter(None, [topology.caveat]), *hardware.warnings, *run_warnings]
+    warnings += stand_in_warnings(library, topology.accelerator)
     if idle := topology.gpus - ranks:
         warnings.append(f"{idle} of the {topology.gpus} GPUs are idle")
     fidelity = options.fidelity or "fast"

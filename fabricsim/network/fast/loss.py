@@ -6,6 +6,7 @@ follows it. Errors that are too rare to be met that way are made more frequent, 
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -43,6 +44,8 @@ _HOPELESS_LOSS = 0.5
 _ROUTINGS = 4
 # The shares of the penalty that may be wrong: of timeouts, which are few and long, and of quicker recoveries.
 _UNCERTAIN_TIMEOUTS, _UNCERTAIN_RECOVERY = 0.75, 0.5
+# The share of errors that may end in a timeout unseen: a sample is short, and a successor may use other connections.
+_UNSEEN_TIMEOUTS = 0.01
 
 
 class _Chain(NamedTuple):
@@ -56,11 +59,23 @@ class _Chain(NamedTuple):
 
 class _Penalty(NamedTuple):
     recovery: _Chain
-    timeouts_ps: Floats
+    timeouts: _Chain
     # How much more often than in truth they were met.
     timeouts_raised: float
+    # Connections that time out, for each picosecond of delay. Those of one operation overlap.
+    timeouts_per_ps: float
     # The chance that an error is followed by so many more that a link or a connection gives up.
     gives_up: float
+
+
+class _Struck(NamedTuple):
+    """Some repeats of one group. Times are [draws, repeats], and counts have a row for each draw."""
+
+    repeats: slice
+    group: int
+    delays_ps: Floats
+    uncertain_ps: Floats
+    counts: Floats
 
 
 def _uniform(chances: Ints, shape: tuple[int, ...], salt: int) -> Floats:
@@ -115,34 +130,53 @@ class LossPenalties:
 
     def add(self, timing: FastTiming, series: Series, epoch: Epoch) -> FastTiming:
         """The timing with the errors that fall into these draws. They hold up every member of their group."""
-        draws, groups = len(series.chances), len(timing.profiles)
-        delays_ps, counts, uncertain_ps = np.zeros((draws, series.repeats, groups)), np.zeros((draws, len(COUNTS))), 0.0
+        shape, found = (series.repeats, len(timing.profiles)), list[_Struck]()
         for network, hazards in enumerate(epoch.hazards):
-            uniform = _uniform(series.chances, (series.repeats, groups), network)
-            if uniform.min() >= np.tensordot(timing.loads, hazards).max() / series.repeats:
-                continue
-            timeout_ps = self._schedule.hardware.sizings[network].fabric.timeout_ps
-            for group, (profile, operation) in enumerate(zip(timing.profiles, series.operations, strict=True)):
-                expected = np.tensordot(profile.loads, hazards)[:, None]
-                if not (struck := uniform[..., group] < expected).any():
-                    continue
-                gpus = operation.gpus if epoch.faults else profile.point.operation.gpus
-                silence_ps = _rounded_silence_ps(series.usage.silence_ps, profile.point, timeout_ps)
-                penalty = self._penalty(profile.point, gpus, epoch, network, silence_ps)
-                recovery, drawn = penalty.recovery, uniform[..., group]
-                recovery_ps = struck * _drawn_ps(recovery.delays_ps, drawn, expected / recovery.errors)
-                timeouts_ps = struck * _drawn_ps(penalty.timeouts_ps, drawn, 1 / penalty.timeouts_raised)
-                delays_ps[..., group] += recovery_ps + timeouts_ps
-                counts += (struck * np.maximum(1, expected)).sum(axis=1, keepdims=True) * recovery.counts
-                self.expected_give_ups += float((struck * np.maximum(1, expected)).sum()) * penalty.gives_up
-                counts[:, TIMEOUTS] += np.rint(timeouts_ps / timeout_ps).sum(axis=1)
-                unsure_ps = (_UNCERTAIN_TIMEOUTS * timeouts_ps + _UNCERTAIN_RECOVERY * recovery_ps).sum(axis=1)
-                uncertain_ps = np.maximum(uncertain_ps, unsure_ps)
-        if not counts.any():
+            uniform = _uniform(series.chances, shape, network)
+            if uniform.min() * series.repeats < (timing.loads * hazards).sum(axis=(1, 2)).max():
+                found += self._strike(timing, series, epoch, network, uniform)
+        if not found:
             return timing
-        late_ps = np.rint(delays_ps[..., None]).astype(np.int64)
-        timing = replace(timing, after_ps=timing.after_ps + late_ps, counts=timing.counts + counts)
-        return replace(timing, uncertain_ps=timing.uncertain_ps + uncertain_ps)
+        late_ps, uncertain_ps = np.zeros((2, len(series.chances), *shape))
+        for each in found:
+            late_ps[:, each.repeats, each.group] += each.delays_ps
+            uncertain_ps[:, each.repeats, each.group] += each.uncertain_ps
+        return replace(
+            timing,
+            after_ps=timing.after_ps + np.rint(late_ps[..., None]).astype(np.int64),
+            counts=timing.counts + np.sum([each.counts for each in found], axis=0),
+            uncertain_ps=timing.uncertain_ps + uncertain_ps.sum(axis=1).max(axis=1),
+        )
+
+    def _strike(
+        self, timing: FastTiming, series: Series, epoch: Epoch, network: int, uniform: Floats
+    ) -> Iterator[_Struck]:
+        silences_ps = [(slice(None), series.usage.silence_ps)]
+        if series.ends_in_silence:
+            silences_ps = [(slice(-1), series.usage.silence_ps), (slice(-1, None), None)]
+        for group, (profile, operation) in enumerate(zip(timing.profiles, series.operations, strict=True)):
+            expected = (profile.loads * epoch.hazards[network]).sum(axis=(1, 2))[:, None]
+            gpus = operation.gpus if epoch.faults else profile.point.operation.gpus
+            for repeats, silence_ps in silences_ps:
+                drawn = uniform[:, repeats, group]
+                if not (struck := drawn < expected).any():
+                    continue
+                silence_ps = _rounded_silence_ps(silence_ps, profile.point, self._timeout_ps(network))
+                penalty = self._penalty(profile.point, gpus, epoch, network, silence_ps)
+                recovery, errors = penalty.recovery, np.where(struck, np.maximum(1, expected), 0)
+                recovery_ps = struck * _drawn_ps(recovery.delays_ps, drawn, expected / recovery.errors)
+                timeouts_ps = struck * _drawn_ps(penalty.timeouts.delays_ps, drawn, 1 / penalty.timeouts_raised)
+                counts = errors.sum(axis=1, keepdims=True) * recovery.counts
+                counts[:, TIMEOUTS] = np.ceil(timeouts_ps * penalty.timeouts_per_ps).sum(axis=1)
+                uncertain_ps = _UNCERTAIN_TIMEOUTS * timeouts_ps + _UNCERTAIN_RECOVERY * recovery_ps
+                uncertain_ps += np.minimum(1, _UNSEEN_TIMEOUTS * errors) * (self._timeout_ps(network) or 0)
+                self.expected_give_ups += float(errors.sum()) * penalty.gives_up
+                yield _Struck(repeats, group, recovery_ps + timeouts_ps, uncertain_ps, counts)
+
+    def _timeout_ps(self, network: int) -> int | None:
+        """None where links resend, so that no loss ever reaches the transport."""
+        fabric = self._schedule.hardware.sizings[network].fabric
+        return None if fabric.link_retry else fabric.timeout_ps
 
     def _sample(
         self, point: SamplePoint, gpus: tuple[int, ...], epoch: Epoch, network: int, silence_ps: int | None
@@ -158,11 +192,9 @@ class LossPenalties:
         name, fabric = list(system.topology.fabrics.items())[network]
         sources = [fabric.link, *(fault for fault in epoch.faults if fault.network == name)]
         loss = max(frame_loss(fabric.link, fabric.framing.max_payload_bytes, each) for each in sources)
-        tries = (
-            fabric.link_retry.max_replays if fabric.link_retry.enabled else getattr(fabric.transport, "max_retries", 0)
-        )
+        retry = fabric.link_retry
+        gives_up = loss ** (retry.max_replays if retry.enabled else getattr(fabric.transport, "max_retries", 0))
         system = system.variant(_patient) if loss < _HOPELESS_LOSS else system
-        timeout_ps = system.hardware.sizings[network].fabric.timeout_ps
 
         def chain(wanted_errors: float) -> tuple[_Chain, float]:
             raised = max(1.0, min(wanted_errors / errors, _MOST_RAISED_LOSS / loss))
@@ -172,15 +204,20 @@ class LossPenalties:
         # Quick recoveries grow with the packets, so the shortened operation is given as many errors as the whole one.
         # Timeouts grow with the connections, of which it already has as many.
         recovery, _ = chain(max(_SAMPLED_ERRORS, whole_errors))
+        if (timeout_ps := self._timeout_ps(network)) is None:
+            return _Penalty(recovery, recovery._replace(delays_ps=np.zeros(0)), 1, 0, gives_up)
         timeouts, raised = chain(_SAMPLED_ERRORS)
         quick_ps = recovery.delays_ps[recovery.delays_ps < timeout_ps / 2]
         timeouts_ps = np.where(timeouts.delays_ps < timeout_ps / 2, 0, timeouts.delays_ps)
-        return _Penalty(recovery._replace(delays_ps=quick_ps), timeouts_ps, raised, loss**tries)
+        per_ps = timeouts.counts[TIMEOUTS] * timeouts.errors / max(1.0, timeouts_ps.mean())
+        return _Penalty(
+            recovery._replace(delays_ps=quick_ps), timeouts._replace(delays_ps=timeouts_ps), raised, per_ps, gives_up
+        )
 
 
-def _rounded_silence_ps(silence_ps: int | None, point: SamplePoint, timeout_ps: int) -> int | None:
+def _rounded_silence_ps(silence_ps: int | None, point: SamplePoint, timeout_ps: int | None) -> int | None:
     """To a power of two, so that runs are shared. A sender that receives nothing would run ahead without end."""
-    if silence_ps is None or silence_ps >= timeout_ps or len(point.plan.receivers) < point.plan.members:
+    if silence_ps is None or silence_ps >= (timeout_ps or math.inf) or len(point.plan.receivers) < point.plan.members:
         return None
     return int(2 ** round(math.log2(max(1, silence_ps))))
 
@@ -212,7 +249,7 @@ def _run_chain(
         # The first run has none before it and the last none after, unlike most.
         delays_ps = periods_ps[:-1] - np.resize(np.roll(clean_ps[-len(jobs) :], -1), repeats)
         counts = np.maximum(0, counts - clean_counts) / max(counts[FRAME_ERRORS], 1e-300)
-        counts[[PAYLOAD, DELIVERED, TIMEOUTS]], counts[FRAME_ERRORS] = 0, 1
+        counts[[PAYLOAD, DELIVERED]], counts[FRAME_ERRORS] = 0, 1
         # A run that follows a delay makes some of it up, which is taken off the delays in proportion.
         late_ps = np.maximum(0, delays_ps)
         return np.hstack([counts, np.sort(late_ps)[::-1] * max(0, delays_ps.sum()) / max(1, late_ps.sum())])

@@ -15,6 +15,7 @@ from fabricsim.spec.errors import InputError
 from fabricsim.spec.library import Library, Protocol
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import FORMAT, resolve
+from fabricsim.spec.stand_ins import library_accelerator
 from fabricsim.spec.units import format_bytes, format_time
 from fabricsim.study.measured import score
 from fabricsim.study.measured.cases import Cases
@@ -56,7 +57,9 @@ def calibrate(cases: Cases, output: Path, options: RunOptions) -> Validation:
     """Fits the values that the measurements bear on, writes the profile, and scores what it wrote."""
     _only({case.library.name: 0 for case in cases.found}, "libraries", "--library")
     _only({case.system.topology.accelerator.name: 0 for case in cases.found}, "kinds of GPU", "--topology")
-    start = cases.found[0].library.on(cases.found[0].system.topology.accelerator.name)
+    start = cases.found[0].library.on(
+        library_accelerator(cases.found[0].library, cases.found[0].system.topology.accelerator)
+    )
     parameters = fitted_values_of(start, start.protocols)
     if not parameters:
         raise InputError(f"--library: {start.name} has no values to fit; start from one that has, such as nccl")

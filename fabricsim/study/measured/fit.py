@@ -17,6 +17,7 @@ from fabricsim.collectives.estimate import Wire, estimate, wires_of
 from fabricsim.collectives.plan import Floats
 from fabricsim.spec.base import Spec
 from fabricsim.spec.library import FREE, Factors, Library
+from fabricsim.spec.stand_ins import library_accelerator
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.study.measured.cases import Case
 
@@ -85,7 +86,7 @@ class Formula:
     def __init__(self, cases: Sequence[Case], library: Library) -> None:
         self.rows = [
             _Row(
-                case.system.topology.accelerator.name,
+                library_accelerator(library, case.system.topology.accelerator),
                 formula_bytes(operation),
                 wires_of(case.gpus, case.system.topology),
                 candidates(operation, library, case.system.topology),
