@@ -18,17 +18,6 @@ protocols:
     setup: 6.97 us
     efficiency: 1.0
     reduce_rate: 732 GB/s
-  # Loads that the switch sums and stores that it copies, on symmetric memory, between two barriers.
-  multimem:
-    operations: [all_reduce]
-    algorithms: [in-switch]
-    reach: domain
-    only_when_asked: true
-    signal: fence
-    handshake: true
-    setup: 11.4 us
-    efficiency: 0.778
-    gpu_share: 0.06
   # Stores into the peers' memory, once for each token and rank.
   one-sided-dispatch:
     operations: [dispatch]
@@ -66,7 +55,5 @@ protocols:
     copy_rate: 415 GB/s
 sources:
   protocols: "fitted: to vLLM's, SGLang's and TensorRT-LLM's all-reduce together, and to TensorRT-LLM's expert kernels on GB200"
-  protocols.multimem: "fitted: to TokenWeave's multimem all-reduce on 8 H100s, from 1 to 512 MiB"
-  protocols.multimem.gpu_share: "measured: on an H200, beside a copy on the 8 multiprocessors that saturate this kernel"
   protocols.one-shot.max_size: &limit "assumed: the frameworks hand over to NCCL between 8 and 64 MiB"
   protocols.two-shot.max_size: *limit
