@@ -81,7 +81,7 @@ class _RunsView(View):
         return [draw() for draw in run_figures(self._runs()).values()]
 
     def plot(self, name: str = "breakdown") -> "go.Figure":
-        """breakdown, ttft, tpot, latency, collectives, messages, sizes, goodput, utilisation or links."""
+        """breakdown, ttft, tpot, itl, latency, collectives, messages, sizes, goodput, utilisation or links."""
         from fabricsim.report.figures import run_figures
 
         figures = run_figures(self._runs())

@@ -7,7 +7,8 @@ import numpy as np
 import plotly.graph_objects as go
 from numpy.typing import NDArray
 
-from fabricsim.report.style import OTHERS, PART_COLOURS, fabric_colours, label, new_figure, wide_axis
+from fabricsim.report.itl_figure import itl_figure
+from fabricsim.report.style import OTHERS, PART_COLOURS, fabric_colours, label, line_widths, new_figure, wide_axis
 from fabricsim.report.tables import parts_of
 from fabricsim.report.units import time_unit
 from fabricsim.results.result import Result
@@ -48,10 +49,8 @@ def cdf_figure(runs: Sequence[Result], table: str, column: str, title: str) -> g
     unit, scale = time_unit(largest, 1) if column.endswith("_s") else ("%", 100)
     figure = new_figure(title, "time busy (%)" if unit == "%" else f"time ({unit})", f"share of {table} (%)")
     shares = np.linspace(0, 1, _CDF_POINTS)
-    # Each line is thinner than those under it, so that equal runs all show.
-    widths = np.linspace(min(5, 0.5 + 1.5 * len(runs)), 1.5, len(runs))
     colours = fabric_colours([run.topology for run in runs])
-    for run, sample, colour, width in zip(runs, samples, colours, widths, strict=True):
+    for run, sample, colour, width in zip(runs, samples, colours, line_widths(len(runs)), strict=True):
         values, line = np.quantile(sample, shares, method="inverted_cdf") * scale, {"color": colour, "width": width}
         figure.add_scatter(x=values, y=shares * 100, name=label(run.topology), mode="lines", line=line)
     # Round-off alone must not fill the axis where every value is the same.
@@ -137,6 +136,8 @@ def run_figures(runs: Sequence[Result]) -> dict[str, Callable[[], go.Figure]]:
         figures["goodput"] = partial(goodput_figure, runs)
     if have("collectives", "finish_s"):
         figures["collectives"] = partial(collectives_figure, runs)
+    if all(_sample(run, "itl", "gap_s").any() for run in runs):
+        figures["itl"] = partial(itl_figure, runs)
     figures |= {name: partial(cdf_figure, runs, *cdf) for name, cdf in _CDFS.items() if have(*cdf[:2])}
     if len(runs) == 1 and have("message_sizes", "count"):
         figures["sizes"] = partial(message_sizes_figure, runs[0])

@@ -3,16 +3,18 @@
 from fabricsim.report.tables import Table
 from fabricsim.report.units import unit_of
 from fabricsim.results.frontier import Frontier
-from fabricsim.results.metrics import THROUGHPUT, loss
+from fabricsim.results.metrics import THROUGHPUT, loss, metrics_of
 from fabricsim.results.sweep import Sweep, as_text
 from fabricsim.results.verdicts import BreakEven, Explanation, Sensitivity
 
 MAX_ROWS = 200
+_SERVING_METRICS = ("serving.tpot_s.p99", "serving.itl_s.p99", "serving.ttft_s.p50", THROUGHPUT)
 
 
 def sweep_metrics(sweep: Sweep) -> list[str]:
-    serving = all("serving" in run for run in sweep.runs)
-    return [sweep.metric, "serving.tpot_s.p99", "serving.ttft_s.p50", THROUGHPUT] if serving else [sweep.metric]
+    """Those that every run has: older results have no inter-token latency."""
+    runs = [metrics_of(run) for run in sweep.runs]
+    return [sweep.metric, *(name for name in _SERVING_METRICS if all(name in run for run in runs))]
 
 
 def sweep_tables(sweep: Sweep) -> list[Table]:

@@ -4,6 +4,7 @@ import html
 import zlib
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import plotly.graph_objects as go
 
 # Okabe and Ito's palette and Tol's muted one, which colour-blind readers can tell apart.
@@ -27,6 +28,11 @@ def wide_axis(values: Iterable[float | None]) -> dict[str, object]:
 
 def marker(number: int) -> dict[str, object]:
     return {"symbol": _SYMBOLS[number % len(_SYMBOLS)], "size": 9, "line_width": 1.5}
+
+
+def line_widths(lines: int) -> list[float]:
+    """Each line is thinner than those under it, so that equal runs all show."""
+    return [float(width) for width in np.linspace(min(5, 0.5 + 1.5 * lines), 1.5, lines)]
 
 
 def fabric_colours(names: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from fabricsim.report.gaps import leading_gaps
 from fabricsim.report.units import time_unit, unit_of
 from fabricsim.results.comparison import Comparison
 from fabricsim.results.metrics import metrics_of
@@ -12,11 +13,13 @@ from fabricsim.spec.units import PS_PER_S, format_bytes, format_decimal_bytes, f
 
 _SERVING_ROWS = [
     *("output_tokens_per_s", "output_tokens_per_s_per_gpu", "output_tokens_per_s_per_user"),
-    *(f"{time}_s.{part}" for time in ("ttft", "tpot", "latency") for part in ("p50", "p99")),
-    "completed",
+    *("ttft_s.p50", "ttft_s.p99", "tpot_s.p50", "tpot_s.p99", "itl_s.p50", "itl_s.p99", "itl_s.max"),
+    *("latency_s.p50", "latency_s.p99", "completed"),
 ]
 # Shown only where they differ from these values.
 _RARE_ROWS = {"rejected": 0, "preemptions": 0, "goodput.share": 1}
+_RARE_ROWS |= {"expert_imbalance.mean": 1, "expert_imbalance.p99": 1}
+_LONGEST_GAPS = 3
 
 
 @dataclass(frozen=True)
@@ -62,38 +65,78 @@ def network_table(runs: Sequence[Result]) -> Table:
     for name in ("p50", "p99") if all("messages" in run.sections for run in runs) else ():
         times_s = [run.sections["messages"]["completion_s"][name] for run in runs]
         rows.append([f"{name} completion", *(format_time(time_s * PS_PER_S, 5) for time_s in times_s)])
+    if all("fast" in run.sections for run in runs):
+        rows.append(["timed from", *(str(run.sections["fast"]["method"]) for run in runs)])
     return Table("Network", ["", *(run.topology for run in runs)], rows)
 
 
 def serving_table(runs: Sequence[Result]) -> Table:
     metrics = [metrics_of(run.sections["serving"]) for run in runs]
+    # Older results have no gaps between tokens, and nor have runs whose answers are one token long.
+    has_gaps = all(values.get("itl_s.max") for values in metrics)
     names = [
-        *_SERVING_ROWS,
+        *(name for name in _SERVING_ROWS if has_gaps or not name.startswith("itl_s")),
         *(name for name, usual in _RARE_ROWS.items() if any(m.get(name, usual) != usual for m in metrics)),
     ]
     rows = []
     for name in names:
         unit = unit_of(name, min(values[name] for values in metrics))
         rows.append([unit.title, *(unit.text(values[name]) for values in metrics)])
+        if name == "itl_s.max":
+            rows.append(["ITL max cause", *(str(run.sections["serving"]["itl_max_cause"]) for run in runs)])
     return Table("Serving", ["", *(run.topology for run in runs)], rows)
+
+
+def gaps_table(runs: Sequence[Result]) -> Table:
+    """One run shows its longest gaps. Every run shows the longest of each cause."""
+    gaps = [(run, gap) for run in runs for gap in leading_gaps(run, _LONGEST_GAPS if len(runs) == 1 else 0)]
+    unit = unit_of("gap_s", min((gap.gap_s for _, gap in gaps), default=0.0))
+    rows = [
+        [
+            *(run.topology, unit.text(gap.gap_s), gap.cause, f"{gap.cause_s / (gap.gap_s or 1):.0%}"),
+            *(f"{gap.start_s:,.3f}", str(gap.replica), f"{gap.sequences:,}"),
+        ]
+        for run, gap in gaps
+    ]
+    header = ["topology", unit.title, "cause", "explains", "at (s)", "replica", "sequences"]
+    return Table("Worst gaps between tokens", header, rows)
+
+
+def audit_steps_table(topology: str, audit: dict[str, Any]) -> Table:
+    steps = audit.get("steps", [])
+    unit, scale = time_unit(min((row["packet_s"] for row in steps), default=0.0), 1)
+    rows = [
+        [
+            *(row["kind"], f"{row['start_s']:,.3f}", "all" if row["whole"] else "fewer", str(row["seeds"])),
+            *(f"{row['fast_s'] * scale:.3f}", f"{row['packet_s'] * scale:.3f}", f"{row['error']:+z.1%}"),
+        ]
+        for row in steps
+    ]
+    header = ["step", "at (s)", "layers", "seeds", f"fast ({unit})", f"packet ({unit})", "error"]
+    return Table(f"Audit of {topology}: steps, with their overlap, losses and faults", header, rows)
 
 
 def audit_table(topology: str, audit: dict[str, Any]) -> Table:
     rows = [
         [
             *(row["op"], row["algorithm"], str(row["ranks"]), format_bytes(row["bytes"], 4)),
-            *(f"{row['fast_s'] * 1e6:.3f}", f"{row['packet_s'] * 1e6:.3f}", f"{row['error']:+.1%}"),
+            *(f"{row['fast_s'] * 1e6:.3f}", f"{row['packet_s'] * 1e6:.3f}", f"{row['error']:+z.1%}"),
         ]
         for row in audit["operations"]
     ]
     header = ["operation", "algorithm", "ranks", "size", "fast (us)", "packet (us)", "error"]
-    return Table(f"Audit of {topology}", header, rows)
+    return Table(f"Audit of {topology}: operations, each alone and without faults", header, rows)
 
 
 def run_tables(runs: Sequence[Result], ratios: Sequence[float] = ()) -> list[Table]:
-    serving = [serving_table(runs)] if "serving" in runs[0].sections else []
-    audits = [audit_table(run.topology, run.sections["audit"]) for run in runs if "audit" in run.sections]
-    return [*serving, time_table(runs, ratios), network_table(runs), *audits]
+    serving = [serving_table(runs), gaps_table(runs)] if "serving" in runs[0].sections else []
+    audits = [
+        table_of(run.topology, run.sections["audit"])
+        for run in runs
+        if "audit" in run.sections
+        for table_of in (audit_steps_table, audit_table)
+    ]
+    return [table for table in (*serving, time_table(runs, ratios), network_table(runs), *audits) if table.rows]
 
 
 def comparison_tables(comparison: Comparison) -> list[Table]:

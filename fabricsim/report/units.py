@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fabricsim.results.metrics import is_time
 
-_SPELLINGS = {"ttft": "TTFT", "tpot": "TPOT", "gpu": "GPU", "kv": "KV"}
+_SPELLINGS = {"ttft": "TTFT", "tpot": "TPOT", "itl": "ITL", "gpu": "GPU", "kv": "KV"}
 
 
 def time_unit(time_s: float, least: float = 10) -> tuple[str, float]:

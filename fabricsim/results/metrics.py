@@ -10,6 +10,8 @@ from fabricsim.spec.errors import InputError, suggest
 Run = dict[str, Any]
 
 THROUGHPUT = "serving.output_tokens_per_s"
+# It stays a column beside the outcomes that it qualifies, but no study may rank fabrics by it.
+_UNCERTAINTY = "fast.uncertain_share"
 
 
 def metrics_of(run: Run) -> dict[str, float]:
@@ -25,7 +27,12 @@ def default_metric(run: Run) -> str:
 
 
 def measure(run: Run, metric: str) -> float:
-    values = metrics_of(run)
+    if metric == _UNCERTAINTY:
+        raise InputError(
+            f"--metric: '{metric}' says how far a run can be trusted, not how a fabric does; "
+            f"use an outcome such as '{default_metric(run)}', or read it in the run's JSON or a sweep's table"
+        )
+    values = {key: value for key, value in metrics_of(run).items() if key != _UNCERTAINTY}
     if metric not in values:
         inside = [key for key in values if metric in key]
         raise InputError(f"--metric: this run has no number '{metric}'; {suggest(metric, inside or values)}")
@@ -37,7 +44,7 @@ def is_time(metric: str) -> bool:
 
 
 def higher_is_better(metric: str) -> bool:
-    return "_per_s" in metric or "goodput" in metric or metric.endswith(("_Bps", "completed"))
+    return "_per_s" in metric or "goodput" in metric or metric.endswith(("_Bps", "completed", "per_verify_step"))
 
 
 def loss(value: float, reference: float, metric: str) -> float:
