@@ -1,5 +1,7 @@
 """The decode megakernel on a Hopper GPU."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -8,7 +10,9 @@ from fabricsim_kernels import hopper
 from fabricsim_kernels.capture.trials import reference, relative_error
 from fabricsim_kernels.layer.plain import FP8
 from fabricsim_kernels.megakernel import ops
+from fabricsim_kernels.megakernel.blocks import Matrix, Stream, add_head, add_mlp
 from fabricsim_kernels.megakernel.decoder import Decoder
+from fabricsim_kernels.megakernel.program import Program
 from fabricsim_kernels.operands import PAGE, make_operands, with_own_weights
 
 pytestmark = pytest.mark.skipif(bool(hopper.missing()), reason=str(hopper.missing()))
@@ -65,6 +69,28 @@ def test_ragged_requests_add_only_their_new_entries_and_ignore_unwritten_slots(c
         assert torch.equal(cache.float()[positions < -2], wanted[positions < -2])
         assert relative_error(cache.float()[new], wanted[new]) < tolerance(op)
         assert cache.float()[positions >= 0].isnan().all()
+
+
+def test_every_fp8_weight_is_widened_exactly():
+    """A norm of equal values is its gain, so the head returns one column of its weights."""
+    codes = torch.arange(256, device=DEVICE).to(torch.uint8)
+    weight = codes[codes & 127 != 127].view(FP8)[:, None].repeat(1, 16)
+    for column in range(4):
+        program, gain = Program(1, DEVICE, 0.0), torch.eye(16, dtype=torch.bfloat16, device=DEVICE)[column]
+        logits = add_head(program, Stream(torch.ones_like(gain)[None]), gain, Matrix(weight))
+        program.run()
+        assert torch.equal(logits[0].float(), weight[:, column].float())
+
+
+def test_the_timeline_shows_that_no_sm_starts_on_an_input_before_all_have_worked_on_it():
+    x, residual, gain, up, _, down, _ = make_operands(Op("mlp_block", (5, 4096, 4096)), DEVICE)
+    program = Program(5, DEVICE, 1e-5)
+    add_mlp(program, Stream(x, residual), gain, Matrix(up), Matrix(down))
+    times_us = program.measure()
+    rows = [times_us[: each.shares.workers, index] for index, each in enumerate(program.instructions)]
+    assert times_us.isfinite().sum() == sum(row.numel() for row in rows)
+    assert all((row.diff() >= 0).all() for row in rows)
+    assert all(earlier[:, 1].max() < later[:, 1].min() for earlier, later in pairwise(rows))
 
 
 def llama(**sizes):

@@ -39,7 +39,7 @@ DEVICE void load_cache(Loader& loader, const Instruction& op, const Attention& a
     for (int first = piece.first_key; first < piece.end_key; first += KEY_ROWS * row_keys) {
       const int64_t slot = next;
       next = find(first + KEY_ROWS * row_keys);
-      loader.load(cache + slot * key_bytes, slot < 0 ? 0 : ROW_BYTES);
+      loader.load(loader.row * PITCH, cache + slot * key_bytes, slot < 0 ? 0 : ROW_BYTES);
     }
   }
 }

@@ -6,6 +6,9 @@
 // A warp's columns of a stage are four pieces of 64 bytes, of which a lane reads 16.
 constexpr int PIECES = 4, PIECE_STRIDE = ROW_BYTES / PIECES;
 
+// Copies are quicker to addresses that are multiples of 64, so only every fourth row of weights is padded.
+DEVICE int row_offset(int row) { return row * ROW_BYTES + row / 4 * 64; }
+
 // The order of an SM's stages, on which its loader and its worker must agree: passes, then chunks, then tiles.
 struct Walk {
   int row_bytes, chunks, first_chunk, first, end, tile_units;
@@ -31,7 +34,7 @@ DEVICE void load_weights(Loader& loader, const Instruction& op) {
       const int offset = walk.offset(chunk), bytes = min(ROW_BYTES, walk.row_bytes - offset);
 #pragma unroll 1
       for (int tile = pass; tile < min(walk.end, pass + TILES * walk.tile_units); tile += walk.tile_units)
-        loader.load(op.project.weights + int64_t(tile + row) * walk.row_bytes + offset,
+        loader.load(row_offset(loader.row), op.project.weights + int64_t(tile + row) * walk.row_bytes + offset,
                     tile + unit < walk.end ? bytes : 0);
     }
 }
@@ -130,13 +133,13 @@ template <bool E4M3> DEVICE void project(Worker& worker, const Instruction& op) 
       for (int tile = 0; tile < TILES; ++tile) {
         if (pass + tile * walk.tile_units >= walk.end) break;
         // Rows that were not loaded hold anything, but only spoil sums that are never written.
-        const uint8_t* from = worker.take_stage() + row * PITCH + column;
+        const uint8_t* from = worker.take_stage() + row_offset(row) + column;
         Vector upper[PIECES], lower[PIECES];
 #pragma unroll
         for (int piece = 0; piece < PIECES; ++piece) {
           const bool inside = column + piece * PIECE_STRIDE < bytes;
           upper[piece] = load_vector(from + piece * PIECE_STRIDE, inside);
-          lower[piece] = load_vector(from + piece * PIECE_STRIDE + 8 * PITCH, inside);
+          lower[piece] = load_vector(from + piece * PIECE_STRIDE + row_offset(8), inside);
         }
         worker.release_stage();
 #pragma unroll

@@ -4,7 +4,7 @@
 #include "program.cuh"
 #include "ptx.cuh"
 
-// A stage is 16 rows. Their padding spreads a column over the banks.
+// A stage is 16 rows. It has room to pad each, which spreads a column over the banks.
 constexpr int STAGES = 6, STAGE_ROWS = 16, ROW_BYTES = 2048, PITCH = ROW_BYTES + 16;
 // More stages under way would only lengthen the queues that the counter and the activations also stand in.
 constexpr int IN_FLIGHT = 2;
@@ -62,7 +62,7 @@ struct Loader {
   Cursor stage, oldest;
   int issued = 0;
 
-  DEVICE void load(const uint8_t* from, int bytes) {
+  DEVICE void load(int offset, const uint8_t* from, int bytes) {
     if (row >= STAGE_ROWS) bytes = 0;
     await_phase(shared.empty[stage.place], stage.parity ^ 1);
     const int total = __reduce_add_sync(~0u, bytes);
@@ -73,7 +73,7 @@ struct Loader {
       oldest.advance();
     }
     __syncwarp();
-    if (bytes) stream_load(shared_address(shared.stages[stage.place] + row * PITCH), from, full, bytes);
+    if (bytes) stream_load(shared_address(shared.stages[stage.place] + offset), from, full, bytes);
     stage.advance();
   }
 };
