@@ -121,6 +121,19 @@ def test_a_megakernel_replaces_the_ops_between_two_collectives_where_it_is_faste
     assert layer(DENSE) == attention + mlp
 
 
+def test_a_megakernel_is_judged_in_a_layer_and_not_alone(gpu, capture, monkeypatch):
+    add_megakernels(gpu, KERNEL_NS, 4.5 * KERNEL_NS)
+    last, launch = [None], gpu.launch
+
+    def launch_with_cold_code(name, time_ns):
+        launch(name, time_ns + KERNEL_NS * (name != last[0] and name != "mark"))
+        last[0] = name
+
+    monkeypatch.setattr(gpu, "launch", launch_with_cold_code)
+    # Alone, the MLP's four ops take 4 against 4.5. In a layer, they take 8 against 5.5.
+    assert [op.op for op in capture(DENSE).programs[0].blocks[1].ops][-1] == "mlp_block"
+
+
 def test_calibration_predicts_steps_with_megakernels(gpu, cli, write, tmp_path, monkeypatch):
     add_megakernels(gpu, 2 * KERNEL_NS, 3 * KERNEL_NS)
     model = write("model.yaml", DENSE | {"head_size": 64})

@@ -1,15 +1,16 @@
 """Running one GPU's part of a step, with every layer in turn and without its collectives."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import cycle, pairwise
-from math import ceil, inf
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import combinations, cycle, pairwise
+from math import ceil
 from statistics import fmean
 from typing import Any, NamedTuple, get_args
 
 import torch
 
-from fabricsim.compute.fusion import fuse
+from fabricsim.compute.fusion import FUSED_KINDS, fuse
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op
 from fabricsim.compute.step import Block
 from fabricsim.spec.errors import InputError, suggest
@@ -21,6 +22,8 @@ from fabricsim_kernels.registry import IMPLEMENTATIONS, Implementation
 # An op's block, and its place there.
 Place = tuple[int, int]
 _RECENT = 3
+_TRIAL_LAYERS = 8
+_TRIAL_S = 0.02
 
 
 class OpTime(NamedTuple):
@@ -79,20 +82,26 @@ class Chooser:
             raise InputError(f"nothing can run {op}: " + ("; ".join(failures) or "drop --use"))
         return self._chosen[op]
 
-    def _prefers(self, op: Op, parts: Sequence[Op]) -> bool:
+    def _may_fuse(self, kinds: Collection[str], op: Op, parts: Sequence[Op]) -> bool:
         if op.kind in self.use:
             return True
-        if "megakernel" not in self._sets or any(part.kind in self.use for part in parts):
+        if op.kind not in kinds or "megakernel" not in self._sets or any(part.kind in self.use for part in parts):
             return False
         if op not in self._chosen and IMPLEMENTATIONS[op.kind]:
             self._try(op)
-        for part in parts:
-            self.choose(part)
-        return self.alone_ns.get(op, inf) < sum(self.alone_ns[part] for part in parts)
+        return op in self._chosen
+
+    def _fastest_form(self, block: Block) -> Block:
+        """Forms are timed as a few layers, since ops that are timed alone hide what it costs to change kernels."""
+        subsets = (kinds for count in range(len(FUSED_KINDS) + 1) for kinds in combinations(FUSED_KINDS, count))
+        forms = list(dict.fromkeys(fuse(block, partial(self._may_fuse, kinds)) for kinds in subsets))
+        if len(forms) == 1:
+            return forms[0]
+        return min(forms, key=lambda form: Step([form._replace(repeat=_TRIAL_LAYERS)], self).time_ns(_TRIAL_S))
 
     def fuse(self, blocks: Iterable[Block]) -> list[Block]:
-        """With a megakernel in place of each run of ops that it beats."""
-        return [fuse(block, self._prefers) for block in blocks]
+        """With a megakernel in place of a run of ops wherever that makes the layer faster."""
+        return [self._fastest_form(block) for block in blocks]
 
 
 class Step:
