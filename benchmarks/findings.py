@@ -51,6 +51,13 @@ DECODING = {"requests.prompt_tokens": 1024, "requests.shared_tokens": 1023, "req
 EXPERTS = Case(
     "DeepSeek-V3, EP64, 4096 users, decode", "deepseek-v3-chat", {"parallel.ep": 64} | DECODING | users(4096, 1)
 )
+PROMPTS = {"requests.prompt_tokens": 4096, "requests.output_tokens": 1, "engine.step_tokens": 16384}
+PREFILL = Case(
+    "DeepSeek-V3, EP32, 16,384 tokens a GPU, prefill",
+    "deepseek-v3-chat",
+    {"parallel.ep": 32} | PROMPTS | users(128, 1),
+    "serving.ttft_s.mean",
+)
 CASES = [
     DENSE,
     Case("Llama 70B, TP8, 1 user", "llama-70b-chat", users(1)),
@@ -90,6 +97,14 @@ WHAT_IFS: dict[str, tuple[Settings, Settings]] = {
     "Ethernet has half the bandwidth": ({"fabric.link.rate": "100 Gb/s"}, {}),
     "Ethernet has 800 Gb/s a GPU, not 3.6 Tb/s": ({"fabric.layout.planes": 4}, {}),
     "Ethernet has no link retry, and a BER of 8e-4": ({"fabric.link_retry": False, "fabric.link.ber": 8e-4}, {}),
+}
+OVERLAPS = {"none": {}, "two micro-batches": {"parallel.micro_batches": 2}, "`overlap: tile`": {"overlap": "tile"}}
+OUTAGE = {"at": "2 s", "duration": "200 ms", "node": "switch0"}
+OUTAGES = {
+    "None": [],
+    "One of the 18 switches": [OUTAGE | {"plane": 0}],
+    "The same, detected after 50 ms": [OUTAGE | {"plane": 0, "detection": "50 ms"}],
+    "All 18": [OUTAGE],
 }
 
 
@@ -186,6 +201,25 @@ def what_ifs(folder: str) -> Rows:
     return [["If", *(case.name for case in cases)], *map(list, zip(WHAT_IFS, *columns, strict=True))]
 
 
+def bandwidth(folder: str) -> Rows:
+    rows = [["Workload", "Measure", "Overlap", "3.6 Tb/s a GPU", "A quarter of that", "Cost"]]
+    for case in (EXPERTS, PREFILL):
+        for name, overlap in OVERLAPS.items():
+            points = [overlap | {"fabric.link.rate": rate} for rate in ("200 Gb/s", "50 Gb/s")]
+            full, quarter = (measure(run, case.metric) for run in measured(case, points, folder))
+            unit = unit_of(case.metric, full)
+            rows.append([case.name, unit.title, name, unit.text(full), unit.text(quarter), flagged(quarter / full - 1)])
+    return rows
+
+
+def outage(folder: str) -> Rows:
+    case = DENSE._replace(settings=DECODING | users(64, 1) | {"requests.output_tokens": 512})
+    metrics = {"Longest gap between tokens (ms)": "serving.itl_s.max", "TPOT p99 (ms)": "serving.tpot_s.p99"}
+    runs = measured(case, [{"faults": faults} for faults in OUTAGES.values()], folder)
+    times = [[f"{measure(run, metric) * 1e3:.1f}" for run in runs] for metric in metrics.values()]
+    return [["Down for 200 ms", *metrics], *map(list, zip(OUTAGES, *times, strict=True))]
+
+
 def assumed_inputs(folder: str) -> Rows:
     rows = [["Workload", "Inputs", "Worst single change", "Gap there", "Overturned by"]]
     for case in STUDIED:
@@ -230,7 +264,10 @@ def save_picture(figure: go.Figure, path: Path) -> None:
         page.locator(".svg-container").screenshot(path=path)
 
 
-SECTIONS = {one.__name__: one for one in (workloads, fusion, enhancements, break_evens, what_ifs, assumed_inputs)}
+SECTIONS = {
+    one.__name__: one
+    for one in (workloads, fusion, enhancements, break_evens, bandwidth, outage, what_ifs, assumed_inputs)
+}
 
 
 def main() -> None:

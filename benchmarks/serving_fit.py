@@ -44,14 +44,13 @@ class Run:
         self.row, self.spans, self.requests = row, tables["timeline"], tables["requests"]
         spans, requests = self.spans, self.requests
         self.unpacks = not scenario.topology.accelerator.flops(scenario.workload.precision.weights)
-        self.share = spans["prefill_tokens"] / (spans["prefill_tokens"] + spans["sequences"])
-        self.eager = (spans["prefill_tokens"] > 0) & (
-            spans["prefill_tokens"] + spans["sequences"] > engine.graph_tokens
-        )
+        # The timeline does not set decode attention apart, so here the prefill factor stretches that too.
+        self.prefills = spans["prefill_tokens"] > 0
+        self.eager = self.prefills & (spans["prefill_tokens"] + spans["sequences"] > engine.graph_tokens)
         self.step_s = (spans["end_s"] - spans["start_s"]) / spans["steps"]
         self.network_s = self.step_s - spans["compute_s"] - spans["host_s"]
         # Kernel times as the calibration has them.
-        factor = 1 + (engine.prefill_factor - 1) * self.share
+        factor = 1 + (engine.prefill_factor - 1) * self.prefills
         self.rest_s = (spans["compute_s"] - spans["experts_s"]) / factor
         self.experts_s = spans["experts_s"] / factor / (engine.unpack_factor if self.unpacks else 1)
         front_end_s = (engine.request_time_ps + requests["prompt_tokens"] * engine.token_time_ps) / 1e12
@@ -62,7 +61,7 @@ class Run:
         prefill_factor, unpack_factor = values[-2:]
         spans, requests, measured = self.spans, self.requests, self.row.numbers
         compute_s = self.rest_s + self.experts_s * (unpack_factor if self.unpacks else 1)
-        gpu_s = compute_s * (1 + (prefill_factor - 1) * self.share) + self.network_s
+        gpu_s = compute_s * (1 + (prefill_factor - 1) * self.prefills) + self.network_s
         gaps_s = np.maximum(spans["kernels"] * gap_s, self.eager * (spans["kernels"] * launch_s - gpu_s))
         longer_s = gpu_s + gaps_s + step_s + spans["sequences"] * sequence_s - self.step_s
         delays_s = np.r_[0, np.cumsum(longer_s * spans["steps"])]

@@ -22,6 +22,8 @@ _SPREAD, _IN_STEP = 0.1, ("sglang",)
 # InferenceX draws prompt and output lengths from this share of the stated ones up. Its rows have ids of these forms.
 _INFERENCEX_RANGE_RATIO, _INFERENCEX_ID = 0.8, re.compile(r"dsr1_|\d{4}_\d\d_\d\d_")
 _PHASE_STEP_TOKENS = 16384
+# The only model whose expert load we have seen measured; see docs/experts.md.
+_SKEWS = {"deepseek-v3": 0.8}
 
 _TEXTS = ("system", "model", "precision", "framework", "mode", "tok_s_of", "upstream_id", "note")
 _NUMBERS: tuple[str, ...] = ("workers", "tp", "pp", "attention_dp", "moe_tp", "ep", "isl", "osl", "concurrency", "gpus")
@@ -102,6 +104,12 @@ class Row:
         spread = 0 if self.engine in _IN_STEP else int(_SPREAD * osl)
         return {"prompt_tokens": isl, "output_tokens": {"min": osl - spread, "max": osl + spread}}
 
+    def _expert_load(self) -> dict[str, Any]:
+        """Engines balance only when told to, as the large one-phase deployments were."""
+        if self.model not in _SKEWS:
+            return {}
+        return {"skew": _SKEWS[self.model]} | ({"redundant_experts": "auto"} if self.mode.endswith("_only") else {})
+
     @property
     def engine(self) -> str:
         name = self.texts["framework"].lower()
@@ -122,6 +130,7 @@ class Row:
             "model": self.model,
             "precision": precision,
             "engine": self.engine,
+            **self._expert_load(),
         }
         if self.mode.endswith("_only"):
             pools["parallel"]["micro_batches"] = 2

@@ -49,6 +49,20 @@ def test_lengths_vary_as_the_benchmark_varied_them(write, tmp_path, cells, promp
     assert next(read_rows(tmp_path / "s.csv")).scenario()[1]["requests"]["prompt_tokens"] == prompt_tokens
 
 
+@pytest.mark.parametrize(
+    ("model", "mode", "load"),
+    [
+        ("deepseek-ai/DeepSeek-R1", "aggregated", (0.8, None)),
+        ("deepseek-ai/DeepSeek-V3", "prefill_only", (0.8, "auto")),
+        ("meta-llama/Llama-3.1-8B", "prefill_only", (None, None)),
+    ],
+)
+def test_deepseek_is_skewed_and_only_its_large_deployments_balance(write, tmp_path, model, mode, load):
+    write("s.csv", HEADER + f"hgx-h200,{model},fp8,sglang,{mode},1,8,1,8,10,10,4,1,1\n")
+    workload = next(read_rows(tmp_path / "s.csv")).scenario()[1]
+    assert (workload.get("skew"), workload.get("redundant_experts")) == load
+
+
 def test_a_bad_cell_names_its_line(write):
     with pytest.raises(InputError, match=r"s\.csv:2: tpot_ms: 'fast' is not a number"):
         score_serving(write("s.csv", HEADER + "hgx-h100,llama-3.1-8b,,vllm,,1,,,,8,8,1,,fast\n"))
