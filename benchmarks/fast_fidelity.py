@@ -14,9 +14,13 @@ from measure import fabricsim
 
 import fabricsim as fs
 from fabricsim.collectives.operation import ExpertRouting, Operation
-from fabricsim.network.fidelity import make_network
+from fabricsim.network.fast.faults import FaultSchedule
+from fabricsim.network.fast.network import FastNetwork
+from fabricsim.network.interface import Usage, arrive_together
+from fabricsim.network.packet_network import PacketNetwork
 from fabricsim.packet.hardware import Hardware
-from fabricsim.spec.options import RunOptions
+from fabricsim.program.program import Block, Collective, Part, Program
+from fabricsim.program.runner import Runner
 from fabricsim.spec.scenario import load_library, load_system
 
 STUDY = ["roce-256", "sue-256", "ualink-256", "nvlink-256"]
@@ -32,23 +36,36 @@ def experts(ranks, name, tokens, skew, seed):
     return on(ranks, name, 7392 if name == "dispatch" else 14336, routing=ExpertRouting(tokens, 8, 256, skew, seed))
 
 
-def ends_ps(topology, fidelity, starts, runs=1, **settings):
-    """Each operation runs back to back from its start. A row per operation, a column per run."""
-    system, env = load_system(topology, settings), simpy.Environment()
-    network = make_network(env, Hardware(system), LIBRARY, RunOptions(fidelity))
-    found = np.zeros((len(starts), runs))
+def open_network(env, topology, fidelity, settings):
+    """`fast` keeps to its tables here, however short the run."""
+    hardware = Hardware(load_system(topology, settings))
+    if fidelity == "packet":
+        return PacketNetwork(env, hardware, LIBRARY, 0)
+    return FastNetwork(env, FaultSchedule(hardware, LIBRARY), 0)
 
-    def run(row, start_ps, operation):
+
+def ends_ps(topology, fidelity, starts):
+    """Of operations that each start at their own time."""
+    env = simpy.Environment()
+    network = open_network(env, topology, fidelity, {})
+
+    def run(start_ps, operation):
         yield env.timeout(start_ps)
-        for column in range(runs):
-            call = network.open(operation)
-            yield env.all_of([call.arrive(member) for member in range(len(operation.gpus))])
-            found[row, column] = env.now
+        yield arrive_together(env, network.open(operation, Usage()), len(operation.gpus))
+        return env.now
 
-    for row, start in enumerate(starts):
-        env.process(run(row, *start))
+    processes = [env.process(run(*start)) for start in starts]
     env.run()
-    return found
+    return np.array([process.value for process in processes])
+
+
+def periods_ps(topology, fidelity, operation, runs, settings):
+    """Each member starts a run as soon as it has finished the one before."""
+    env, ranks = simpy.Environment(), operation.gpus
+    block = Block([Collective(operations=(operation,), groups=(ranks,), usage=Usage(silence_ps=0))], runs)
+    program = Program(len(ranks), [Part(ranks, [block])], np.zeros(1, int))
+    run = Runner(env, open_network(env, topology, fidelity, settings)).run_alone(program)
+    return np.diff([row.finish_ps for row in run.schedule.collective_rows()], prepend=0)
 
 
 def compare(cases):
@@ -57,7 +74,7 @@ def compare(cases):
     for label, starts in cases.items():
         cells = []
         for topology in STUDY:
-            fast, packet = (ends_ps(topology, fidelity, starts)[:, 0] for fidelity in ("fast", "packet"))
+            fast, packet = (ends_ps(topology, fidelity, starts) for fidelity in ("fast", "packet"))
             worst = f" ({max(fast / packet - 1, key=abs):+.0%})" if len(starts) > 1 else ""
             cells.append(f"{fast.max() / packet.max() - 1:+.1%}{worst}")
         print(f"{label:34}" + "".join(f"{cell:>18}" for cell in cells), flush=True)
@@ -105,10 +122,10 @@ def loss(runs=1000):
     print(f"mean +- its standard error, and p99, of {runs} all-reduces on 8 GPUs, in us: fast | packet")
     for topology, frame_loss in zip(STUDY, (1e-4, 1e-4, 1e-5, 1e-5), strict=True):
         for algorithm, size_bytes in (("one-shot", 2**16), ("two-shot", 2**19), ("ring", 2**19)):
-            starts, cells = [(0, on(8, "all_reduce", size_bytes, algorithm))], []
+            operation, cells = on(8, "all_reduce", size_bytes, algorithm), []
             settings = {"gpus": 8, "fabric.link.frame_loss": frame_loss}
             for fidelity in ("fast", "packet"):
-                times = np.diff(ends_ps(topology, fidelity, starts, runs, **settings)[0], prepend=0) / US
+                times = periods_ps(topology, fidelity, operation, runs, settings) / US
                 cells.append(f"{times.mean():9.3f} +- {times.std() / runs**0.5:7.3f} {np.quantile(times, 0.99):10.3f}")
             print(f"{topology:11} {frame_loss:.0e} {algorithm:9}", " | ".join(cells), flush=True)
 

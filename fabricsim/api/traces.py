@@ -115,9 +115,12 @@ def _experts(experts: Sequence[int | str] | None) -> Experts | None:
     if experts is None:
         return None
     experts = experts.split(",") if isinstance(experts, str) else experts
-    if len(experts) != 3:
-        raise InputError("--experts: give tokens per rank, experts per token and experts in all, as in 4096,8,256")
-    values = dict(zip(("tokens", "top_k", "count"), experts, strict=True))
+    if len(experts) not in (3, 5):
+        raise InputError(
+            "--experts: give tokens per rank, experts per token and experts in all, as in 4096,8,256; "
+            "add the groups and how many a token may use if routing is limited, as in 4096,8,256,8,4"
+        )
+    values = dict(zip(("tokens", "top_k", "count", "groups", "top_groups"), experts, strict=False))
     return validate(Experts, Document("--experts", values | {"token_bytes": 0}))
 
 
@@ -135,7 +138,8 @@ def import_trace(
     """Convert PyTorch profiler or Chakra traces (files or folders, a file per rank) to one trace at `output`.
 
     The options supply what the files do not record: `size` is one size, or sizes by operation;
-    `experts` is tokens per rank, experts per token and experts in all. Raises InputError.
+    `experts` is tokens per rank, experts per token and experts in all, and optionally the groups of experts and how
+    many a token may use. Raises InputError.
     """
     paths = _paths(files)
     if dtype is not None and dtype_named(str(dtype)) is None:

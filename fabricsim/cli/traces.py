@@ -18,7 +18,11 @@ def import_(
     ranks: Annotated[int | None, typer.Option(metavar="N", help="Ranks of the job, if it is not recorded.")] = None,
     group_size: Annotated[int | None, typer.Option(metavar="N", help="Ranks of groups that are not recorded.")] = None,
     experts: Annotated[
-        str | None, typer.Option(metavar="TOKENS,TOP_K,COUNT", help="Routing of DeepEP's dispatch and combine.")
+        str | None,
+        typer.Option(
+            metavar="TOKENS,TOP_K,COUNT",
+            help="Routing of DeepEP's dispatch and combine; add ,GROUPS,TOP_GROUPS if it is limited.",
+        ),
     ] = None,
     host_gaps: Annotated[bool, typer.Option(help="Keep the time that the GPU waited for the host.")] = True,
     as_json: JsonOption = False,

@@ -16,18 +16,18 @@ US = 10**6
 IDEAL = Library()
 EVERY = [(name, algorithm) for name, algorithms in ALGORITHMS_OF.items() for algorithm in algorithms]
 EVERY += [(name, "auto") for name in ("barrier", "shift", "scatter", "gather")]
+# 1 us from GPU to GPU, 1 ns a byte, and no headers.
+BARE = {
+    "link": {"rate": "1 GB/s", "latency": "500 ns"},
+    "switch": {"reduction": True},
+    "framing": {"overhead": "0 B", "max_payload": "250 B", "signal": "0 B"},
+    "endpoint": {"train": "0 B"},
+    "transport": "none",
+}
 
 
 def bare(gpus, **keys):
-    """1 us from GPU to GPU, 1 ns a byte, and no headers."""
-    fabric = {
-        "link": {"rate": "1 GB/s", "latency": "500 ns"},
-        "switch": {"reduction": True},
-        "framing": {"overhead": "0 B", "max_payload": "250 B", "signal": "0 B"},
-        "endpoint": {"train": "0 B"},
-        "transport": "none",
-    }
-    return Hardware(load_system({"gpus": gpus, "fabric": fabric | keys}))
+    return Hardware(load_system({"gpus": gpus, "fabric": BARE | keys}))
 
 
 def operation(name, algorithm, ranks, size_bytes):
@@ -74,6 +74,14 @@ def test_time_is_latency_plus_bytes_for_each_step(name, algorithm, expected_us):
 def test_each_protocol_value_costs_what_it_says(keys, expected_us):
     found_ps = time_ps(bare(2), one_protocol(**keys), "send_recv", "auto", 2, 100_000)
     assert found_ps == pytest.approx(expected_us * US, rel=0.002)
+
+
+@pytest.mark.parametrize("copy_rate", ["0.25 GB/s", "0.75 GB/s"])
+def test_copies_overlap_with_the_wire_as_it_is_and_not_as_it_was_built(copy_rate):
+    slowed = {"gpus": 2, "fabric": BARE, "faults": [{"kind": "slow", "node": "switch0", "rate": "0.5 GB/s"}]}
+    systems = Hardware(load_system(slowed)), bare(2, link={"rate": "0.5 GB/s", "latency": "500 ns"})
+    found_ps = [time_ps(each, one_protocol(copy_rate=copy_rate), "send_recv", "auto", 2, 100_000) for each in systems]
+    assert found_ps == pytest.approx([(1 + (400 if copy_rate == "0.25 GB/s" else 200)) * US] * 2, rel=0.005)
 
 
 def test_a_fence_pays_the_fabrics_own_round_trip():

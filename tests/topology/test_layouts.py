@@ -96,6 +96,12 @@ def test_gpus_that_share_a_nic_share_its_rate():
     assert finish_ns.max() == approx(8 * 256 * (4096 + 82) / 25, rel=0.02)
 
 
+def test_a_graphs_switches_keep_the_files_order_whatever_pythons_hash_seed():
+    switches = [f"s{number}" for number in (7, 2, 9, 4, 0, 5, 8, 1)]
+    layout = {"kind": "graph", "edges": [[gpu, switch] for switch in switches for gpu in ("gpu0", "gpu1")]}
+    assert list(network_of(topology(2, layout=layout)).plane.names[2:]) == switches
+
+
 def test_a_graph_reads_the_same_from_every_form(write, tmp_path):
     graph = nx.Graph([("gpu0", "a"), ("gpu1", "b"), ("a", "b")])
     nx.write_graphml(graph, tmp_path / "g.graphml")

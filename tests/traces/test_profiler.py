@@ -195,6 +195,8 @@ def test_expert_kernels_take_their_routing_from_options(imported):
         imported(profile)
     summary, _, ops = imported(profile, experts=(16, 2, 8), size={"dispatch": "1 KiB", "combine": "2 KiB"})
     assert (summary.kernels, ops[0].recorded_ns, ops[2].experts.token_bytes) == (1, 91_000, 2048)
+    limited = imported(profile, experts="16,2,8,4,1", size={"dispatch": "1 KiB", "combine": "2 KiB"})[2][0].experts
+    assert (limited.count, limited.groups, limited.top_groups) == (8, 4, 1)
 
 
 def test_one_rank_stands_for_groups_of_the_same_shape(imported):

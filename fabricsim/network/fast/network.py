@@ -106,7 +106,11 @@ class FastNetwork:
         mask = LinkGroups.mask(timing.loads[0, 0] + fault_free.loads[0, 0])
         fault_ps = schedule.next_transient_ps(mask, int(arrivals_ps.min()))
         if found and fault_ps >= finish_ps.max() and self._spared(timing.loads, epoch):
-            self._book(timing.counts[0], timing.loads[0], timing.uncertain_ps[0], 1, epoch)
+            uncertain_ps = timing.uncertain_ps[0]
+            if timing.uneven_ps and not self._link_groups.tiered:
+                # What early members gain is worked out for their ports, and in a mesh each pair has its own links.
+                uncertain_ps += min(np.ptp(arrivals_ps), finish_ps.max() - arrivals_ps.max()) / 2
+            self._book(timing.counts[0], timing.loads[0], uncertain_ps, 1, epoch)
             return timing, finish_ps, False
         later = self._in_epoch(fault_free, series, schedule.epoch_at(float(finish_ps.max()))) or fault_free
         times_ps = int(finish_ps.max()) - now_ps, int(later.finish_ps(0 * arrivals_ps[None, None, None], _ALL).max())

@@ -118,6 +118,14 @@ def test_recorded_uneven_traffic(replay):
     assert replay(trace(programs)).time_s * 1e6 == pytest.approx(152, rel=0.01)
 
 
+@pytest.mark.parametrize(("top_groups", "copies"), [(1, 1), (2, 2)])
+def test_a_token_goes_to_no_more_groups_than_the_trace_allows(replay, top_groups, copies):
+    """Each rank is a group, and gets a token once however many of its experts want it. A quarter stay at home."""
+    experts = {"tokens": 400, "top_k": 8, "count": 32, "token_bytes": 100, "groups": 4, "top_groups": top_groups}
+    result = replay(trace({"0-3": [collective("dispatch", 0, experts=experts)]}), algorithm="one-sided")
+    assert result.network.payload_bytes == pytest.approx(4 * 400 * 100 * copies * 3 / 4, rel=0.06)
+
+
 def test_contention_goes_through_packets_if_it_can_and_else_draws_a_warning(write):
     def run(size, fidelity=None):
         receives = [transfer("recv", peer, size, stream=peer) for peer in (1, 2)]

@@ -1,6 +1,9 @@
 import pytest
 
 import fabricsim as fs
+from fabricsim.runtime.simulate import simulate
+from fabricsim.spec.options import RunOptions
+from fabricsim.spec.scenario import load_scenario
 
 DENSE = {"name": "tiny", "layers": 4, "hidden": 1024, "heads": 8, "kv_heads": 4, "head_size": 128, "width": 2048}
 DENSE |= {"vocabulary": 4096}
@@ -20,11 +23,16 @@ SYSTEM = {
 
 
 @pytest.fixture
+def system():
+    return SYSTEM
+
+
+@pytest.fixture
 def workload(write):
-    def make(model="dense", **keys):
+    def make(model="dense", shape=None, **keys):
         requests = {"count": 8, "prompt_tokens": 100, "output_tokens": 20} | keys.pop("requests", {})
         engine = {"step_tokens": 512} | keys.pop("engine", {})
-        path = write(f"{model}.yaml", MODELS[model]) if model in MODELS else model
+        path = write(f"{model}.yaml", MODELS[model] | (shape or {})) if model in MODELS else model
         return {"kind": "serving", "model": path, "engine": engine, "requests": requests} | keys
 
     return make
@@ -32,7 +40,10 @@ def workload(write):
 
 @pytest.fixture
 def serve(workload):
-    """Run a small model. `cache_mb` shrinks the GPU until about that much is left for the cache."""
+    """Run a small model. `cache_mb` shrinks the GPU until about that much is left for the cache.
+
+    Runs this small would go through packets, so they keep to the tables unless a `fidelity` is named.
+    """
 
     def run(model="dense", set=None, cache_mb=None, seed=0, fidelity=None, **keys):
         spec, changes = workload(model, **keys), dict(set or {})
@@ -41,6 +52,6 @@ def serve(workload):
             memory = fs.run(SYSTEM, spec, set=short).sections["serving"]["memory"]
             taken = sum(size for name, size in memory.items() if name.endswith("_bytes") and name != "cache_bytes")
             changes["accelerator.memory"] = f"{round((taken + cache_mb * 1e6) / 0.9)} B"
-        return fs.run(SYSTEM, spec, set=changes, seed=seed, fidelity=fidelity)
+        return simulate(load_scenario(SYSTEM, spec, changes), RunOptions(fidelity, seed, tables_only=not fidelity))
 
     return run

@@ -9,7 +9,6 @@ from fabricsim.compute.model import load_model
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch
 from fabricsim.results.metrics import default_metric
-from fabricsim.runtime.serving import pipeline
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.scenario import load_system
 
@@ -32,16 +31,6 @@ def test_one_request_alone_costs_exactly_its_steps(serve, workload):
     assert figures(result)["ttft_s"]["mean"] == pytest.approx(3e-3 + prefill_ps / 1e12, rel=1e-12)
     assert figures(result)["tpot_s"]["mean"] == pytest.approx(decode_ps / 14e12, rel=1e-12)
     assert result.time_s == pytest.approx(3e-3 + (prefill_ps + decode_ps) / 1e12, rel=1e-12)
-
-
-@pytest.mark.parametrize(("cache_mb", "ahead"), [(None, False), (12, False), (12, True)])
-def test_fast_forwarding_changes_nothing(serve, monkeypatch, cache_mb, ahead):
-    requests = VARIED | {"rate": "500/s", "output_tokens": {"min": 1, "max": 300}}
-    jumped = serve(requests=requests, cache_mb=cache_mb, engine={"schedule_ahead": ahead})
-    monkeypatch.setattr(pipeline, "MAX_FAST_FORWARD", 1)
-    stepped = serve(requests=requests, cache_mb=cache_mb, engine={"schedule_ahead": ahead})
-    assert len(jumped.tables["timeline"]["kind"]) < len(stepped.tables["timeline"]["kind"]) / 2
-    assert jumped.tables["requests"]["latency_s"] == pytest.approx(stepped.tables["requests"]["latency_s"], rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,92 @@
+"""Which network a `fast` run uses, and what the tables make of faults that strike a run."""
+
+import numpy as np
+import pytest
+from network.networks import IDEAL, US, plain, send, simulate
+
+from fabricsim.collectives.operation import Operation
+from fabricsim.network import fidelity
+from fabricsim.network.fast.faults import FaultSchedule
+from fabricsim.network.interface import Usage, arrive_together
+from fabricsim.spec.options import RunOptions
+
+RELIABLE = {"transport": {"kind": "selective", "timeout": "2 ms"}}
+CHEAP, DEAR = 1000, 2 * fidelity.CHEAP_HOPS
+SLOW_LINK = {"kind": "slow", "node": "gpu1", "rate": "0.5 GB/s"}
+
+
+def method(hardware, hops, senders=(0,), **options):
+    def run(env, network):
+        for sender in senders:
+            arrive_together(env, network.open(send(sender, 1, 50_000), Usage()), 2)
+        env.run()
+        warnings = network.finish(int(env.now), int(env.now))[2]
+        return network.sections()["fast"]["method"], bool(warnings)
+
+    return fidelity.run_on_network(FaultSchedule(hardware, IDEAL), RunOptions("fast", **options), hops, run)
+
+
+@pytest.mark.parametrize(
+    ("faults", "hops", "expected"),
+    [
+        ([], CHEAP, "packets"),
+        ([], DEAR, "tables"),
+        ([SLOW_LINK], DEAR, "packets"),
+        ([SLOW_LINK], 2 * fidelity.AFFORDABLE_HOPS, "tables"),
+    ],
+)
+def test_a_run_goes_through_packets_if_that_is_cheap_or_needed_and_affordable(faults, hops, expected):
+    assert method(plain(faults=faults), hops) == (expected, False)
+
+
+def test_tables_that_prove_uncertain_give_way_to_packets_or_else_warn():
+    assert method(plain(), DEAR, senders=(0, 2)) == ("packets", False)
+    assert method(plain(), 2 * fidelity.AFFORDABLE_HOPS, senders=(0, 2)) == ("tables", True)
+
+
+def test_a_run_that_was_misjudged_as_cheap_starts_again_from_tables():
+    def run(env, network):
+        env.run(arrive_together(env, network.open(send(0, 1, 50_000), Usage()), 2))
+        return type(network).__name__, env.now
+
+    found = fidelity.run_on_network(FaultSchedule(plain(), IDEAL), RunOptions("fast"), 1, run, cheap_hops=10)
+    assert found == ("FastNetwork", pytest.approx(52 * US, rel=0.03))
+
+
+def with_a_late_member(env, network):
+    call = network.open(Operation("all_to_all", (0, 1, 2, 3), 4000), Usage())
+    early = [call.arrive(member) for member in (1, 2, 3)]
+    yield env.timeout(50 * US)
+    yield env.all_of([*early, call.arrive(0)])
+    return env.now
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        # It is over long before the last member comes, and has taken the early members' packets.
+        {"node": "gpu2", "at": "1 us", "duration": "5 us", "detection": "100 us"},
+        {"kind": "corrupt", "link": ["gpu1", "switch0"]},
+    ],
+)
+def test_a_loss_before_the_last_member_has_come_costs_its_timeout(fault):
+    hardware = plain(faults=[fault], **RELIABLE)
+    ((tables_ps,), totals), ((packets_ps,), _) = (
+        simulate(hardware, with_a_late_member, fidelity=each) for each in ("fast", "packet")
+    )
+    assert totals.timeouts and 2000 * US < tables_ps == pytest.approx(packets_ps, rel=0.01)
+
+
+def test_a_brief_spell_of_loss_is_charged_only_while_it_lasts():
+    hardware = plain(faults=[{"kind": "errors", "node": "gpu0", "frame_loss": 0.1, "duration": "30 us"}], **RELIABLE)
+
+    def one_send(env, network):
+        yield arrive_together(env, network.open(send(0, 1, 300_000), Usage()), 2)
+        return env.now
+
+    tables_ps, packets_ps = (
+        np.mean([simulate(hardware, one_send, fidelity=each, seed=seed)[0] for seed in range(4)])
+        for each in ("fast", "packet")
+    )
+    # The last packet leaves long after the spell, so nothing waits for the timeout.
+    assert 302 * US < tables_ps == pytest.approx(packets_ps, rel=0.05) and tables_ps < 2000 * US
