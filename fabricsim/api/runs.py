@@ -25,7 +25,7 @@ def run(
     """Simulate a workload on a topology. Each is a preset's name, a path, or a mapping in the file's form.
 
     `set` changes keys of either, as in `{"fabric.switch.latency": "400 ns"}`. `fidelity` is "fast"
-    or "packet", and `audit` checks a fast run's main operations packet by packet. Raises InputError for
+    or "packet", and `audit` checks a fast run's steps and main operations packet by packet. Raises InputError for
     bad input and SimulationError when the simulated system stalls.
     """
     return Result(**vars(simulate(load_scenario(topology, workload, set), RunOptions(fidelity, seed, audit))))

@@ -20,7 +20,7 @@ SetOption = Annotated[
 FidelityOption = Annotated[
     str | None, typer.Option(metavar="fast|packet", help="Reuse cached packet runs (default), or follow every packet.")
 ]
-AuditOption = Annotated[bool, typer.Option("--audit", help="Check a fast run's main operations packet by packet.")]
+AuditOption = Annotated[bool, typer.Option("--audit", help="Check a fast run's steps and operations in packets.")]
 SeedOption = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same output.")]
 OutOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Write an HTML report, JSON and CSV here.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]

@@ -55,9 +55,9 @@ def _reach(copies: Floats, places: int, experts: int, top_k: int, groups: int, t
     left = np.maximum(1, pool - np.arange(top_k))
     reached = np.zeros(len(copies))
     for picked in range(1, min(spanned, top) + 1):
-        odds = math.comb(spanned, picked) * math.comb(groups - spanned, top - picked) / math.comb(groups, top)
+        chance = math.comb(spanned, picked) * math.comb(groups - spanned, top - picked) / math.comb(groups, top)
         held = copies / top_k * experts * picked / spanned
-        reached += odds * (1 - np.clip(1 - held[:, None] / left, 0, 1).prod(axis=1))
+        reached += chance * (1 - np.clip(1 - held[:, None] / left, 0, 1).prod(axis=1))
     return reached
 
 

@@ -97,10 +97,6 @@ class Plan:
         return np.unique(np.concatenate([np.zeros(0, np.int64), *(phase.dst for phase in self.phases)]))
 
     @property
-    def message_count(self) -> int:
-        return self.chunks * sum(phase.repeat * max(len(phase.src), len(phase.dst)) for phase in self.phases)
-
-    @property
     def sent_bytes(self) -> int:
         return int(self.traffic()[2].sum())
 

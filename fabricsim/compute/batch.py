@@ -53,6 +53,8 @@ class StepBlocks:
     straggler_ps: Floats
     # [draws, layers]: the busiest GPU's rows over the mean.
     imbalance: list[Floats]
+    # Whether a rank with too few tokens kept the others from splitting the step into micro-batches.
+    vetoed: bool = False
 
     @classmethod
     def empty(cls, draws: int) -> "StepBlocks":

@@ -19,6 +19,8 @@ class PhaseOps(NamedTuple):
     collective: Collective | None
     # Work that the collective does not wait for.
     beside: Kernel | None
+    # Whether the kernel needs every slice's last collective, and not only its own.
+    joins: bool
 
 
 class Streams:
@@ -42,9 +44,9 @@ class Streams:
             # A repeat starts beside the last collective of the one before.
             self._hold(phases[-1][-1].collective, names[-1])
         for slices in phases:
-            for name, (kernel, launch, collective, beside) in zip(names, slices, strict=True):
+            for name, (kernel, launch, collective, beside, joins) in zip(names, slices, strict=True):
                 if divided:
-                    kernel.after, (kernel.beside, kernel.share) = (name,), self._holder
+                    kernel.after, (kernel.beside, kernel.share) = names if joins else (name,), self._holder
                 else:
                     kernel.after, self.unawaited = self.unawaited, ()
                 if collective and (divided or beside):

@@ -34,11 +34,14 @@ class _Slice(NamedTuple):
     # [data-parallel ranks, phases, 4]
     phases: Ints
     load: ExpertLoad | None
-    # Its parts of attention, and of the other kernels and bytes that `phases` and `load` stand for.
+    # Its parts of attention, of the routed experts in `load`, and of the other kernels and bytes in `phases`.
     attention_share: float = 1.0
+    experts_share: float = 1.0
     share: float = 1.0
     # A tile after the first belongs to a kernel that is already running.
     launches: bool = True
+    # Whether its kernels, but for the routed experts, need the results of every slice.
+    joins: bool = False
 
 
 class StageBuilder:
@@ -60,43 +63,62 @@ class StageBuilder:
         self._own_ps, self._fullest = np.zeros((draws.steps, len(self._tokens))), int(self._tokens.argmax())
         self._built = StepBlocks.empty(draws.steps)
 
-    def _slice(self, tokens: Ints, decode_tokens: Ints, sampled: Ints, micro_batch: int) -> _Slice:
+    def _phases(self, tokens: Ints, decode_tokens: Ints, sampled: Ints) -> Ints:
         counts = zip(tokens.tolist(), decode_tokens.tolist(), sampled.tolist(), strict=True)
-        phases, draw = np.array([self._times.phases(self._stage, *each) for each in counts]), self._builder.draw
-        return _Slice(tokens, phases, draw(*self._draws[:2], int(tokens.sum()), micro_batch) if draw else None)
+        return np.array([self._times.phases(self._stage, *each) for each in counts])
 
-    def _steady_ps(self, layer: LayerShape, whole: _Slice) -> float:
+    def _slice(self, tokens: Ints, decode_tokens: Ints, sampled: Ints, micro_batch: int) -> _Slice:
+        draw = self._builder.draw
+        load = draw(*self._draws[:2], int(tokens.sum()), micro_batch) if draw else None
+        return _Slice(tokens, self._phases(tokens, decode_tokens, sampled), load)
+
+    def _even_experts_ps(self, layer: LayerShape) -> float:
+        if not (layer.kind and layer.kind.experts and (moe := self._shard.model.experts)):
+            return 0.0
+        rows = ceil_div(int(self._tokens.sum()) * moe.top_k, self._shard.ep)
+        return self._times.costs.experts_ps(min(rows, self._shard.experts), rows)
+
+    def _steady_ps(self, layer: LayerShape, slices: list[_Slice]) -> float:
         """Roughly a layer's kernels, from what stays the same from step to step."""
-        time_ps = float(whole.phases[self._fullest, [phase.row for phase in layer.phases], _TIME].sum())
+        rows = [phase.row for phase in layer.phases]
+        time_ps = float(sum(part.phases[self._fullest, rows, _TIME].sum() * part.share for part in slices))
         if layer.kind and (chunks := self._step.chunks.get(self._fullest)):
             time_ps += self._times.prefill_attention_ps(tuple(chunks), layer.kind.window)
-        if layer.kind and layer.kind.experts and (moe := self._shard.model.experts):
-            rows = ceil_div(int(self._tokens.sum()) * moe.top_k, self._shard.ep)
-            time_ps += self._times.costs.experts_ps(min(rows, self._shard.experts), rows)
-        return time_ps
+        return time_ps + self._even_experts_ps(layer)
 
     def _tiles(self, whole: _Slice, count: int) -> list[_Slice]:
-        parts = ((whole.tokens + count - 1 - place) // count for place in range(count))
-        return [
-            _Slice(tokens, whole.phases, whole.load, 1 / count, 1 / count, not place)
-            for place, tokens in enumerate(parts)
-        ]
+        """Around an all-reduce, kernels are cut by rows, and each chunk reads the weights.
+
+        Between a dispatch and a combine only the routed experts are cut, by expert, so their weights are read once.
+        """
+        if count == 1:
+            return [whole]
+        tiles = []
+        for place in range(count):
+            tokens, decoded = ((each + count - 1 - place) // count for each in (whole.tokens, self._step.decode_tokens))
+            tile, first = whole._replace(tokens=tokens, experts_share=1 / count, launches=not place), float(not place)
+            if self._shard.dp > 1:
+                tiles.append(tile._replace(attention_share=first, share=first, joins=not place))
+            else:
+                phases = self._phases(tokens, decoded, np.sign(tokens))
+                tiles.append(tile._replace(phases=phases, attention_share=1 / count))
+        return tiles
 
     def _best_tiles(self, whole: _Slice) -> list[_Slice]:
         """As an engine's tuner would choose: more chunks hide more, but each pays a collective's fixed costs."""
-        layer, moe, most = self._main_layer, self._shard.model.experts, int(self._tokens.max())
-        kernels_ps = self._steady_ps(layer, whole)
+        layer, of_experts = self._main_layer, self._shard.dp > 1
 
         def layer_ps(tiles: list[_Slice]) -> float:
             ops = [op for phase in layer.phases if (op := self._collective(phase, tiles[0], slice(0), _LAST))]
-            times_ps = [
-                len(tiles) * max(self._builder.choose(each).estimate_ps for each in op.operations) for op in ops
-            ]
-            slowed_ps = kernels_ps + sum(self._gpu_share(op) * each for op, each in zip(ops, times_ps, strict=True))
-            return max(slowed_ps, sum(times_ps), (kernels_ps + sum(times_ps)) / len(tiles))
+            cut = [op for op in ops if (op.channel == "ep") == of_experts]
+            times_ps = [len(tiles) * self._builder.estimate_ps(op) for op in cut]
+            kernels_ps = self._even_experts_ps(layer) if of_experts else self._steady_ps(layer, tiles)
+            slowed_ps = kernels_ps + sum(self._gpu_share(op) * each for op, each in zip(cut, times_ps, strict=True))
+            # Nothing runs beside the first chunk's dispatch or the last one's combine.
+            alone_ps = kernels_ps if of_experts else kernels_ps / len(tiles)
+            return max(slowed_ps, sum(times_ps), alone_ps + sum(times_ps) / len(tiles))
 
-        rows = most * moe.top_k if moe and self._shard.dp > 1 else most
-        counts = [count for count in _TILES if count == 1 or (count <= most and rows >= count * self._engine.tile_rows)]
+        counts = [count for count in _TILES if count <= max(1, self._tokens.max())]
         return min((self._tiles(whole, count) for count in counts), key=layer_ps)
 
     def _slices(self, whole: _Slice) -> list[_Slice]:
@@ -107,6 +129,7 @@ class StageBuilder:
             return [whole]
         least = np.where(self._prompts, engine.micro_batch_prefill_tokens, engine.micro_batch_decode_tokens)
         if (tokens < least).any():
+            self._built.vetoed = bool((tokens >= np.maximum(2, least)).any())
             return [whole]
         halves = []
         for half in (0, 1):
@@ -118,7 +141,7 @@ class StageBuilder:
         step, built, builder = self._step, self._built, self._builder
         whole = self._slice(self._tokens, step.decode_tokens, step.decode_tokens + self._prompts, 0)
         slices, first = self._slices(whole), builder.first_expert_layers[self._stage]
-        silence_ps = self._steady_ps(self._main_layer, whole) / len(self._main_layer.phases) / len(slices)
+        silence_ps = self._steady_ps(self._main_layer, [whole]) / len(self._main_layer.phases) / len(slices)
         streams = Streams(self._gpu_share)
         for layer in self._layers:
             experts = slice(first, first + (layer.repeat if layer.kind and layer.kind.experts else 0))
@@ -148,7 +171,7 @@ class StageBuilder:
             time_ps = time_ps + attention_ps * part.attention_share
         self._own_ps += layer.repeat * time_ps
         dispatches = phase.exchange is not None and phase.exchange.op == "dispatch"
-        if dispatches and self._shard.shared_width and engine.overlap_shared_experts:
+        if dispatches and part.share and self._shard.shared_width and engine.overlap_shared_experts:
             shared_ps: np.ndarray = columns[..., _SHARED] * self._factors * part.share
             time_ps, beside = time_ps - shared_ps, self._kernel("shared expert", layer, shared_ps, None)
         kernel = self._kernel(phase.name, layer, time_ps, self._experts_ps(part, experts) if phase.experts else None)
@@ -159,7 +182,9 @@ class StageBuilder:
             if self._draws.eager:
                 launch_ps = self._on_gpus_ps(counts, engine.launch_time_ps)
                 launch = Kernel(name="launch", stream=HOST, id=HOST, time_ps=launch_ps)
-        return PhaseOps(kernel, launch, self._collective(phase, part, experts, usage), beside)
+        return PhaseOps(
+            kernel, launch, self._collective(phase, part, experts, usage), beside, part.joins and not phase.experts
+        )
 
     def _gpu_share(self, collective: Collective) -> float:
         """Low-latency expert kernels post their messages and leave."""
@@ -184,7 +209,9 @@ class StageBuilder:
         """[draws, layers, GPUs]"""
         assert part.load
         rows, built = part.load.rows[:, layers], self._built
-        times_ps = self._times.experts_ps(part.load.experts_read[:, layers], rows) * (self._expert_factor * part.share)
+        times_ps = self._times.experts_ps(part.load.experts_read[:, layers], rows) * (
+            self._expert_factor * part.experts_share
+        )
         busiest_ps = times_ps.max(axis=2).sum(axis=1)
         built.experts_ps += busiest_ps
         built.hot_ps += busiest_ps - times_ps.sum(axis=(1, 2)) / rows.shape[2]
@@ -228,6 +255,8 @@ class StageBuilder:
         if not (exchange := phase.exchange):
             return None
         if exchange.group == "tp":
+            if not part.share:
+                return None
             sizes_bytes = np.ceil(part.phases[:, phase.row, _BYTES] * part.share).astype(np.int64)
             operations, groups = self._builder.among_tp(self._stage, exchange.op, tuple(sizes_bytes.tolist()))
             return Collective(operations=operations, groups=groups, usage=usage, channel="tp")

@@ -14,6 +14,7 @@ from fabricsim.compute.stage_program import StageBuilder
 from fabricsim.network.interface import Usage
 from fabricsim.program.program import Block, Collective, Groups
 from fabricsim.spec.serving import Pool, Serving
+from fabricsim.topology.plane import Floats
 
 
 class StepBuilder:
@@ -59,11 +60,23 @@ class StepBuilder:
         """`scale` is a factor on every kernel."""
         return StageBuilder(self, step, stage, draws, scale).build()
 
-    def prefill_ps(self, step: Step, stage: int) -> int:
-        """What its prompts add to the kernels on a step's critical path."""
-        steps = (self.build(each, stage, Draws(0, 1, False)) for each in (step, step._replace(chunks={})))
-        mixed_ps, plain_ps = (float((each.own_ps + each.experts_ps - each.hot_ps)[0]) for each in steps)
-        return round(mixed_ps - plain_ps)
+    def estimate_ps(self, collective: Collective) -> int:
+        """By formula, on an idle and fault-free fabric."""
+        return max((self.choose(each).estimate_ps for each in collective.operations), default=0)
+
+    def prefill_ps(self, step: Step, stage: int) -> tuple[float, float]:
+        """What its prompts add to the kernels on a step's critical path, and by formula to its collectives."""
+
+        def times_ps(step: Step) -> Floats:
+            built = self.build(step, stage, Draws(0, 1, False))
+            ops = ((block.repeat, op) for block in built.blocks for op in block.ops)
+            collectives_ps = sum(repeat * self.estimate_ps(op) for repeat, op in ops if isinstance(op, Collective))
+            return np.array([(built.own_ps + built.experts_ps - built.hot_ps)[0], collectives_ps])
+
+        kernels_ps, collectives_ps = times_ps(step) - (
+            times_ps(step._replace(chunks={})) if step.sequences.any() else 0
+        )
+        return kernels_ps, collectives_ps
 
     def rebalancing(self, stage: int, step: int) -> StepBlocks | None:
         """The weights that move to other GPUs just before this step, if any do."""

@@ -25,7 +25,7 @@ Timings = Mapping[Collective, Timing]
 class OpTimes(NamedTuple):
     """Each is [draws, repeats, ranks]."""
 
-    # When its stream was free, which is before any other input and the gap.
+    # When its stream was free, which is before any other input and the gap; later by any wait for the host alone.
     free_ps: Ints
     start_ps: Ints
     end_ps: Ints
@@ -71,7 +71,11 @@ def _run_once(block: Block, timings: Timings, state: _State, repeats: slice) -> 
     for op in block.ops:
         free_ps = start_ps = state["stream", op.stream]
         for name in op.after:
-            start_ps = np.maximum(start_ps, state[name])
+            if name != HOST:
+                start_ps = np.maximum(start_ps, state[name])
+        if HOST in op.after:
+            launch_ps = np.maximum(0, state[HOST] - start_ps)
+            free_ps, start_ps = free_ps + launch_ps, start_ps + launch_ps
         if not isinstance(op.gap_ps, int) or op.gap_ps:
             start_ps = start_ps + _of_repeats(op.gap_ps, repeats)
         if isinstance(op, Kernel):

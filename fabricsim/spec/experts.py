@@ -61,9 +61,9 @@ class ExpertSettings(Spec):
         return self
 
     def spare_slots(self, experts: int, ranks: int) -> int:
-        if self.redundant_experts != "auto":
-            return self.redundant_experts
-        return ranks - experts % ranks if ranks > 1 else 0
+        if ranks == 1:
+            return 0
+        return ranks - experts % ranks if self.redundant_experts == "auto" else self.redundant_experts
 
     @property
     def balances_experts(self) -> bool:

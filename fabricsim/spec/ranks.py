@@ -14,6 +14,8 @@ _RANGE = re.compile(r"\s*(\d{1,6})(?:-(\d{1,6})(?::([1-9]\d{0,5}))?)?\s*")
 def _parse_ranks(value: object) -> object:
     if type(value) is int:
         return [value]
+    if value in ([], ()):
+        raise ValueError("names no rank; write '0-7', '0,4,8' or '0-248:8'")
     if not isinstance(value, str):
         return value
     ranks: list[int] = []
@@ -21,7 +23,10 @@ def _parse_ranks(value: object) -> object:
         match = _RANGE.fullmatch(part)
         if match is None or len(ranks) > MAX_GPUS or int(match[2] or 0) >= MAX_GPUS:
             raise ValueError(f"'{value[:40]}' is not a set of ranks; write '0-7', '0,4,8' or '0-248:8'")
-        ranks += range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1))
+        first, last = int(match[1]), int(match[2] or match[1])
+        if last < first:
+            raise ValueError(f"the range '{part.strip()}' runs backwards; write '{last}-{first}'")
+        ranks += range(first, last + 1, int(match[3] or 1))
     return ranks
 
 

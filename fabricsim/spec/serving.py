@@ -81,8 +81,6 @@ class Engine(Spec):
     micro_batch_prefill_tokens: Index = 0
     # Shared experts run while the dispatch is under way, and not before it.
     overlap_shared_experts: bool = True
-    # With `overlap: tile`, the fewest rows of a chunk.
-    tile_rows: Count = 64
 
 
 class Pool(Spec):

@@ -97,10 +97,10 @@ def stepping(operation, count, kernels_ps, stop_ps=None):
             env.timeout(stop_ps).callbacks.append(lambda _: runner.stop())
         while len(ends_ps) < len(kernels_ps) and (stop_ps is None or env.now < stop_ps):
             left_ps = np.array(kernels_ps[len(ends_ps) :])
-            talk = Collective(
+            collective = Collective(
                 operations=(operation,), groups=(ranks,), usage=Usage(silence_ps=int(left_ps[0]) if count > 1 else None)
             )
-            block = Block([Kernel(time_ps=left_ps[:, None, None]), talk], count)
+            block = Block([Kernel(time_ps=left_ps[:, None, None]), collective], count)
             chances = np.arange(len(ends_ps), len(kernels_ps)) * 2**24
             run = yield from runner.run(Program(len(ranks), [Part(ranks, [block])], chances))
             ends_ps += run.ends_ps.tolist()

@@ -89,10 +89,10 @@ def _uniform(chances: Ints, shape: tuple[int, ...], salt: int) -> Floats:
     return ((bits >> np.uint64(11)) * 2.0**-53).reshape(-1, *shape)
 
 
-def _drawn_ps(delays_ps: Floats, uniform: Floats, odds: Floats | float) -> Floats:
-    """One of the delays with probability `odds`, which beyond 1 is a factor on it. A higher one never draws less."""
-    places = np.minimum(uniform / np.clip(odds, 1e-300, 1), 1) * len(delays_ps)
-    return np.asarray(np.append(delays_ps, 0)[places.astype(np.intp)] * np.maximum(1, odds))
+def _drawn_ps(delays_ps: Floats, uniform: Floats, probability: Floats | float) -> Floats:
+    """One of the delays with this `probability`, which beyond 1 is a factor on it. A higher one never draws less."""
+    places = np.minimum(uniform / np.clip(probability, 1e-300, 1), 1) * len(delays_ps)
+    return np.asarray(np.append(delays_ps, 0)[places.astype(np.intp)] * np.maximum(1, probability))
 
 
 def _in_a_row(jobs: list[PacketJob], repeats: int, silence_ps: int | None) -> PacketJob:

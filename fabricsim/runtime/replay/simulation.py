@@ -39,14 +39,23 @@ class _Routers:
 
     def __init__(self, workload: Replay, topology: Topology, seed: int) -> None:
         self._workload, self._domain_gpus, self._seed = workload, topology.domain_gpus, seed
-        self._router, self.warnings = cache(self._make), list[str]()
+        self._router, self._warnings = cache(self._make), list[str]()
+
+    @property
+    def warnings(self) -> list[str]:
+        workload = self._workload
+        if not self._router.cache_info().currsize and (
+            workload.skew or workload.expert_load or workload.balances_experts
+        ):
+            return ["the trace draws no expert routing, so `skew`, `expert_load` and balancing do nothing"]
+        return self._warnings
 
     def _make(
         self, count: int, top_k: int, groups: int, top_groups: int, layers: int, domains: tuple[int, ...]
     ) -> Router:
         shape = {"experts": count, "top_k": top_k, "groups": groups, "top_groups": top_groups, "layers": layers}
         router = Router(self._workload, domain_of_rank=domains, seed=self._seed, **shape)
-        self.warnings += router.warnings
+        self._warnings += router.warnings
         return router
 
     def rows_of(self, moe: Experts, ranks: tuple[int, ...], layers: int) -> Callable[[int, int, int], Ints]:

@@ -1,8 +1,8 @@
 """Inter-token latency: the gaps between a sequence's outputs, and what caused the longest."""
 
 import heapq
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,10 @@ from fabricsim.spec.units import PS_PER_S
 from fabricsim.topology.plane import Floats, Ints
 
 WORST_GAPS = 20
+# A gap is explained from this many of its last runs of steps, which stand for any before them.
+RECENT_RUNS = 64
+# Prompts account for network time up to this many times the formula's, which is only rough.
+_FORMULA_MARGIN = 1.5
 # A gap of which no cause explains this share is an ordinary decode step.
 _NOTABLE_SHARE = 0.05
 
@@ -67,12 +71,14 @@ def _in_force(fault: Fault, start_ps: int, end_ps: int, had_errors: bool) -> boo
 
 class Gaps:
     def __init__(self) -> None:
-        self.lengths_ps, self._network_ps = Histogram(), Histogram()
+        self.lengths_ps = Histogram()
+        # Of the steps that decode, on each stage of each replica.
+        self._network_ps = defaultdict[tuple[StepBuilder, int], Histogram](Histogram)
         self._worst: list[tuple[int, int, int, _Gap]] = []
 
     def note(self, run: StageRun) -> None:
         if run.kind in ("decode", "mixed"):
-            self._network_ps.add(np.maximum(0, run.network_ps), 1)
+            self._network_ps[run.builder, run.stage].add(np.maximum(0, run.network_ps), 1)
 
     def advance(self, batch: Decoding, ends_ps: Ints, replica: int, recent: Iterable[StageRun]) -> None:
         """Every sequence of the batch has had an output at each of these times."""
@@ -108,7 +114,9 @@ class Gaps:
         push(self._worst, (length_ps, -end_ps, id(gap), gap))
         return True
 
-    def _causes_ps(self, gap: _Gap, usual_network_ps: float, faults: Sequence[Fault]) -> Counter[str]:
+    def _causes_ps(
+        self, gap: _Gap, usual_network_ps: Mapping[tuple[StepBuilder, int], float], faults: Sequence[Fault]
+    ) -> Counter[str]:
         causes: Counter[str] = Counter()
         end_ps, network_ps, errors = -gap.before_ps, 0, 0.0
         if gap.preempted:
@@ -119,27 +127,31 @@ class Gaps:
             contention_ps = run.contention_ps if inside[-1] else 0
             causes["contention"] += contention_ps
             causes["straggler"] += round(run.straggler_ps[inside].sum())
-            more_ps = round((run.network_ps[inside] - usual_network_ps).sum()) - contention_ps
-            if run.kind not in ("decode", "mixed"):
-                causes[run.kind] += round(run.local_ps[inside].sum())
-            else:
+            more_ps = round(run.network_ps[inside].sum()) - contention_ps
+            if run.kind in ("decode", "mixed"):
                 causes["hot expert"] += round(run.hot_ps[inside].sum())
-            if run.kind == "mixed" and run.step and inside.any():
-                causes["prefill"] += run.builder.prefill_ps(run.step, run.stage)
-            if run.kind == "rebalance":
-                causes[run.kind] += more_ps
+                more_ps -= round(usual_network_ps[run.builder, run.stage] * inside.sum())
             else:
-                network_ps += more_ps
+                causes[run.kind] += round(run.local_ps[inside].sum())
+            own_ps = more_ps if run.kind == "rebalance" else 0
+            if run.step and run.step.chunks and inside.any():
+                kernels_ps, collectives_ps = run.builder.prefill_ps(run.step, run.stage)
+                own_ps = max(0, min(more_ps, round(_FORMULA_MARGIN * collectives_ps)))
+                causes["prefill"] += round(kernels_ps) if run.kind == "mixed" else 0
+            causes["prefill" if run.kind == "mixed" else run.kind] += own_ps
+            network_ps += more_ps - own_ps
         if any(_in_force(fault, end_ps - gap.length_ps, end_ps, errors > 0) for fault in faults):
             causes["fault"] += network_ps
         else:
             causes["loss" if errors else "prefill" if causes["prefill"] else "network"] += network_ps
+        if len(gap.runs) == RECENT_RUNS and (seen_ps := end_ps - gap.runs[0].start_ps) < gap.length_ps:
+            return Counter({cause: time_ps * gap.length_ps // seen_ps for cause, time_ps in causes.items()})
         return causes
 
     def worst_table(self, faults: Sequence[Fault]) -> Columns:
         """The longest first. `cause_s` is about how much of the gap its cause explains."""
-        gaps, usual_ps = [each[-1] for each in sorted(self._worst, reverse=True)], self._network_ps.summary()["p50"]
-        causes = []
+        gaps, causes = [each[-1] for each in sorted(self._worst, reverse=True)], []
+        usual_ps = {place: times_ps.summary()["p50"] for place, times_ps in self._network_ps.items()}
         for gap in gaps:
             cause, time_ps = self._causes_ps(gap, usual_ps, faults).most_common(1)[0]
             causes.append(

@@ -60,6 +60,8 @@ class Ledger:
         self.steps = self.end_ps = 0
         # Steps with prompts, counted for each stage, and those in which the GPU waited for kernels to be launched.
         self.prefill_steps = self.launch_bound_steps = 0
+        # The time of steps that one rank kept from being split into micro-batches.
+        self.vetoed_ps = 0
         # Verify steps, counted for each sequence, and the draft tokens that stood.
         self.verified = self.accepted = 0
         # By name, GPUs, bytes for each GPU and traffic class.
@@ -68,7 +70,9 @@ class Ledger:
         self.timeline: list[Span] = []
         # Of the chosen GPUs: each step's ops, with the GPU and the step's start.
         self.ops: list[tuple[int, int, Timeline]] = []
-        self._chosen, self._op_rows = workload.timeline_ranks or (), 0
+        self._chosen, self._op_rows = list(dict.fromkeys(workload.timeline_ranks or ())), 0
+        # The start of the first step that did not fit.
+        self.ops_cut_ps: int | None = None
         # For the audit, of each kind of step: how many there were, and one from the later half of the run.
         self._kinds, self.samples = Counter[str](), dict[str, Sampled]()
 
@@ -94,6 +98,8 @@ class Ledger:
         self._count(program, steps)
         for ratios in built.imbalance if kind in ("decode", "mixed", "prefill") else ():
             self.imbalance.add(ratios[:steps].ravel(), 1)
+        if built.vetoed:
+            self.vetoed_ps += program.ranks * (self.end_ps - run.start_ps)
         sequences = prefill_tokens = 0
         if step:
             sequences, prefill_tokens = int(step.sequences.max()), int((step.tokens - step.decode_tokens).max())
@@ -124,9 +130,12 @@ class Ledger:
                 self.operations[each.name, len(each.gpus), size_bytes, each.traffic_class] += repeats * steps
 
     def _keep_ops(self, gpus: tuple[int, ...], run: Run) -> None:
-        for gpu in (gpu for gpu in self._chosen if gpu in gpus):
-            for draw, start_ps in enumerate([run.start_ps, *run.ends_ps[:-1].tolist()]):
-                if self._op_rows >= MAX_OP_ROWS:
-                    return
+        if not (chosen := [gpu for gpu in self._chosen if gpu in gpus]):
+            return
+        for draw, start_ps in enumerate([run.start_ps, *run.ends_ps[:-1].tolist()]):
+            if self._op_rows >= MAX_OP_ROWS:
+                self.ops_cut_ps = min(start_ps, self.ops_cut_ps or start_ps)
+                return
+            for gpu in chosen:
                 self.ops.append((gpu, start_ps, run.schedule.timeline(gpus.index(gpu), draw)))
                 self._op_rows += len(self.ops[-1][2].ops)

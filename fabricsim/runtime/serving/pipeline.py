@@ -12,7 +12,7 @@ from fabricsim.compute.step_program import StepBuilder
 from fabricsim.program.program import Block, Kernel, Part, Program
 from fabricsim.program.runner import Runner
 from fabricsim.runtime.serving.cache import Ints
-from fabricsim.runtime.serving.gaps import StageRun
+from fabricsim.runtime.serving.gaps import RECENT_RUNS, StageRun
 from fabricsim.runtime.serving.ledger import Ledger
 from fabricsim.spec.strategy import Speculative
 
@@ -20,8 +20,6 @@ from fabricsim.spec.strategy import Speculative
 MAX_FAST_FORWARD, _MOST_ENTRIES = 2048, 2**18
 # Steps that are worked out and then cut off are wasted, so it looks ahead twice as far as it last came, or this far.
 _LEAST_ENTRIES = 2**11
-# Enough to explain a long gap between two outputs.
-_RECENT_RUNS = 64
 
 _Process = Generator[simpy.Event, Any, Ints]
 
@@ -49,7 +47,7 @@ class Pipeline:
         self._lookahead = self._next_step = self._interludes = self.in_flight = 0
         # While it has a step under way.
         self.occupied_ps = 0
-        self.recent: deque[StageRun] = deque(maxlen=_RECENT_RUNS)
+        self.recent: deque[StageRun] = deque(maxlen=RECENT_RUNS)
 
     def stop(self) -> None:
         """End a fast-forward with the step that is under way."""

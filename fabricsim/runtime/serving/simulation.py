@@ -33,7 +33,7 @@ from fabricsim.spec.serving import Serving
 from fabricsim.spec.strategy import most_calls, nested
 from fabricsim.spec.units import PS_PER_S
 
-HOST_BOUND_SHARE = 0.45
+HOST_BOUND_SHARE, VETOED_SHARE = 0.45, 0.2
 
 _Process = Generator[simpy.Event, Any, None]
 
@@ -98,6 +98,13 @@ def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iter
             f"{share:.0%} of the steps with prompts wait for the host to launch their kernels, so neither kernels "
             "nor fabric show in them; `engine.graphs` with a higher `engine.graph_tokens` avoids that"
         )
+    if (share := ledger.vetoed_ps / max(1, ledger.vetoed_ps, sum(ledger.parts_ps.values()))) > VETOED_SHARE:
+        yield (
+            f"steps with {share:.0%} of the time were not split into micro-batches, as some rank had too few tokens; "
+            "`engine.micro_batch_prefill_tokens` and `engine.micro_batch_decode_tokens` set how many it needs"
+        )
+    if ledger.ops_cut_ps is not None:
+        yield f"the `ops` table is full at {ledger.ops_cut_ps / PS_PER_S:.3g} s; fewer `timeline_ranks` last longer"
     if not model.experts and (
         workload.expert_load or workload.rebalance_steps or workload.redundant_experts not in (0, "auto")
     ):

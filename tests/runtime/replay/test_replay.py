@@ -126,6 +126,10 @@ def test_a_token_goes_to_no_more_groups_than_the_trace_allows(replay, top_groups
     assert result.network.payload_bytes == pytest.approx(4 * 400 * 100 * copies * 3 / 4, rel=0.06)
 
 
+def test_expert_keys_draw_a_warning_where_nothing_is_routed(replay):
+    assert any("do nothing" in each for each in replay(trace({"0-3": [collective()]}), skew=1).warnings)
+
+
 def test_contention_goes_through_packets_if_it_can_and_else_draws_a_warning(write):
     def run(size, fidelity=None):
         receives = [transfer("recv", peer, size, stream=peer) for peer in (1, 2)]

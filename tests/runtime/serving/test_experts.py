@@ -3,6 +3,7 @@
 import pytest
 
 import fabricsim as fs
+from fabricsim.runtime.serving import ledger
 from fabricsim.spec.errors import InputError
 
 PROMPTS = {"count": 4, "prompt_tokens": 512, "output_tokens": 1}
@@ -47,6 +48,18 @@ def test_spare_slots_balance_the_load_and_take_memory(serve, hot):
     assert weights[1] - weights[0] == 3 * EXPERT_BYTES
 
 
+def test_one_rank_has_no_use_for_spare_slots(serve):
+    plain, spare = (serve("moe", skew=1, redundant_experts=count) for count in (0, 8))
+    assert spare.time_s == plain.time_s and any("one rank holds them all" in each for each in spare.warnings)
+
+
+def test_a_full_timeline_ends_at_one_step_for_all_ranks_and_says_so(serve, monkeypatch):
+    monkeypatch.setattr(ledger, "MAX_OP_ROWS", 600)
+    result = serve(parallel={"tp": 4}, timeline_ranks=[0, 0, 1, 2, 3], requests={"output_tokens": 100})
+    assert result.table("ops")["rank"].value_counts().nunique() == 1
+    assert any("`ops` table is full" in each for each in result.warnings)
+
+
 def test_rebalancing_sends_whole_experts_once_a_period(serve):
     keys = {"parallel": {"ep": 4}, "skew": 1, "expert_drift": 1, "expert_drift_steps": 10, "redundant_experts": 4}
     result = serve(
@@ -74,6 +87,8 @@ def test_a_file_of_counts_is_found_beside_the_workload(system, workload, write, 
     [
         ({"redundant_experts": "many"}, "redundant_experts: must be `auto` or a whole number"),
         ({"overlap": "tile", "parallel": {"micro_batches": 2}}, "overlap: .* set parallel.micro_batches to 1"),
+        ({"timeline_ranks": "0,3-1"}, "timeline_ranks: the range '3-1' runs backwards"),
+        ({"timeline_ranks": []}, "timeline_ranks: names no rank"),
         ({"timeline_ranks": "0,5"}, "timeline_ranks: no replica runs on GPU 5"),
     ],
 )

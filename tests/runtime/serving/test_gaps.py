@@ -70,10 +70,24 @@ def test_a_prompt_holds_up_those_that_decode(serve, write, mixed_steps):
     assert result.tables["requests"]["met_targets"].tolist() == [False, True]
 
 
+def test_a_prompt_of_very_many_steps_explains_its_whole_gap(serve, write):
+    requests = from_rows(write, "0,8,200", "0.005,4000,1")
+    gap = worst(serve(requests=requests, engine={"step_tokens": 8, "mixed_steps": False}))
+    assert (gap.cause, gap.cause_s) == ("prefill", pytest.approx(gap.gap_s, rel=0.1))
+
+
+@pytest.mark.parametrize(("node", "cause"), [("gpu7", "prefill"), ("gpu1", "fault")])
+def test_a_fault_is_blamed_only_for_what_the_prompts_own_traffic_does_not_explain(serve, write, node, cause):
+    changes = {"fabric.link.rate": "50 Gb/s", "faults": [{"kind": "slow", "node": node, "rate": "5 Gb/s"}]}
+    result = serve(requests=from_rows(write, "0,8,200", "0.005,500,1"), parallel={"tp": 4}, set=changes)
+    assert worst(result).cause == cause
+
+
 @pytest.mark.parametrize(
     ("model", "keys", "cause"),
     [
         ("dense", {"parallel": {"tp": 2}}, "decode"),
+        ("dense", {"parallel": {"tp": 2, "pp": 2}, "strategy": "speculative"}, "decode"),
         ("dense", {"parallel": {"tp": 4}, "stragglers": {"jitter": 0.5}}, "straggler"),
         ("moe", {"parallel": {"ep": 4}, "skew": 3, "engine": {"unpack_factor": 10}, "precision": "fp4"}, "hot expert"),
         ("moe", {"parallel": {"ep": 4}, "skew": 1, "expert_drift": 1, "rebalance_steps": 150}, "rebalance"),

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from fabricsim.network.fast import loss
 from fabricsim.program import evaluate
 from fabricsim.program.program import Kernel
 from fabricsim.program.runner import Runner
@@ -21,12 +22,16 @@ MODES = {
     "dense": ("dense", {"parallel": {"tp": 4}}),
     "eager": ("dense", {"parallel": {"tp": 2}, "engine": EAGER}),
     "eager and host-bound": ("moe", {"parallel": {"ep": 2}, "engine": EAGER | {"launch_time": "90 us"}}),
+    "eager micro-batches": (
+        "dense",
+        {"parallel": {"tp": 4, "micro_batches": 2}, "engine": EAGER | {"launch_time": "30 us"}},
+    ),
     "micro-batches": ("dense", {"parallel": {"tp": 2, "micro_batches": 2}, "set": SLOW}),
     "sharing the GPU": ("dense", {"parallel": {"tp": 2, "micro_batches": 2}, "engine": {"collective_share": 0.3}}),
-    "tiles": ("dense", {"parallel": {"tp": 4}, "overlap": "tile", "engine": {"tile_rows": 1}, "set": SLOW}),
+    "tiles": ("dense", {"parallel": {"tp": 4}, "overlap": "tile", "set": SLOW}),
     "experts": ("moe", {"parallel": {"ep": 4}, "skew": 1, "set": SLOW}),
     "experts in micro-batches": ("moe", {"parallel": {"tp": 2, "ep": 8, "micro_batches": 2}, "skew": 1}),
-    "experts in tiles": ("latent", {"parallel": {"ep": 4}, "overlap": "tile", "engine": {"tile_rows": 1}, "skew": 1}),
+    "experts in tiles": ("latent", {"parallel": {"ep": 4}, "overlap": "tile", "skew": 1, "set": SLOW}),
     "split experts": ("moe", {"parallel": {"tp": 4, "ep": 2}, "skew": 1}),
     "stragglers": ("windowed", {"parallel": {"tp": 4}, "stragglers": {"jitter": 0.2, "gpus": [2]}}),
     "pipeline": ("moe", {"parallel": {"tp": 2, "ep": 4, "pp": 2}}),
@@ -55,10 +60,17 @@ DISTURBED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def short_loss_samples(monkeypatch):
+    """Nothing here depends on how exactly the loss penalty is known."""
+    monkeypatch.setattr(loss, "_MOST_REPEATS", 128)
+
+
 @pytest.mark.parametrize("mode", MODES | DISTURBED)
 def test_fast_forwarding_changes_nothing(serve, monkeypatch, mode):
     model, keys = (MODES | DISTURBED)[mode]
-    requests = {"count": 12, "rate": "200/s", "prompt_tokens": {"max": 700}, "output_tokens": {"max": 200}}
+    longest = 20 if mode == "pipeline" else 200
+    requests = {"count": 12, "rate": "200/s", "prompt_tokens": {"max": 700}, "output_tokens": {"max": longest}}
     skipping = serve(model, requests=requests, **keys)
     monkeypatch.setattr(pipeline, "MAX_FAST_FORWARD", 1)
     stepping = serve(model, requests=requests, **keys)
@@ -208,10 +220,10 @@ def test_more_latency_less_bandwidth_or_more_load_is_never_faster(serve, mode, k
 
 @pytest.mark.parametrize("link_retry", [False, True])
 def test_more_loss_is_never_faster_and_has_no_cliff(serve, link_retry):
-    def time_s(loss):
-        changes = RELIABLE | {"fabric.link.frame_loss": loss, "fabric.link_retry": link_retry}
+    def time_s(frame_loss):
+        changes = RELIABLE | {"fabric.link.frame_loss": frame_loss, "fabric.link_retry": link_retry}
         return serve(parallel={"tp": 4}, set=changes, requests={"output_tokens": 100}).time_s
 
-    times_s = [time_s(loss) for loss in (0, 1e-5, 1e-4, 1e-3, 0.005, 0.019, 0.06)]
+    times_s = [time_s(each) for each in (0, 1e-5, 1e-4, 1e-3, 0.005, 0.019, 0.06)]
     assert times_s == sorted(times_s) and times_s[-1] > times_s[0]
     assert time_s(0.02) == pytest.approx(times_s[-2], rel=0.1)

@@ -1,5 +1,7 @@
 """Overlap, as it follows from dependencies."""
 
+import itertools
+
 import pytest
 
 DEEP = {"layers": 40}
@@ -53,15 +55,35 @@ def test_shared_experts_run_beside_the_dispatch(serve):
     assert before.time_s - beside.time_s == pytest.approx((shared.end_s - shared.start_s).sum(), rel=1e-3)
 
 
-@pytest.mark.parametrize(("model", "parallel"), [("dense", {"tp": 4}), ("moe", {"ep": 4})])
-def test_tiles_hide_the_network_and_read_the_weights_once(serve, model, parallel):
-    keys = {"shape": DEEP, "parallel": parallel, "library": "ideal", "set": {"fabric.link.rate": "1600 Gb/s"}}
-    plain, tiled = (serve(model, overlap=each, requests=prompts(4, 512), **keys) for each in ("none", "tile"))
-    assert tiled.breakdown_s["compute"] == pytest.approx(plain.breakdown_s["compute"], rel=1e-6)
-    assert plain.time_s - tiled.time_s > 0.8 * network_s(plain)
+def test_an_unsplit_step_draws_a_warning_if_only_some_rank_was_short_of_tokens(serve):
+    keys = {"parallel": {"ep": 2, "micro_batches": 2}, "engine": {"extends": "vllm"}}
+    runs = (serve("moe", requests=prompts(*each), **keys) for each in ((1, 512), (2, 512), (2, 100)))
+    assert [any("not split" in each for each in run.warnings) for run in runs] == [True, False, False]
+
+
+def test_tiles_hide_an_all_reduce_and_cost_what_kernels_of_their_size_do(serve):
+    keys = {"shape": DEEP | {"hidden": 8192, "width": 32768}, "parallel": {"tp": 4}, "library": "ideal"}
+    keys["set"] = {"fabric.link.rate": "1000 Gb/s"}
+    plain, tiled = (serve(overlap=each, requests=prompts(1, 512), **keys) for each in ("none", "tile"))
+    half = serve(requests=prompts(1, 256), **keys)
+    assert tiled.breakdown_s["compute"] == pytest.approx(2 * half.breakdown_s["compute"], rel=0.03)
+    assert network_s(tiled) < 0.5 * network_s(plain) and tiled.time_s < plain.time_s
     assert tiled.network.payload_bytes == pytest.approx(plain.network.payload_bytes, rel=1e-3)
 
 
-def test_a_batch_below_two_tiles_is_not_cut(serve):
-    plain, tiled = (serve(parallel={"tp": 4}, overlap=each, requests=prompts(1, 127)) for each in ("none", "tile"))
-    assert plain.time_s == tiled.time_s
+@pytest.mark.parametrize("rate", ["1600 Gb/s", "20 Gb/s"])
+def test_tiles_hide_an_expert_exchange_behind_the_routed_experts_alone(serve, rate):
+    keys = {"shape": DEEP | {"experts": {"count": 8, "top_k": 2, "width": 4096}}, "parallel": {"ep": 4}}
+    keys |= {"library": "ideal", "set": {"fabric.link.rate": rate}, "requests": prompts(4, 512)}
+    plain, tiled = (serve("moe", overlap=each, **keys) for each in ("none", "tile"))
+    assert tiled.breakdown_s["compute"] == pytest.approx(plain.breakdown_s["compute"], rel=1e-6)
+    most_s = min(network_s(plain), plain.tables["timeline"]["experts_s"].sum())
+    # The tables are good to a few percent.
+    assert 0.5 * most_s < plain.time_s - tiled.time_s < most_s + 0.03 * plain.time_s
+    assert tiled.network.payload_bytes == pytest.approx(plain.network.payload_bytes, rel=1e-3)
+
+
+def test_a_longer_prompt_is_never_quicker_for_being_cut_into_more_tiles(serve):
+    keys = {"parallel": {"tp": 4}, "overlap": "tile", "set": {"fabric.link.rate": "100 Gb/s"}}
+    times_s = [serve(requests=prompts(1, tokens), **keys).time_s for tokens in (1, 2, 63, 64, 127, 128, 255, 256)]
+    assert all(longer > 0.99 * shorter for shorter, longer in itertools.pairwise(times_s))
