@@ -59,10 +59,10 @@ def expert_copies(
     """
     copies, total = copies_of_rows(routing, rows, algorithm in _ONCE_PER_RANK), tokens.sum()
     if len(group.domains) == 1:
-        sent, received = (
-            (tokens * (copies.sum(axis=-1, keepdims=True) - copies))[None],
-            (copies * (total - tokens))[None],
-        )
+        sent, received = (copies.sum(axis=-1, keepdims=True) - copies)[None], copies[None]
+        # In place, since these arrays are large and this runs at every step.
+        sent *= tokens.astype(np.float64)
+        received *= (total - tokens).astype(np.float64)
         return (received, sent) if name == "combine" else (sent, received)
     domains, in_domain = group.domain_ids, group.domain_ids[:, None] == np.arange(len(group.domains))
     inside = (copies @ in_domain)[..., domains]

@@ -11,6 +11,8 @@ import numpy as np
 
 from fabricsim.collectives.operation import ExpertRouting
 from fabricsim.collectives.plan import Floats, Ints
+from fabricsim.loops.routing import copies_once
+from fabricsim.packet.native.loops import compiled
 from fabricsim.spec.units import ceil_div
 
 # Bits a value, and bytes of scale factors for each block of so many values.
@@ -71,11 +73,12 @@ def _reach_per_copy(places: int, experts: int, top_k: int, groups: int, top_grou
 
 def copies_of_rows(routing: ExpertRouting, rows: Ints | Floats, once: bool) -> Floats:
     """The copies that a token sends to each place, given the places' rows along the last axis."""
-    shares: Floats = rows / np.maximum(1, rows.sum(axis=-1, keepdims=True))
     if not once:
-        return shares * routing.top_k
+        return np.asarray(rows * (routing.top_k / np.maximum(1, rows.sum(axis=-1, keepdims=True))))
     table = _reach_per_copy(rows.shape[-1], routing.experts, routing.top_k, routing.groups, routing.top_groups)
-    return np.asarray(np.minimum(1, shares * routing.top_k * table[(np.sqrt(shares) * _REACH_POINTS).astype(np.intp)]))
+    flat = np.ascontiguousarray(rows, np.int64).reshape(-1, rows.shape[-1])
+    compiled(copies_once)(flat, routing.top_k, table, copies := np.empty(flat.shape))
+    return copies.reshape(rows.shape)
 
 
 def copies_per_token(routing: ExpertRouting, place_of_rank: Ints, once: bool) -> Floats:

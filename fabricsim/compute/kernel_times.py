@@ -9,6 +9,8 @@ import numpy as np
 from fabricsim.compute.costs import Phase, StepCosts
 from fabricsim.compute.shard import LayerKind
 from fabricsim.compute.step import Batch, Counts, Exchange
+from fabricsim.loops import knots
+from fabricsim.packet.native.loops import compiled
 from fabricsim.topology.plane import Floats, Ints
 
 # For each prompt, the tokens already cached and those to add.
@@ -16,35 +18,31 @@ Chunks = Sequence[tuple[int, int]]
 
 # Whether a megakernel takes in attention hardly depends on the context, so its launches are counted at this one.
 _USUAL_CONTEXT = 1024
-# Knots are the numbers with this many bits after their leading one, up to 2^40.
-_KNOT_BITS = 4
-_KNOTS, _SPARE_BITS, _FIRST_KNOT = 40 << _KNOT_BITS, 52 - _KNOT_BITS, 1023 << _KNOT_BITS
 
 
 class _Interpolated:
     """A time that depends on a count and a size: exact in the count, and linear in the size between fixed knots."""
 
     def __init__(self, time_ps: Callable[[int, int], int]) -> None:
-        # One more than each time that has been worked out.
-        self._time_ps, self._known_ps = time_ps, np.zeros(0)
+        self._time_ps, self._known_ps = time_ps, np.zeros(knots.KNOTS)
 
     def __call__(self, counts: Ints, sizes: Ints | Floats) -> Floats:
-        # A float's exponent and first bits number its knot, and the other bits say how far it is to the next.
-        bits = np.maximum(sizes, 1.0).view(np.int64)
-        places = (bits >> _SPARE_BITS) + (counts * _KNOTS - _FIRST_KNOT)
-        if (missing := (int(counts.max()) + 1) * _KNOTS - len(self._known_ps)) > 0:
-            self._known_ps = np.pad(self._known_ps, (0, max(missing, len(self._known_ps))))
-        low_ps, high_ps = self._at(places), self._at(places + 1)
-        return np.asarray(low_ps + (high_ps - low_ps) * ((bits & (2**_SPARE_BITS - 1)) * 2.0**-_SPARE_BITS) - 1)
-
-    def _at(self, places: Ints) -> Floats:
-        if not (found_ps := self._known_ps[places]).all():
-            for place in np.unique(places[found_ps == 0]).tolist():
-                count, knot = divmod(place, _KNOTS)
-                size = float(np.int64((knot + _FIRST_KNOT) << _SPARE_BITS).view(np.float64))
-                self._known_ps[place] = 1 + (self._time_ps(count, round(size)) if count else 0)
-            found_ps = self._known_ps[places]
-        return found_ps
+        """`counts` broadcast to `sizes`."""
+        if (more := (int(counts.max()) + 1) * knots.KNOTS - len(self._known_ps)) > 0:
+            self._known_ps = np.append(self._known_ps, np.full(max(more, len(self._known_ps)), knots.UNKNOWN))
+        if counts.shape != sizes.shape:
+            counts = counts + np.zeros(sizes.shape, np.int64)
+        times_ps, missing = np.empty(sizes.size), np.empty(sizes.size + 1, np.int64)
+        while True:
+            flat = np.asarray(sizes, np.float64).ravel()
+            compiled(knots.interpolate)(self._known_ps, counts.ravel(), flat, times_ps, missing)
+            if not missing[0]:
+                return times_ps.reshape(sizes.shape)
+            places = np.unique(missing[1 : 1 + missing[0]])
+            for place in np.union1d(places, places + 1).tolist():
+                count, knot = divmod(place, knots.KNOTS)
+                if self._known_ps[place] == knots.UNKNOWN:
+                    self._known_ps[place] = self._time_ps(count, round(knots.size_of(knot)))
 
 
 class PhaseShape(NamedTuple):

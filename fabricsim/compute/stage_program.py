@@ -64,8 +64,10 @@ class StageBuilder:
         self._built = StepBlocks.empty(draws.steps)
 
     def _phases(self, tokens: Ints, decode_tokens: Ints, sampled: Ints) -> Ints:
+        places: dict[tuple[int, int, int], int] = {}
         counts = zip(tokens.tolist(), decode_tokens.tolist(), sampled.tolist(), strict=True)
-        return np.array([self._times.phases(self._stage, *each) for each in counts])
+        of_rank = [places.setdefault(each, len(places)) for each in counts]
+        return np.array([self._times.phases(self._stage, *each) for each in places]).take(of_rank, axis=0)
 
     def _slice(self, tokens: Ints, decode_tokens: Ints, sampled: Ints, micro_batch: int) -> _Slice:
         draw = self._builder.draw
@@ -142,11 +144,12 @@ class StageBuilder:
         whole = self._slice(self._tokens, step.decode_tokens, step.decode_tokens + self._prompts, 0)
         slices, first = self._slices(whole), builder.first_expert_layers[self._stage]
         silence_ps = self._steady_ps(self._main_layer, [whole]) / len(self._main_layer.phases) / len(slices)
-        streams = Streams(self._gpu_share)
+        streams, windows = Streams(self._gpu_share), {layer.kind.window for layer in self._layers if layer.kind}
+        attentions_ps = {window: self._attention_ps(window) for window in windows}
         for layer in self._layers:
             experts = slice(first, first + (layer.repeat if layer.kind and layer.kind.experts else 0))
             usage = _LAST if layer is self._layers[-1] and not layer.kind else Usage(False, int(silence_ps))
-            attention_ps = self._attention_ps(layer.kind.window) if layer.kind else np.zeros(1)
+            attention_ps = attentions_ps[layer.kind.window] if layer.kind else np.zeros(1)
             own = slices if layer.kind else [whole]
             phases = [
                 [self._phase(layer, phase, each, attention_ps, experts, usage) for each in own]
@@ -201,8 +204,11 @@ class StageBuilder:
         contexts = (step.context + np.arange(self._draws.steps)[:, None] * sequences) / sequences
         mixed = np.sign(self._prompts)
         times_ps = self._times.decode_attention_ps(window, step.sequences, self._new, mixed, contexts) * self._scale
-        for rank, chunks in step.chunks.items():
-            times_ps[:, rank] += self._times.prefill_attention_ps(tuple(chunks), window) * self._factors[rank]
+        if step.chunks:
+            prompts_ps = np.zeros(len(sequences))
+            for rank, chunks in step.chunks.items():
+                prompts_ps[rank] = self._times.prefill_attention_ps(tuple(chunks), window)
+            times_ps += prompts_ps * self._factors
         return times_ps
 
     def _experts_ps(self, part: _Slice, layers: slice) -> Floats:
@@ -230,7 +236,7 @@ class StageBuilder:
             time_ps = time_ps * np.maximum(0, 1 + self._builder.workload.stragglers.jitter * noise)
         if time_ps is not nominal_ps:
             self._built.straggler_ps += layer.repeat * (time_ps.max(axis=2) - nominal_ps.max(axis=2)).mean(axis=1)
-        return Kernel(name=name, time_ps=np.rint(time_ps).astype(np.int64))
+        return Kernel(name=name, time_ps=time_ps.astype(np.int64))
 
     def _count_kernels(self, layer: LayerShape, phase: PhaseShape, part: _Slice) -> Ints:
         """On each data-parallel rank, in one repeat."""

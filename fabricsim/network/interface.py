@@ -49,25 +49,34 @@ class Call(Protocol):
 
 
 class Timing(Protocol):
-    """A Series alone on the fabric, as arithmetic. Arrays broadcast to [draws, repeats, groups, members]."""
+    """A Series alone on the fabric, as the inputs of `loops/finish.py`.
+
+    Times are contiguous, and broadcast to [draws, repeats, groups, members].
+    """
 
     @property
     def algorithms(self) -> list[str]:
         """Of each group."""
 
     @property
-    def library_ps(self) -> Ints: ...
+    def after_ps(self) -> Ints:
+        """From the last arrival; for uneven traffic, from when the member's data would have passed at line rate."""
 
     @property
-    def varies(self) -> bool:
-        """Whether its repeats differ."""
+    def floor_ps(self) -> Ints:
+        """Of each group, from the last arrival: the launch, the copies and the tail."""
+
+    @property
+    def library_ps(self) -> Ints:
+        """Of each group."""
+
+    @property
+    def ports_ps(self) -> tuple[Ints, Ints] | None:
+        """Of uneven traffic: what every member sends, and receives, at line rate."""
 
     @property
     def frame_errors(self) -> Floats:
         """In each draw."""
-
-    def finish_ps(self, arrivals_ps: Ints, repeats: slice) -> Ints:
-        """When members that arrive at these times finish. Arriving later never lets anyone finish sooner."""
 
 
 class Occupancy(Protocol):

@@ -1,188 +1,106 @@
 """The evaluator: a Program's times as a max-plus pass over arrays, for a fabric that nothing disturbs.
 
-The state is when each stream and each id became ready, on each rank. Delaying all of it by some time delays all that
-follows by the same, so a block need not be run repeat by repeat: like repeats are skipped once the state repeats, and
-unlike ones run side by side until each starts from the state that the one before left.
+This lays the Program out as tables, and `loops/max_plus.py` makes the pass.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
+from fabricsim.loops import max_plus as loop
 from fabricsim.network.interface import Timing
-from fabricsim.program.program import HOST, Block, Collective, Groups, Kernel, Program, Times
-from fabricsim.topology.plane import Ints
+from fabricsim.packet.native.loops import compiled
+from fabricsim.program.breakdown import CollectiveRow, Timeline
+from fabricsim.program.program import COMMUNICATION, HOST, Collective, Groups, Kernel, Program, Times
+from fabricsim.topology.plane import Floats, Ints
 
-# Beyond this many, running the repeats in turn is quicker.
-_MOST_PASSES = 8
-
-_State = dict[Hashable, Ints]
 Timings = Mapping[Collective, Timing]
 
-
-class OpTimes(NamedTuple):
-    """Each is [draws, repeats, ranks]."""
-
-    # When its stream was free, which is before any other input and the gap; later by any wait for the host alone.
-    free_ps: Ints
-    start_ps: Ints
-    end_ps: Ints
-
-
-class BlockTimes(NamedTuple):
-    """Repeat `n` has the times of repeat `source[n]` in `ops`, later by `shift_ps[:, n]`."""
-
-    block: Block
-    ops: list[OpTimes]
-    source: Ints
-    shift_ps: Ints
+_EVEN, _UNRECORDED = np.zeros((1, 1, 1, 0), np.int64), np.zeros((0, 2, 0), np.int64)
 
 
 @lru_cache(maxsize=1024)
-def _columns(groups: Groups, ranks: int) -> Ints | None:
-    """None if the groups are simply all the ranks in order."""
-    columns = np.array(groups)
-    return None if np.array_equal(columns.ravel(), np.arange(ranks)) else columns
+def _members(groups: Groups) -> Ints:
+    return np.array([[groups]], np.int64)
 
 
-def by_member(op: Collective, by_rank: Ints) -> Ints:
-    """[..., ranks] as [..., groups, members]."""
-    columns = _columns(op.groups, by_rank.shape[-1])
-    return by_rank.reshape(*by_rank.shape[:-1], len(op.groups), -1) if columns is None else by_rank[..., columns]
+class _Tables:
+    def __init__(self, program: Program, timings: Timings) -> None:
+        self._ranks, self._slots, self._arrays, self._after = program.ranks, dict[Hashable, int](), [_EVEN], list[int]()
+        (part,), ops, shares, blocks = program.parts, list[tuple[int, ...]](), list[float](), []
+        for block in (block for block in part.blocks if block.ops):
+            first_op, first_array = len(ops), len(self._arrays)
+            ops += [self._op(op, timings) for op in block.ops]
+            shares += [getattr(op, "share", 0.0) for op in block.ops]
+            varies = any(each.shape[1] > 1 for each in self._arrays[first_array:])
+            blocks.append((first_op, len(ops), block.repeat, varies))
+        self._blocks = np.array(blocks, np.int64).reshape(-1, loop.VARIES + 1)
+        self._ops, self._shares = np.array(ops, np.int64).reshape(-1, loop.TIMES + 1), np.array(shares)
 
+    def _slot(self, key: Hashable) -> int:
+        return loop.NONE if key is None else self._slots.setdefault(key, len(self._slots))
 
-def by_rank(op: Collective, members: Ints, others: Ints) -> Ints:
-    """The inverse of `by_member`. Ranks that are in no group take `others`."""
-    if (columns := _columns(op.groups, others.shape[-1])) is None:
-        return members.reshape(others.shape)
-    result = others.copy()
-    result[..., columns] = members
-    return result
+    def _times(self, times_ps: Times) -> tuple[int, int]:
+        if isinstance(times_ps, int):
+            return times_ps, loop.NONE
+        self._arrays.append(np.ascontiguousarray(times_ps[:, :, None]))
+        return 0, len(self._arrays) - 1
 
-
-def _of_repeats(times_ps: Times, repeats: slice) -> Times:
-    return times_ps if isinstance(times_ps, int) or times_ps.shape[1] == 1 else times_ps[:, repeats]
-
-
-def _run_once(block: Block, timings: Timings, state: _State, repeats: slice) -> tuple[_State, list[OpTimes]]:
-    state, found = dict(state), []
-    for op in block.ops:
-        free_ps = start_ps = state["stream", op.stream]
-        for name in op.after:
-            if name != HOST:
-                start_ps = np.maximum(start_ps, state[name])
-        if HOST in op.after:
-            launch_ps = np.maximum(0, state[HOST] - start_ps)
-            free_ps, start_ps = free_ps + launch_ps, start_ps + launch_ps
-        if not isinstance(op.gap_ps, int) or op.gap_ps:
-            start_ps = start_ps + _of_repeats(op.gap_ps, repeats)
+    def _op(self, op: Kernel | Collective, timings: Timings) -> tuple[int, ...]:
+        first_after = len(self._after)
+        self._after += [self._slot(name) for name in op.after if name != HOST]
         if isinstance(op, Kernel):
-            time_ps = _of_repeats(op.time_ps, repeats)
-            end_ps = start_ps + time_ps
-            if op.beside:
-                shared_ps = np.minimum(np.maximum(state[op.beside] - start_ps, 0), time_ps / (1 - op.share))
-                end_ps += (op.share * shared_ps).astype(np.int64)
+            kind, beside = loop.HOST_LAUNCH if op.stream == HOST else loop.KERNEL, op.beside
+            times = self._times(op.time_ps)
         else:
-            end_ps = by_rank(op, timings[op].finish_ps(by_member(op, start_ps), repeats), start_ps)
-        state["stream", op.stream] = end_ps
-        if op.id:
-            state[op.id] = end_ps
-        found.append(OpTimes(free_ps, start_ps, end_ps))
-    return state, found
+            kind, beside = loop.HIDDEN if op.stream == COMMUNICATION else loop.COLLECTIVE, None
+            times, timing = (0, len(self._arrays)), timings[op]
+            self._arrays += [_members(op.groups), timing.after_ps, timing.floor_ps, timing.library_ps]
+            self._arrays += timing.ports_ps or (_EVEN, _EVEN)
+        slots = map(self._slot, (("stream", op.stream), op.id, beside, HOST if HOST in op.after else None))
+        return kind, *slots, first_after, len(self._after), *self._times(op.gap_ps), *times
+
+    def run(self, first_draw: int, draws: int, record_ps: Ints = _UNRECORDED) -> tuple[Ints, Floats]:
+        lengths_ps, parts_ps = np.zeros(draws, np.int64), np.zeros((draws + 1, loop.LAUNCHES + 1))
+        program = self._blocks, self._ops, self._shares, np.array(self._after, np.int64), self._arrays
+        slots = np.empty((loop.ON_WIRE + 1, len(self._slots), self._ranks), np.int64)
+        work = np.empty((loop.WORK_ROWS, 2 * self._ranks + 1), np.int64)
+        compiled(loop.max_plus)(*program, first_draw, slots, work, lengths_ps, parts_ps, record_ps)
+        return lengths_ps, parts_ps[:draws] / self._ranks
 
 
-def _carried(block: Block, state: _State) -> _State:
-    """The part of the state that the block's next repeat depends on.
+class Evaluation:
+    def __init__(self, program: Program, timings: Timings) -> None:
+        self._program, self._timings, self._tables = program, timings, _Tables(program, timings)
+        self.lengths_ps, parts_ps = self._tables.run(0, len(program.chances))
+        *shown_ps, launches_ps = parts_ps.T
+        # Launches show only where they outlast all that the GPU does.
+        shown_ps[loop.HOST] += np.maximum(0, launches_ps - sum(shown_ps))
+        # For each draw, on the mean rank. The rest of its length is waiting.
+        self.parts_ps = dict(zip(("compute", "library", "wire", "host"), shown_ps, strict=True))
+        self._record: tuple[int, list[Kernel | Collective], Ints] | None = None
 
-    No op but the host's starts before the first op's stream is free, so earlier times are raised to that.
-    """
-    carried, written, floor_ps = {}, set[Hashable](), state["stream", block.ops[0].stream]
-    for op in block.ops:
-        for key in (("stream", op.stream), getattr(op, "beside", None), *op.after):
-            if key and key not in written and key not in carried:
-                is_own = state[key] is floor_ps or key in (HOST, ("stream", HOST))
-                carried[key] = state[key] if is_own else np.maximum(state[key], floor_ps)
-        written |= {("stream", op.stream), op.id}
-    return carried
+    def _recorded(self, draw: int) -> tuple[list[Kernel | Collective], Ints]:
+        """The ops as they ran, and their times as [ops, start or end, ranks]."""
+        if self._record is None or self._record[0] != draw:
+            ops = [op for block in self._program.parts[0].blocks for op in block.ops * block.repeat]
+            self._record = draw, ops, np.empty((len(ops), 2, self._program.ranks), np.int64)
+            self._tables.run(draw, 1, self._record[2])
+        return self._record[1:]
 
+    def timeline(self, rank: int, draw: int) -> Timeline:
+        ops, times_ps = self._recorded(draw)
+        return Timeline(ops, *times_ps[:, :, rank].T.copy())
 
-def _varies(op: Kernel | Collective, timings: Timings) -> bool:
-    if isinstance(op, Collective):
-        return timings[op].varies
-    return not isinstance(op.time_ps, int) and op.time_ps.shape[1] > 1
-
-
-def _period_ps(block: Block, before: _State, after: _State, times: list[OpTimes]) -> dict[Hashable, Ints] | None:
-    """How far each part of the state moves in every further repeat, if this one shows that.
-
-    A host that keeps ahead of the GPU, and gains on it, moves at a pace of its own.
-    """
-    before, after = _carried(block, before), _carried(block, after)
-    moved_ps = {key: after[key] - before[key] for key in before}
-    of_host = {HOST, ("stream", HOST)}
-    period_ps = next(each for key, each in moved_ps.items() if key not in of_host)[..., :1]
-    unlike = {key for key, each in moved_ps.items() if (each != period_ps).any()}
-    if not unlike <= of_host or any((moved_ps[key] > period_ps).any() for key in unlike):
-        return None
-    launched_ps = before.get(("stream", HOST), period_ps)
-    for op, each in zip(block.ops, times, strict=True) if unlike else ():
-        if op.stream == HOST:
-            launched_ps = each.end_ps
-        elif unlike.intersection(op.after) and (each.start_ps - op.gap_ps <= launched_ps).any():
-            return None
-    return moved_ps
-
-
-def _in_turn(block: Block, timings: Timings, state: _State, alike: bool) -> tuple[_State, BlockTimes]:
-    runs, period_ps = list[list[OpTimes]](), np.zeros((1, 1), np.int64)
-    while len(runs) < block.repeat:
-        before, (state, times) = state, _run_once(block, timings, state, slice(len(runs), len(runs) + 1))
-        runs.append(times)
-        if alike and len(runs) < block.repeat and (moved_ps := _period_ps(block, before, state, times)):
-            period_ps = moved_ps["stream", block.ops[0].stream][..., 0]
-            left = block.repeat - len(runs)
-            state = {key: each + left * moved_ps.get(key, period_ps[..., None]) for key, each in state.items()}
-            break
-    ops = runs[0]
-    if len(runs) > 1:
-        ops = [OpTimes(*np.concatenate(each, axis=2)) for each in zip(*runs, strict=True)]
-    source = np.minimum(np.arange(block.repeat), len(runs) - 1)
-    return state, BlockTimes(block, ops, source, period_ps * (np.arange(block.repeat) - source))
-
-
-def _side_by_side(block: Block, timings: Timings, first: _State) -> tuple[_State, BlockTimes] | None:
-    """Every repeat from a guess at its state, until each guess is what the repeat before left, but for a shift."""
-    clock, first = ("stream", block.ops[0].stream), _carried(block, first)
-    guess = {key: np.repeat(each, block.repeat, axis=1) for key, each in first.items()}
-    for _ in range(_MOST_PASSES):
-        state, times = _run_once(block, timings, guess, slice(None))
-        left = _carried(block, state)
-        late_ps = left[clock][:, :-1, :1] - guess[clock][:, 1:, :1]
-        if all((left[key][:, :-1] - late_ps == guess[key][:, 1:]).all() for key in guess):
-            shift_ps = np.zeros(guess[clock].shape[:2], np.int64)
-            np.cumsum(late_ps[..., 0], axis=1, out=shift_ps[:, 1:])
-            state = {key: each[:, -1:] + shift_ps[:, -1:, None] for key, each in state.items()}
-            return state, BlockTimes(block, times, np.arange(block.repeat), shift_ps)
-        guess = {key: np.concatenate([first[key], left[key][:, :-1]], axis=1) for key in guess}
-    return None
-
-
-def evaluate(program: Program, timings: Timings) -> tuple[Ints, list[BlockTimes]]:
-    """How long each draw takes, and the times of its ops from its start."""
-    (part,), zeros = program.parts, np.zeros((len(program.chances), 1, program.ranks), np.int64)
-    state: _State = {}
-    found = []
-    for block in (block for block in part.blocks if block.ops):
-        keys = (
-            key for op in block.ops for key in (("stream", op.stream), op.id, getattr(op, "beside", None), *op.after)
-        )
-        used = {key: state.get(key, zeros) for key in keys if key}
-        alike = not any(_varies(op, timings) for op in block.ops)
-        # A host that launches ahead remembers every repeat before, so no guess would settle.
-        settles = not alike and block.repeat > 3 and ("stream", HOST) not in used
-        used, times = (settles and _side_by_side(block, timings, used)) or _in_turn(block, timings, used, alike)
-        state |= used
-        found.append(times)
-    return np.max([zeros, *state.values()], axis=(0, 2, 3)), found
+    def collective_rows(self) -> Iterator[CollectiveRow]:
+        ops, times_ps = self._recorded(0)
+        places: dict[Collective, list[int]] = {}
+        for place, op in enumerate(ops):
+            if isinstance(op, Collective):
+                places.setdefault(op, []).append(place)
+        for op, own in places.items():
+            for operation, ranks, algorithm in zip(op.operations, op.groups, self._timings[op].algorithms, strict=True):
+                start_ps, end_ps = times_ps[np.ix_(own, (0, 1), ranks)].transpose(1, 0, 2)
+                rows = np.stack([start_ps.min(axis=1), start_ps.max(axis=1), end_ps.max(axis=1)], axis=1)
+                yield from (CollectiveRow(operation.name, algorithm, len(ranks), *row) for row in rows.tolist())

@@ -7,7 +7,7 @@ import numpy as np
 import simpy
 
 from fabricsim.network.interface import Network, Occupancy, Series
-from fabricsim.program.evaluation import Evaluation
+from fabricsim.program.evaluate import Evaluation
 from fabricsim.program.execute import Execution
 from fabricsim.program.program import Program
 from fabricsim.topology.plane import Floats, Ints

@@ -1,25 +1,31 @@
-"""Random numbers that depend only on where they are used, and rounding with them that keeps the mean."""
+"""Random numbers that depend only on where they are used."""
 
 import math
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 Reals = NDArray[np.floating]
-
-# What rounding up or down at random adds to a variance.
-_ROUNDING_VARIANCE = 1 / 6
 
 _OFFSET_BITS = 18
 _MASK = 2**64 - 1
 
 
 class Noise(NamedTuple):
-    normal: Reals
-    uniform: Reals
+    """Two tables, and for each step where its run of numbers starts in them. Reading is quicker than generating."""
+
+    normal: NDArray[np.float32]
+    uniform: NDArray[np.float32]
+    offsets: NDArray[np.int64]
+
+    def normals(self, shape: tuple[int, ...]) -> list[Reals]:
+        """Of each step."""
+        return [self.normal[first : first + math.prod(shape)].reshape(shape) for first in self.offsets[:, 0]]
+
+    def skipping(self, count: int) -> "Noise":
+        return self._replace(offsets=self.offsets + count)
 
 
 def mix(key: int, value: int) -> int:
@@ -31,38 +37,13 @@ def mix(key: int, value: int) -> int:
 
 
 @lru_cache(maxsize=8)
-def _windows(size: int) -> Noise:
-    """Every run of `size` numbers in a table. Copying one is many times faster than generating it."""
+def _tables(size: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     random, length = np.random.default_rng(0), 2**_OFFSET_BITS + size
     normal = random.standard_normal(length, np.float32)
-    uniform = random.random(length, np.float32)
-    return Noise(sliding_window_view(normal - normal.mean(), size), sliding_window_view(uniform, size))
+    return normal - normal.mean(), random.random(length, np.float32)
 
 
-def step_noise(key: int, steps: range, shape: tuple[int, ...]) -> Noise:
-    """[steps, *shape]. A step's numbers depend only on the key and the step."""
-    hashes = np.array([mix(key, step) >> 1 for step in steps])
-    windows, mask = _windows(math.prod(shape)), 2**_OFFSET_BITS - 1
-    normal, uniform = windows.normal[hashes & mask], windows.uniform[hashes >> _OFFSET_BITS & mask]
-    return Noise(normal.reshape(-1, *shape), uniform.reshape(-1, *shape))
-
-
-def whole_number(mean: Reals, variance: Reals, low: Reals | None, high: Reals, noise: Noise) -> Reals:
-    """A whole number from `low`, or from 0, to `high`. It overwrites `mean` and `variance`.
-
-    The noise is cut off equally on both sides, since cutting one tail would shift the mean.
-    """
-    room = np.minimum(mean, high - mean) if low is None else np.maximum(np.minimum(mean - low, high - mean), 0)
-    variance -= _ROUNDING_VARIANCE
-    np.maximum(variance, 0, out=variance)
-    offset = np.sqrt(variance, out=variance)
-    offset *= noise.normal
-    np.minimum(offset, room, out=offset)
-    np.maximum(offset, np.negative(room, out=room), out=offset)
-    mean += offset
-    mean += noise.uniform
-    np.floor(mean, out=mean)
-    if low is not None:
-        np.maximum(mean, low, out=mean)
-    np.minimum(mean, high, out=mean)
-    return mean
+def step_noise(key: int, steps: range, size: int) -> Noise:
+    """`size` numbers for each step, which depend only on the key and the step."""
+    hashes, mask = (mix(key, step) >> 1 for step in steps), 2**_OFFSET_BITS - 1
+    return Noise(*_tables(size), np.array([(each & mask, each >> _OFFSET_BITS & mask) for each in hashes]))

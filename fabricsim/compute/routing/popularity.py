@@ -70,7 +70,7 @@ class Popularity:
         knot, steps_past = divmod(epoch * self.epoch_steps, self._drift_steps)
         # Weights whose squares sum to 1 keep the deviation the same between knots.
         angle = math.pi / 2 * steps_past / self._drift_steps
-        before, after = step_noise(self._key, range(knot, knot + 2), self._lasting.shape).normal
+        before, after = step_noise(self._key, range(knot, knot + 2), self._lasting.size).normals(self._lasting.shape)
         logs = before * (self.drift * math.cos(angle)) + after * (self.drift * math.sin(angle))
         return pick_chances(self._lasting * np.exp(logs), self._top_k)
 

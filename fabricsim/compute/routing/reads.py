@@ -4,15 +4,15 @@ Omits: the spread of popularity within a rank is that of the placement's first s
 """
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fabricsim.compute.routing.noise import Noise, Reals, whole_number
+from fabricsim.compute.routing.noise import Noise, Reals
+from fabricsim.loops.routing import POINTS_PER_OCTAVE, draw_reads
+from fabricsim.packet.native.loops import compiled
 
-_POINTS_PER_OCTAVE = 3
 # The table ends at this many rows for each slot.
 _OCTAVES_PAST_SLOTS = 12
-# Up to here it matters how many tokens a rank's rows came from.
-_FEW_TOKENS = 16
-_TINY = 1e-30
+_NEGLIGIBLE_SLOTS, _TINY = 1e-3, 1e-30
 
 
 def _moments(rows: float, shares: Reals, picks: Reals, top_k: int) -> tuple[Reals, Reals]:
@@ -34,41 +34,23 @@ def _moments(rows: float, shares: Reals, picks: Reals, top_k: int) -> tuple[Real
 class ReadTable:
     """For each rank and layer, interpolates over the rows that it gets."""
 
-    def __init__(self, slot_chances: Reals, slots_of_rank: Reals, top_k: int) -> None:
+    def __init__(self, slot_chances: Reals, slots_of_rank: NDArray[np.int64], top_k: int) -> None:
         """`slot_chances` is [ranks, slots, layers]."""
-        ranks, slots, layers = slot_chances.shape
-        self._slots = slots_of_rank[:, None].repeat(layers, axis=1)
-        self._one_slot = slots == 1
-        if self._one_slot:
-            return
-        picks = np.maximum(slot_chances.sum(axis=1), 1e-20)
-        octaves = slots.bit_length() + _OCTAVES_PAST_SLOTS
-        points = 2 ** (np.arange(octaves * _POINTS_PER_OCTAVE + 1) / _POINTS_PER_OCTAVE)
+        slots, picks = slot_chances.shape[1], np.maximum(slot_chances.sum(axis=1), 1e-20)
+        # A lone slot is read if it has a row, which needs no table.
+        octaves = slots.bit_length() + _OCTAVES_PAST_SLOTS if slots > 1 else 0
+        points = 2 ** (np.arange(octaves * POINTS_PER_OCTAVE + 1) / POINTS_PER_OCTAVE)
         shares = slot_chances / picks[:, None]
         means, variances = np.stack([_moments(rows, shares, picks, top_k) for rows in points.tolist()], axis=1)
         points = points[:, None, None]
         slopes = np.diff(means, axis=0, append=means[-1:]) / np.diff(points, axis=0, append=np.inf)
-        self._most_rows = float(points.max())
-        self._intercepts = (means - slopes * points).astype(np.float32).ravel()
-        self._slopes = slopes.astype(np.float32).ravel()
-        self._variances = variances.ravel()
-        self._picks = picks
-        self._cells = np.arange(ranks * layers).reshape(ranks, layers)
+        table = np.stack([means - slopes * points, slopes, variances], axis=-1).swapaxes(1, 2)
+        self._slots, self._picks = slots_of_rank, np.ascontiguousarray(picks.T, np.float32)
+        # From so many rows on, the chance that a slot is spared is too small to draw.
+        is_full = means > slots_of_rank[:, None] - _NEGLIGIBLE_SLOTS
+        self._all_read_from = np.ascontiguousarray(np.where(is_full, points, np.inf).min(axis=0).T, np.float32)
+        self._table = np.ascontiguousarray(table, np.float32)
 
-    def draw(self, tokens: int, rows: Reals, noise: Noise) -> Reals:
-        """[steps, ranks, layers] of whole numbers, as `rows` is."""
-        high = np.minimum(rows, self._slots)
-        if self._one_slot:
-            return high
-        within = np.minimum(np.maximum(rows, 1), self._most_rows)
-        index = (np.log2(within) * _POINTS_PER_OCTAVE).astype(np.int64)
-        index *= self._cells.size
-        index += self._cells
-        mean = self._intercepts.take(index) + self._slopes.take(index) * within
-        if tokens <= _FEW_TOKENS:
-            # The table takes these rows to come from as many tokens as they usually would; fewer collide less.
-            usual_tokens = np.maximum(within / self._picks, 1.5)
-            mean = within - (within - mean) * ((1 - 1 / tokens) / (1 - 1 / usual_tokens))
-        # A slot gets at most one row from each token.
-        low = np.ceil(rows / tokens)
-        return whole_number(mean, self._variances.take(index), low, high, noise)
+    def draw(self, tokens: int, rows: NDArray[np.int64], noise: Noise, reads: NDArray[np.int64]) -> None:
+        """Fills [steps, layers, ranks], as `rows` is."""
+        compiled(draw_reads)(tokens, rows, self._slots, self._all_read_from, self._picks, self._table, *noise, reads)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from fabricsim.compute.routing.balancing import NO_SLOT, place_by_load, place_in_order, slots_per_rank, weight_moves
 from fabricsim.compute.routing.counts import read_counts
-from fabricsim.compute.routing.noise import Noise, Reals, mix, step_noise
+from fabricsim.compute.routing.noise import Reals, mix, step_noise
 from fabricsim.compute.routing.popularity import Popularity, lognormal_popularity
 from fabricsim.compute.routing.reads import ReadTable
 from fabricsim.compute.routing.rows import RankTree, group_dispersion
@@ -24,9 +24,6 @@ from fabricsim.spec.experts import DEFAULT_DRIFT, DEFAULT_REBALANCE_STEPS, DEFAU
 __all__ = ["NEVER", "ExpertLoad", "Router", "slots_per_rank"]
 
 NEVER = 2**62
-
-# Steps are drawn in chunks of about this many ranks times layers, whose arrays stay in the processor's cache.
-_CHUNK_CELLS = 2**15
 
 
 class ExpertLoad(NamedTuple):
@@ -115,11 +112,10 @@ class Router:
             period = chunk.start // self._period_steps
             _, tree, _, reads = self._tables(period)
             left_shares, variances = self._splits(period, self._popularity.epoch_of(chunk.start))
-            normal, uniform = step_noise(key, chunk, (tree.splits + self._ranks, self._layers))
-            rows = tree.draw(int(tokens), left_shares, variances, Noise(normal, uniform))
-            read = reads.draw(int(tokens), rows, Noise(normal[:, tree.splits :], uniform[:, tree.splits :]))
-            within = slice(chunk.start - first_step, chunk.stop - first_step)
-            load.rows[within], load.experts_read[within] = rows.transpose(0, 2, 1), read.transpose(0, 2, 1)
+            noise = step_noise(key, chunk, (tree.splits + self._ranks) * self._layers)
+            rows, read = (each[chunk.start - first_step : chunk.stop - first_step] for each in load)
+            tree.draw(int(tokens), left_shares, variances, noise, rows)
+            reads.draw(int(tokens), rows, noise.skipping(tree.splits * self._layers), read)
         return load
 
     def with_stream(self, stream: int) -> "Router":
@@ -162,10 +158,9 @@ class Router:
 
     def _chunks(self, step: int, end: int) -> Iterator[range]:
         """Runs of steps that share a placement and a popularity."""
-        most = math.ceil(_CHUNK_CELLS / (self._layers * self._ranks))
         epoch_steps = self._popularity.epoch_steps if self._popularity.drift else NEVER
         while step < end:
-            steps = min(end - step, most, self.steps_to_rebalance(step), epoch_steps - step % epoch_steps)
+            steps = min(end - step, self.steps_to_rebalance(step), epoch_steps - step % epoch_steps)
             yield range(step, step + steps)
             step += steps
 
@@ -184,9 +179,7 @@ class Router:
             np.add.at(group_picks, (rank, slots.experts * self._groups // self._experts, layer), chances)
         tree = RankTree(slots.of_rank, self._top_k)
         dispersions = tree.dispersions(chances, group_picks, self._group_dispersion)
-        return _PeriodTables(
-            slots, tree, dispersions, ReadTable(chances, slots.of_rank.astype(np.float32), self._top_k)
-        )
+        return _PeriodTables(slots, tree, dispersions, ReadTable(chances, slots.of_rank, self._top_k))
 
     def _split(self, period: int, epoch: int) -> tuple[Reals, Reals]:
         """For each node of the tree, the share of its rows that go left, and the variance that one row adds."""

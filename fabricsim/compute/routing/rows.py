@@ -8,7 +8,9 @@ Omits: ranks are correlated only through the tree, so one token's rows may reach
 import numpy as np
 from numpy.typing import NDArray
 
-from fabricsim.compute.routing.noise import Noise, Reals, whole_number
+from fabricsim.compute.routing.noise import Noise, Reals
+from fabricsim.loops.routing import draw_rows
+from fabricsim.packet.native.loops import compiled
 
 _TINY = 1e-30
 
@@ -44,12 +46,10 @@ class RankTree:
         self._leaf_of_rank = np.zeros(ranks, np.int64)
         for bit in range(depth):
             self._leaf_of_rank |= (place >> bit & 1) << (depth - 1 - bit)
-        self._most_per_token = np.minimum(self.node_sums(slots_of_rank[:, None].astype(np.float32)), top_k)
+        self._most_per_token = np.minimum(self.node_sums(slots_of_rank.astype(np.float64)), top_k)
         self._left = np.array([2 * width - 1 + i for width in self._widths for i in range(width)], np.int64)
         self._right = self._left + np.repeat(self._widths, self._widths).astype(np.int64)
-        # Above this level every half has a slot for each pick, and could take all of a node's rows.
-        limited = [width for width in self._widths if self._most_per_token[: 4 * width - 1].min() < top_k]
-        self._first_limited_width = min(limited, default=2**depth)
+        self._halves = np.stack([self._left, self._right], axis=1)
 
     def node_sums(self, of_rank: Reals) -> Reals:
         """[nodes, ...] from [ranks, ...]."""
@@ -86,21 +86,9 @@ class RankTree:
         ratio = split / np.maximum(picks[: self.splits] * binomial, _TINY)
         return np.asarray(np.clip(ratio, 0, self.top_k), np.float32)
 
-    def draw(self, tokens: int, left_shares: Reals, variances: Reals, noise: Noise) -> Reals:
-        """[steps, ranks, layers] of whole numbers. `variances` are those of each split, for one row."""
-        steps, _, layers = noise.normal.shape
-        total = tokens * self.top_k
-        # Single precision is faster, and resolves a small fraction of a row up to here.
-        precision = np.float32 if total <= 2**18 else np.float64
-        most = np.multiply(self._most_per_token, tokens, dtype=precision)
-        rows: Reals = np.full((steps, 1, layers), total, precision)
-        for width in self._widths:
-            level = slice(width - 1, 2 * width - 1)
-            low, high = None, rows
-            if width >= self._first_limited_width:
-                low = np.maximum(rows - most[3 * width - 1 : 4 * width - 1], 0)
-                high = np.minimum(rows, most[2 * width - 1 : 3 * width - 1])
-            level_noise = Noise(noise.normal[:, level], noise.uniform[:, level])
-            left = whole_number(rows * left_shares[level], rows * variances[level], low, high, level_noise)
-            rows = np.concatenate([left, rows - left], axis=1)
-        return rows.take(self._leaf_of_rank, axis=1)
+    def draw(self, tokens: int, left_shares: Reals, variances: Reals, noise: Noise, rows: NDArray[np.int64]) -> None:
+        """Fills [steps, layers, ranks]. `variances` are those of each split, for one row."""
+        tables = (np.ascontiguousarray(each, np.float32) for each in (left_shares, variances))
+        tree = self._halves, self._most_per_token, self.splits + self._leaf_of_rank
+        nodes = np.empty((2 * self.splits + 1, rows.shape[1]))
+        compiled(draw_rows)(tokens, self.top_k, *tables, *tree, *noise, nodes, rows)

@@ -45,7 +45,7 @@ class FastCall:
         if len(self._arrivals_ps) == self._awaited:
             self._env.process(self._run())
         elif not self._receives[member]:
-            return self._env.timeout(int(self._fault_free.after_ps[0, 0, 0, member]))
+            return self._env.timeout(int(self._fault_free.after_ps.take(member, mode="clip")))
         return self._finished[member]
 
     def _run(self) -> _Process:
@@ -73,7 +73,7 @@ class FastCall:
         yield env.timeout(choice.launch_ps)
         rounds, chunks = max(1, point.plan.steps), point.plan.chunks
         busy_ps = timing.loads[:, 0] * self._network.epoch.ps_per_byte
-        time_ps = max(1, min(end_ps - choice.tail_ps - int(env.now), round(timing.profiles[0].finish_ps.max())))
+        time_ps = max(1, min(end_ps - choice.tail_ps - int(env.now), round(timing.profiles[0].time_ps.max())))
         wire_ps = most_ps = min(time_ps, float(busy_ps.max()))
         stages, duty = rounds if rounds <= _SEPARATE_ROUNDS and chunks == 1 else 1, 1.0
         if rounds > _SEPARATE_ROUNDS:

@@ -119,10 +119,10 @@ class LinkGroups:
             weights[np.arange(len(gpus)), leaf] = 1 / np.bincount(leaf).max()
         return found[:, :, : int(found.any(axis=(0, 1)).sum())]
 
-    def ports(self, network: int, gpus: tuple[int, ...]) -> tuple[Ints, Ints]:
-        """In a tiered layout, the link groups that leave these GPUs, and those that enter them."""
-        leaving = self._firsts[network] + 2 * np.array(gpus)
-        return leaving, leaving + 1
+    def ports(self, gpus: tuple[int, ...]) -> Ints:
+        """In a tiered layout, the link groups that leave these GPUs on each network, and then those that enter them."""
+        leaving = np.add.outer(self._firsts[: len(self.wiring.networks)], 2 * np.array(gpus))
+        return np.concatenate([leaving, leaving + 1]).ravel()
 
     def table(self, link_bytes: Floats, time_ps: int) -> Columns:
         """A row per direction of each link. Queues and pauses are known only to the packet fidelity."""

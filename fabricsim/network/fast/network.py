@@ -27,7 +27,6 @@ from fabricsim.topology.plane import Floats, Ints
 # It warns from this share of a GPU's working time, which leaves room for the errors that it does not know of.
 WARNING_SHARE = 0.06
 _NOTABLE_GIVE_UPS = 0.05
-_ALL = slice(None)
 
 
 class FastNetwork:
@@ -102,18 +101,18 @@ class FastNetwork:
         schedule, epoch, now_ps = self._schedule, self.epoch, int(self.env.now)
         found = self._in_epoch(fault_free, series, epoch)
         timing = found or fault_free
-        finish_ps = timing.finish_ps(arrivals_ps[None, None, None], _ALL)[0, 0, 0]
+        finish_ps = timing.finish_ps(arrivals_ps)
         mask = LinkGroups.mask(timing.loads[0, 0] + fault_free.loads[0, 0])
         fault_ps = schedule.next_transient_ps(mask, int(arrivals_ps.min()))
         if found and fault_ps >= finish_ps.max() and self._spared(timing.loads, epoch):
             uncertain_ps = timing.uncertain_ps[0]
-            if timing.uneven_ps and not self._link_groups.tiered:
+            if timing.ports_ps and not self._link_groups.tiered:
                 # What early members gain is worked out for their ports, and in a mesh each pair has its own links.
                 uncertain_ps += min(np.ptp(arrivals_ps), finish_ps.max() - arrivals_ps.max()) / 2
             self._book(timing.counts[0], timing.loads[0], uncertain_ps, 1, epoch)
             return timing, finish_ps, False
         later = self._in_epoch(fault_free, series, schedule.epoch_at(float(finish_ps.max()))) or fault_free
-        times_ps = int(finish_ps.max()) - now_ps, int(later.finish_ps(0 * arrivals_ps[None, None, None], _ALL).max())
+        times_ps = int(finish_ps.max()) - now_ps, int(later.finish_ps(0 * arrivals_ps).max())
         self._book(fault_free.counts[0], timing.loads[0], 0, 1, epoch, counted=True)
         episode = self._transients.episode(operation, arrivals_ps, fault_ps, times_ps)
         self._counts += episode.counts

@@ -26,16 +26,16 @@ _UNIT_TOKENS, _UNIT_BYTES = 256, 2**18
 
 
 class Profile(NamedTuple):
-    """Times are [draws, repeats, members], from after the launch. Totals are those of a mean repeat of each draw."""
+    """Times broadcast to [draws, repeats, members], from after the launch. Totals are of each draw's mean repeat."""
 
     choice: Choice
     # The one that is most like it.
     point: SamplePoint
-    # With all members arriving together.
-    finish_ps: Floats
-    # Of uneven traffic: each member's payload at line rate, on the network that is busier.
-    sending_ps: Floats | None
-    receiving_ps: Floats | None
+    # Until the last has finished, with all members arriving together.
+    time_ps: Floats
+    # As in a Timing. Ports count on the network that is busier.
+    after_ps: Floats
+    ports_ps: tuple[Ints, Ints] | None
     counts: Floats
     # [draws, bytes or frames, link groups]
     loads: Floats
@@ -48,6 +48,7 @@ class Profiles:
         self.of = functools.lru_cache(8192)(self._of)
         self._token_ps = functools.lru_cache(4096)(self._even_token_ps)
         self._leaves = functools.cache(self._link_groups.leaves)
+        self._ports = functools.cache(self._link_groups.ports)
         self._group = functools.cache(lambda gpus: Group.of(gpus, tables.topology))
 
     def _of(self, operation: Operation, exact: bool) -> Profile:
@@ -61,21 +62,25 @@ class Profiles:
             return self._sampled(point.choice, point, point.sample, uneven)
         choice = tables.choose(operation)
         if uneven:
-            times = PortTimes(*(each[:, None, None] for each in SamplePoint(tables, operation, choice).port_times))
+            times = SamplePoint(tables, operation, choice).port_times
             unit = _UNIT_TOKENS if operation.routing else _UNIT_BYTES
-            even_sizes = times.mean_ps * unit / tables.even(operation, choice).point(unit).port_times.mean_ps
+            even_sizes = times.mean_ps * unit / tables.even(operation).point(unit).port_times.mean_ps
             return self._exchange(operation, choice, times, even_sizes, float(even_sizes[0, 0]))
-        table = tables.even(operation, choice)
+        table = tables.even(operation)
         samples, weights = table.weights(np.array(float(operation.size_bytes)))
         sample = Sample.blend(samples, weights.tolist())
         return self._sampled(choice, table.nearest(operation.size_bytes), sample, uneven=False)
 
     def _sampled(self, choice: Choice, point: SamplePoint, sample: Sample, uneven: bool) -> Profile:
-        sending_ps, receiving_ps = (each.max(axis=0)[None, None] if uneven else None for each in point.port_times)
-        deep = not point.runs_whole and self.tables.queues.is_deep(point.port_times, point.fan)
+        after_ps, ports_ps = sample.finish_ps[None, None], None
+        if uneven:
+            sending_ps, receiving_ps = point.port_times.sending.times_ps, point.port_times.receiving.times_ps
+            after_ps, ports_ps = after_ps - np.maximum(receiving_ps, sending_ps.max()), (sending_ps, receiving_ps)
+        deep = not point.runs_whole and self.tables.queues.is_deep(point.port_times, point.fan).any()
         uncertain_ps = np.array([sample.time_ps * (point.uncertain_share + (UNCERTAIN_SHARE if deep else 0))])
         totals = np.rint(sample.counts)[None], np.array([[sample.group_bytes, sample.group_frames]])
-        return Profile(choice, point, sample.finish_ps[None, None], sending_ps, receiving_ps, *totals, uncertain_ps)
+        time_ps = np.full((1, 1, 1), sample.finish_ps.max())
+        return Profile(choice, point, time_ps, after_ps, ports_ps, *totals, uncertain_ps)
 
     def _expert_times(self, operation: Operation, choice: Choice, tokens: Ints, rows: Ints) -> PortTimes:
         assert operation.routing
@@ -85,8 +90,7 @@ class Profiles:
             # A group inside one domain sends nothing on the scale-out network.
             copies = np.concatenate([copies[0], 0 * copies[0]]), np.concatenate([copies[1], 0 * copies[1]])
         efficiencies = [protocol.efficiency, protocol.network_efficiency or protocol.efficiency]
-        token_ps = operation.size_bytes * ps_per_byte / efficiencies[: len(ps_per_byte)]
-        return PortTimes(*(each * token_ps[:, None, None, None] for each in copies))
+        return PortTimes(*copies, operation.size_bytes * ps_per_byte / efficiencies[: len(ps_per_byte)])
 
     def _even_token_ps(self, operation: Operation) -> float:
         """The mean load of one token on each rank."""
@@ -104,20 +108,20 @@ class Profiles:
         return found._replace(loads=self._link_groups.moved(found.loads, canonical, gpus))
 
     def _exchange_ps(self, operation: Operation, choice: Choice, times: PortTimes, even_sizes: Floats) -> Floats:
-        even, groups = self.tables.even(operation, choice), self._link_groups
+        even, groups = self.tables.even(operation), self._link_groups
         if is_forwarded(choice.algorithm, self._group(operation.gpus)):
             # The two networks form a pipeline: the slower one's time, and a chunk of the other's.
-            busiest_ps = np.maximum(times.sending_ps.max(axis=-1), times.receiving_ps.max(axis=-1))
+            busiest_ps = np.maximum(times.sending.busiest_ps, times.receiving.busiest_ps)
             uneven_ps, even_ps = (
-                each.max(axis=0) + each.min(axis=0) / choice.chunks
-                for each in (busiest_ps, times.sending_ps.mean(axis=-1))
+                each.max(axis=0) + each.min(axis=0) / choice.chunks for each in (busiest_ps, times.sending.mean_ps)
             )
             return even.times_ps(even_sizes * uneven_ps / np.maximum(1e-9, even_ps))
         if groups.tiered and not groups.single_tier:
             # The busiest leaf's uplinks decide, not the mean leaf's.
-            leaf_ps = PortTimes(*(each @ self._leaves(operation.gpus)[:, None] for each in times)).busiest_ps
+            sent, received = (each @ self._leaves(operation.gpus)[:, None] for each in times.amounts)
+            leaf_ps = PortTimes(sent, received, times.each_ps).busiest_ps
             even_sizes = even_sizes * leaf_ps / np.maximum(1e-9, times.mean_ps)
-        one_sender = self.tables.one_sender(operation, choice)
+        one_sender = self.tables.one_sender(operation)
         sizes = times.busiest_ps * (_UNIT_BYTES / one_sender.point(_UNIT_BYTES).port_times.busiest_ps)
         return np.maximum(even.times_ps(even_sizes), one_sender.times_ps(sizes))
 
@@ -126,33 +130,34 @@ class Profiles:
     ) -> Profile:
         """`even_sizes` are those at which even traffic has the same mean load, and `usual_size` is typical of them."""
         tables, busiest_ps = self.tables, times.busiest_ps
-        even = tables.even(operation, choice)
+        even = tables.even(operation)
         time_ps = self._exchange_ps(operation, choice, times, even_sizes)
-        sending_ps, receiving_ps = (each.max(axis=0) if len(each) > 1 else each[0] for each in times)
-        # Members that receive less than the busiest finish that much sooner, but after the last sender.
-        finish_ps = (time_ps - busiest_ps)[..., None] + np.maximum(receiving_ps, sending_ps.max(axis=-1, keepdims=True))
         point = even.nearest(usual_size)
         uncertain = tables.queues.is_deep(times, point.fan)
         # Only even traffic has run on faulty links. Recorded traffic, or a user's algorithm, may crowd a few paths.
         spread = isinstance(operation.algorithm, str) and (operation.routing or self._link_groups.single_tier)
         if tables.topology.faults or not spread:
             uncertain = np.maximum(uncertain, 1 - times.mean_ps / np.maximum(1, busiest_ps))
-        totals = self._exchange_totals(operation.gpus, times, *even.weights(even_sizes))
+        totals = self._exchange_totals(operation.gpus, times, *even.weights(even_sizes.mean(axis=1)))
         uncertain_ps = ((point.uncertain_share + UNCERTAIN_SHARE * uncertain) * time_ps).mean(axis=1)
-        return Profile(choice, point, finish_ps, sending_ps, receiving_ps, *totals, uncertain_ps)
+        # Members that receive less than the busiest finish that much sooner, but after the last sender.
+        after_ps, ports_ps = (time_ps - busiest_ps)[..., None], (times.sending.times_ps, times.receiving.times_ps)
+        return Profile(choice, point, time_ps[..., None], after_ps, ports_ps, *totals, uncertain_ps)
 
     def _exchange_totals(
         self, gpus: tuple[int, ...], times: PortTimes, samples: list[Sample], weights: Floats
     ) -> tuple[Floats, Floats]:
         """The counts and loads of even traffic, with each GPU's own bytes in place of the mean."""
-        weights, groups = weights.mean(axis=1), self._link_groups
         counts = weights @ [sample.counts for sample in samples]
-        loads = np.einsum("ds,slg->dlg", weights, [[sample.group_bytes, sample.group_frames] for sample in samples])
-        by_direction = np.array([each.mean(axis=2) for each in times]) / self.tables.port_ps_per_byte[:, None, None]
-        counts[:, PAYLOAD] = counts[:, DELIVERED] = by_direction[0].sum(axis=(0, 2))
-        more_bytes = by_direction - by_direction.mean(axis=-1, keepdims=True)
-        for network in range(len(times.sending_ps) if groups.tiered else 0):
-            for direction, ports in enumerate(groups.ports(network, gpus)):
-                factors = 1 + more_bytes[direction, network] / np.maximum(1, loads[:, 0, ports])
-                loads[:, :, ports] *= np.maximum(1e-3, factors)[:, None]
+        loads = weights @ np.reshape([sample[2:4] for sample in samples], (len(samples), -1))
+        loads = loads.reshape(len(weights), 2, -1)
+        # [draws, directions, networks, members]
+        port_bytes = np.array([times.sending.members_ps, times.receiving.members_ps]).transpose(2, 0, 1, 3)
+        port_bytes /= self.tables.port_ps_per_byte[:, None]
+        totals_bytes = port_bytes.sum(axis=-1, keepdims=True)
+        counts[:, PAYLOAD] = counts[:, DELIVERED] = totals_bytes[:, 0].sum(axis=(1, 2))
+        if self._link_groups.tiered:
+            more_bytes = np.zeros((len(weights), loads.shape[-1]))
+            more_bytes[:, self._ports(gpus)] = (port_bytes - totals_bytes / len(gpus)).reshape(len(weights), -1)
+            loads *= np.maximum(1e-3, 1 + more_bytes / np.maximum(1, loads[:, 0]))[:, None]
         return counts, loads

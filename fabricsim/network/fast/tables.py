@@ -1,5 +1,6 @@
 """Packet runs of operations alone: a sample point for one plan, and interpolation tables for a kind at any size."""
 
+import bisect
 import functools
 import math
 from collections.abc import Callable
@@ -50,7 +51,8 @@ class SamplePoint:
         domains = np.array(self.operation.gpus) // self._tables.topology.domain_gpus
         row = np.where(domains[src] != domains[dst], members, 0)
         loads = (np.bincount(row + end, size_bytes, len(ps_per_byte) * members) for end in (src, dst))
-        return PortTimes(*(load.reshape(-1, members) * ps_per_byte[:, None] for load in loads))
+        sent, received = (load.reshape(-1, 1, 1, members).astype(np.float64) for load in loads)
+        return PortTimes(sent, received, ps_per_byte)
 
     @cached_property
     def runs_whole(self) -> bool:
@@ -96,25 +98,24 @@ class InterpolationTable:
 
     def __init__(self, point_of_size: Callable[[int], SamplePoint], ratio: int) -> None:
         self.point, self._ratio = functools.cache(point_of_size), ratio
+        self._sizes = [0, *(ratio**power for power in range(64))]
 
     def sizes(self, least: float, most: float) -> list[int]:
         """The fewest that span this range."""
-        sizes = [0]
-        while sizes[-1] < most:
-            sizes.append(max(1, sizes[-1] * self._ratio))
-        return sizes[max(place for place, size in enumerate(sizes) if size <= least) :]
+        return self._sizes[bisect.bisect_right(self._sizes, least) - 1 : bisect.bisect_left(self._sizes, most) + 1]
 
     def nearest(self, size: float) -> SamplePoint:
         return self.point(self._ratio ** round(math.log(max(1, size), self._ratio)) if size else 0)
 
     def times_ps(self, at: Floats) -> Floats:
-        sizes = self.sizes(at.min(), at.max())
+        sizes = self.sizes(float(at.min()), float(at.max()))
         return np.asarray(np.interp(at, sizes, [self.point(size).sample.time_ps for size in sizes]))
 
     def weights(self, at: Floats) -> tuple[list[Sample], Floats]:
         """Samples, and along a new last axis the weight that each has at these sizes."""
-        sizes = self.sizes(at.min(), at.max())
-        weights = np.stack([np.interp(at, sizes, row) for row in np.eye(len(sizes))], axis=-1)
+        sizes = self.sizes(float(at.min()), float(at.max()))
+        places = np.interp(at, sizes, range(len(sizes)))
+        weights = np.maximum(0, 1 - np.abs(places[..., None] - np.arange(len(sizes))))
         return [self.point(size).sample for size in sizes], weights
 
 
@@ -133,6 +134,8 @@ class Tables:
         self.choose = functools.lru_cache(_REMEMBERED)(lambda operation: choose(operation, library, self.topology))
         self.own_point = functools.lru_cache(256)(lambda op: SamplePoint(self, op, self.choose(op), may_run_whole=True))
         self._tables: dict[object, InterpolationTable] = {}
+        self.even = functools.lru_cache(_REMEMBERED)(self._even)
+        self.one_sender = functools.lru_cache(_REMEMBERED)(self._one_sender)
 
     def _table(
         self, shape: object, choice: Choice, ratio: int, sized: Callable[[int], Operation]
@@ -141,7 +144,7 @@ class Tables:
             self._tables[key] = InterpolationTable(lambda size: SamplePoint(self, sized(size), choice), ratio)
         return self._tables[key]
 
-    def even(self, operation: Operation, choice: Choice) -> InterpolationTable:
+    def _even(self, operation: Operation) -> InterpolationTable:
         """By its bytes; for experts, by the tokens on each rank, with as many rows for each."""
         routing, members = operation.routing, len(operation.gpus)
 
@@ -151,9 +154,9 @@ class Tables:
             drawn = {"rank_tokens": (size,) * members, "rank_rows": (1,) * members}
             return replace(operation, routing=replace(routing, tokens=size, skew=0.0, seed=0, **drawn))  # type: ignore[arg-type]
 
-        return self._table(sized(0), choice, 2, sized)
+        return self._table(sized(0), self.choose(operation), 2, sized)
 
-    def one_sender(self, operation: Operation, choice: Choice) -> InterpolationTable:
+    def _one_sender(self, operation: Operation) -> InterpolationTable:
         """An exchange in which only the first member has data, by its bytes for each other member."""
         members, bare = len(operation.gpus), replace(operation, size_bytes=0, routing=None, bytes_between=None)
 
@@ -161,4 +164,4 @@ class Tables:
             return replace(bare, bytes_between=((size,) * members, *[(0,) * members] * (members - 1)))
 
         # A single port's time is so nearly linear that few points will do.
-        return self._table((bare, "one sender"), choice, 8, sized)
+        return self._table((bare, "one sender"), self.choose(operation), 8, sized)

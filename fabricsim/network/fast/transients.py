@@ -67,7 +67,7 @@ class Transients:
             short = Shortened(clean, plan, operation.gpus, operation.traffic_class, BUDGET_HOPS, all_planes=True)
         undisturbed, before_ps, after_ps, share = clean.run(short.job), 0, 0, 1.0
         if not short.is_whole:
-            whole_ps = schedule.profiles_under(()).of(operation, True).finish_ps.max() + choice.launch_ps
+            whole_ps = schedule.profiles_under(()).of(operation, True).time_ps.max() + choice.launch_ps
             share = min(1.0, undisturbed.time_ps / max(1.0, whole_ps))
             passed = np.clip((fault_ps - arrivals_ps.max()) / times_ps[0] - share / 2, 0, 1 - share)
             before_ps, after_ps = round(passed * times_ps[0]), round((1 - share - passed) * times_ps[1])

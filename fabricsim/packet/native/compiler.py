@@ -1,4 +1,4 @@
-"""Compiles `core/` with Numba to one object file, written to standard output.
+"""Compiles `core/` and `fabricsim.loops` with Numba to one object file, written to standard output.
 
 It runs as a process of its own, so that a simulation never pays Numba's import time or memory.
 """
@@ -7,42 +7,75 @@ import importlib
 import inspect
 import pkgutil
 import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
 import numba
 from llvmlite import binding as llvm
 from numba.extending import register_jitable
 
+from fabricsim import loops
 from fabricsim.packet import core
 from fabricsim.packet.core import loop, records, state
 from fabricsim.packet.native import numba_records
-from fabricsim.packet.native.loader import ENTRY, target_machine
+from fabricsim.packet.native.loader import symbol_of, target_machine
+from fabricsim.packet.native.loops import LOOPS, parameters_of
 
 # Division by zero is never checked, so no function can raise.
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
-def _register_mechanisms() -> None:
-    for found in pkgutil.iter_modules(core.__path__, core.__name__ + "."):
+def _register(package: ModuleType, **options: bool) -> None:
+    for found in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
         module = importlib.import_module(found.name)
         for _, function in inspect.getmembers(module, inspect.isfunction):
             if function.__module__ == module.__name__ and module is not records:
-                register_jitable(**_OPTIONS)(function)
+                register_jitable(**_OPTIONS, **options)(function)
+
+
+def _entry_of(function: Callable[..., None]) -> Any:
+    """It takes a pointer to all the arguments."""
+    types = []
+    for dtype, axes, is_list in parameters_of(function):
+        one = numba.types.Array(numba.from_dtype(dtype), axes, "C") if axes else numba.int64
+        types.append(numba.types.CPointer(one) if is_list else one)
+
+    def entry(arguments: Any) -> None:
+        function(*arguments[0])
+
+    signature = numba.void(numba.types.CPointer(numba.types.Tuple(types)))
+    return numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
 
 
 def compile_core() -> bytes:
     numba_records.register()
-    _register_mechanisms()
-    entry = numba.cfunc(numba.void(numba_records.RecordPointer(state.Core)), error_model="numpy")(loop.advance)
-    module = llvm.parse_assembly(entry.inspect_llvm())
-    # With one visible function LLVM inlines across files and drops Numba's unused error paths.
-    for value in [*module.functions, *module.global_variables]:
-        if value.name == entry.native_name:
-            value.name = ENTRY
-        elif not value.is_declaration:
-            value.linkage = "internal"
+    _register(core)
+    # Loops allocate nothing, so their arrays need no reference counts.
+    _register(loops, _nrt=False)
+    advance = numba.cfunc(numba.void(numba_records.RecordPointer(state.Core)), error_model="numpy")(loop.advance)
+    entries = {"advance": advance} | {each.__name__: _entry_of(each) for each in LOOPS}
+    module = llvm.parse_assembly("")
+    for name, entry in entries.items():
+        own = llvm.parse_assembly(entry.inspect_llvm())
+        # With one visible function LLVM inlines across files and drops Numba's unused error paths.
+        for value in [*own.functions, *own.global_variables]:
+            if value.name == entry.native_name:
+                value.name = symbol_of(name)
+            elif not value.is_declaration:
+                value.linkage = "internal"
+        module.link_in(own)
     machine = target_machine()
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(module, passes)
+    # Only now is it plain that no entry returns an error, whose report would need Numba's runtime.
+    tidying = llvm.create_new_module_pass_manager()
+    tidying.add_ipsccp_pass()
+    tidying.add_simplify_cfg_pass()
+    tidying.add_global_dead_code_eliminate_pass()
+    tidying.run(module, passes)
+    if needed := [each.name for each in module.functions if each.name.startswith(("numba_", "NRT_", "Py"))]:
+        raise RuntimeError(f"compiled code may not raise or allocate, but it calls {', '.join(needed)}")
     return bytes(machine.emit_object(module))
 
 

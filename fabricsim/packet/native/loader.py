@@ -19,8 +19,6 @@ from fabricsim.packet.core import loop
 from fabricsim.packet.core.state import Core
 from fabricsim.spec.errors import InputError
 
-ENTRY = "fabricsim_advance"
-
 _HERE = Path(__file__).resolve().parent
 
 
@@ -41,7 +39,8 @@ def target_machine() -> Any:
 
 def _cache_path() -> Path:
     """Named after every file that goes into the core, so that an edit to any of them recompiles it."""
-    sources = [*sorted(_HERE.parent.glob("core/*.py")), _HERE / "compiler.py", _HERE / "numba_records.py"]
+    folders = _HERE.parent / "core", _HERE.parents[1] / "loops", _HERE
+    sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
     digest = hashlib.sha256(repr((llvmlite.__version__, llvm.get_process_triple(), _processor())).encode())
     for source in sources:
         digest.update(source.read_bytes())
@@ -81,9 +80,21 @@ def _engine() -> Any:
     return engine
 
 
+def symbol_of(name: str) -> str:
+    return f"fabricsim_{name}"
+
+
+def address_of(name: str) -> int:
+    return int(_engine().get_function_address(symbol_of(name)))
+
+
+def is_interpreted() -> bool:
+    return os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0")
+
+
 def load_advance() -> Callable[[Core], None]:
     """`loop.advance`, compiled unless NUMBA_DISABLE_JIT is set."""
-    if os.environ.get("NUMBA_DISABLE_JIT", "0") not in ("", "0"):
+    if is_interpreted():
         return loop.advance
     pointer: Any = ctypes.POINTER
-    return ctypes.CFUNCTYPE(None, pointer(Core))(_engine().get_function_address(ENTRY))
+    return ctypes.CFUNCTYPE(None, pointer(Core))(address_of("advance"))
