@@ -2,11 +2,13 @@
 
 import numpy as np
 import pytest
-from network.networks import IDEAL, US, plain, send, simulate
+import simpy
+from network.networks import IDEAL, US, at, plain, send, simulate
 
 from fabricsim.collectives.operation import Operation
 from fabricsim.network import fidelity
 from fabricsim.network.fast.faults import FaultSchedule
+from fabricsim.network.fast.network import FastNetwork
 from fabricsim.network.interface import Usage, arrive_together
 from fabricsim.spec.options import RunOptions
 
@@ -90,3 +92,29 @@ def test_a_brief_spell_of_loss_is_charged_only_while_it_lasts():
     )
     # The last packet leaves long after the spell, so nothing waits for the timeout.
     assert 302 * US < tables_ps == pytest.approx(packets_ps, rel=0.05) and tables_ps < 2000 * US
+
+
+def from_tables(hardware, *processes):
+    """When the processes end, and whether the run warns."""
+    env = simpy.Environment()
+    network = FastNetwork(env, FaultSchedule(hardware, IDEAL), 0)
+    running = [env.process(process(env, network)) for process in processes]
+    env.run()
+    return [process.value for process in running], bool(network.finish(int(env.now), int(env.now))[2])
+
+
+@pytest.mark.parametrize(("members", "waits"), [((0, 1, 2), True), ((0, 2, 3), False)])
+def test_tables_warn_of_a_short_operation_on_the_connection_of_a_long_one(members, waits):
+    processes = at(0, send(0, 1, 1_000_000)), at(10 * US, Operation("all_to_all", members, 300))
+    (_, short_ps), _ = simulate(plain(), *processes, fidelity="packet")
+    assert (short_ps > 1000 * US) == waits == from_tables(plain(), *processes)[1]
+
+
+@pytest.mark.parametrize(("transport", "repeats"), [("go-back-n", True), ("selective", False)])
+def test_tables_warn_where_reordering_makes_senders_repeat_themselves(transport, repeats):
+    layout = {"kind": "leaf-spine", "gpus_per_leaf": 3}
+    hardware = plain(8, layout=layout, routing="spray", transport={"kind": transport, "timeout": "20 ms"})
+    sizes = tuple(tuple(150_000 * (1 + src) * (dst == 4 != src) for dst in range(8)) for src in range(8))
+    process = at(0, Operation("all_to_all", tuple(range(8)), 0, bytes_between=sizes))
+    assert bool(simulate(hardware, process, fidelity="packet")[1].retransmits) == repeats
+    assert from_tables(hardware, process)[1] == repeats

@@ -84,7 +84,9 @@ class FastCall:
         queue = (operation.gpus, operation.traffic_class, to_everyone or (point.fan, len(point.plan.senders)))
         inline = stages == rounds and chunks == 1 and choice.protocol.signal == "inline"
         burst_ps = max(1.0, most_ps / (rounds if chunks == 1 else chunks))
-        queueing = Queueing(operation.traffic_class, point.fan, queue, burst_ps, inline, duty)
+        queueing = Queueing(
+            operation.traffic_class, point.fan, queue, burst_ps, inline, duty, frozenset(operation.gpus)
+        )
         ends_ps: Ints = np.array([int(wire_ps / stages)])
         for stage in range(stages):
             if stage:

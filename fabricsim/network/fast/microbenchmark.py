@@ -22,7 +22,7 @@ from fabricsim.topology.plane import Floats, Ints
 
 COUNTS = [field.name for field in fields(NetworkTotals)]
 PAYLOAD, DELIVERED, WIRE = (COUNTS.index(name) for name in ("payload_bytes", "delivered_bytes", "wire_bytes"))
-FRAME_ERRORS, TIMEOUTS = COUNTS.index("frame_errors"), COUNTS.index("timeouts")
+FRAME_ERRORS, TIMEOUTS, RETRANSMITS = (COUNTS.index(name) for name in ("frame_errors", "timeouts", "retransmits"))
 # A forced error this many frames away never comes, and what is left of the countdown counts a link's frames.
 _COUNTDOWN = 2**50
 

@@ -24,6 +24,13 @@ class Queueing(NamedTuple):
     goes_first: bool = False
     # The share of its busiest link that it takes while it is on the wire.
     intensity: float = 1.0
+    gpus: frozenset[int] = frozenset()
+
+    def may_wait_behind(self, other: "Queueing") -> bool:
+        """Two GPUs have one connection for each class, whichever of their groups a message is for."""
+        return (
+            self.traffic_class == other.traffic_class and self.queue != other.queue and len(self.gpus & other.gpus) > 1
+        )
 
 
 class Flow:
@@ -65,6 +72,10 @@ class Flow:
     def delay_ps(self) -> float:
         return self._delay_ps + (self._env.now - self._since_ps) * (1 - self._rate)
 
+    @property
+    def left_ps(self) -> float:
+        return int(self.ends_ps[-1]) - (int(self._env.now) - self._start_ps) + self.delay_ps
+
     def load(self) -> Floats:
         """The share of each link group that it takes while it is on the wire at full speed."""
         busy_ps = self._busy_ps[min(self._period, len(self._busy_ps) - 1)]
@@ -83,8 +94,7 @@ class Flow:
         """SimPy cannot cancel a timeout, so one that was replaced does nothing."""
         self._timer = None
         if rate := self._rate:
-            left_ps = int(self.ends_ps[-1]) - (int(self._env.now) - self._start_ps) + self.delay_ps
-            self._timer = self._env.timeout(max(0, round(left_ps / rate)))
+            self._timer = self._env.timeout(max(0, round(self.left_ps / rate)))
             self._timer.callbacks.append(self._ring)
 
     def _ring(self, timer: simpy.Event) -> None:
@@ -114,13 +124,18 @@ class Sharing:
     def __init__(
         self, env: simpy.Environment, class_weights: dict[str, float], delayed: Callable[[float, Floats], None]
     ) -> None:
-        """`delayed` is told of each flow that lost time, and of its load."""
+        """`delayed` is told of the time that a flow lost or may have lost, and of its load."""
         self.env, self._class_weights, self._delayed = env, class_weights, delayed
-        self._flows: dict[Flow, None] = {}
+        # For each, whether a later flow may have had to wait behind it.
+        self._flows: dict[Flow, bool] = {}
 
     def add(self, flow: Flow) -> None:
         if flow.mask:
-            self._flows[flow] = None
+            for other, counted in self._flows.items():
+                if not counted and other.mask & flow.mask and flow.queueing.may_wait_behind(other.queueing):
+                    self._flows[other] = True
+                    self._delayed(min(other.queueing.burst_ps, other.left_ps), flow.load())
+            self._flows[flow] = False
             self._share(flow.mask)
 
     def remove(self, flow: Flow) -> None:

@@ -13,7 +13,7 @@ from fabricsim.collectives.choice import Choice, choose
 from fabricsim.collectives.operation import Operation
 from fabricsim.collectives.plan import Plan
 from fabricsim.collectives.planner import make_plan
-from fabricsim.network.fast.microbenchmark import Microbenchmark, Sample
+from fabricsim.network.fast.microbenchmark import RETRANSMITS, Microbenchmark, Sample
 from fabricsim.network.fast.queues import PortTimes, Queues
 from fabricsim.network.fast.shortening import Shortened
 from fabricsim.spec.library import Library
@@ -80,6 +80,9 @@ class SamplePoint:
         elif share and self.plan.chunks > 1:
             # Other paths change the order in which a pipeline's chunks take a port.
             share += idle_share * _SEED_SHARE
+        if sample.counts[RETRANSMITS]:
+            # Drops or reordering keep links full of repeats, whose number is a matter of chance.
+            share += _SEED_SHARE * max(0.0, 1 - float(self.port_times.busiest_ps.max()) / time_ps)
         return share
 
     def shortened(self, system: Microbenchmark, gpus: tuple[int, ...], budget_hops: int, all_planes: bool) -> Shortened:
