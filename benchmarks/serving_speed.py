@@ -51,8 +51,8 @@ def report(name: str, run: Measured, target: str) -> None:
 def deepseek() -> None:
     for topology in ("sue-256", "nvlink-256", "roce-256"):
         with tempfile.TemporaryDirectory() as cache:
-            report(f"10,000 requests on {topology}, cold", chat(topology, cache, 10_000), "60 s, 2 GB")
-            report(f"10,000 requests on {topology}, warm", chat(topology, cache, 10_000), "15 s, 2 GB")
+            report(f"10,000 requests on {topology}, cold", chat(topology, cache, 10_000), "60 s, 1 GB")
+            report(f"10,000 requests on {topology}, warm", chat(topology, cache, 10_000), "15 s, 1 GB")
 
 
 def replicas() -> None:
