@@ -1,5 +1,6 @@
 """Choosing an algorithm and a protocol as libraries do: the quickest by formula, among those allowed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -129,6 +130,18 @@ def candidates(operation: Operation, library: Library, topology: Topology) -> li
         return [Candidate(*offered[0], IDLE)]
     loads = {algorithm: _load_for(operation, algorithm, group) for algorithm in dict(offered)}
     return [Candidate(algorithm, name, loads[algorithm]) for algorithm, name in offered]
+
+
+def unused_algorithm(asked: object, operations: Iterable[Operation], topology: Topology) -> list[str]:
+    """A warning if the algorithm that a workload asks for can run none of its operations."""
+    names = set()
+    for operation in operations if asked != "auto" else ():
+        if str(asked) in algorithms_for(operation, Group.of(operation.gpus, topology)):
+            return []
+        names.add(operation.name)
+    if not names:
+        return []
+    return [f"`algorithm`: {asked} can run none of this workload's {', '.join(sorted(names))}, so `auto` ran instead"]
 
 
 def choose(operation: Operation, library: Library, topology: Topology) -> Choice:

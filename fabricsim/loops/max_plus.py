@@ -17,9 +17,9 @@ KERNEL, HOST_LAUNCH, COLLECTIVE, HIDDEN = range(4)
 MEMBERS, AFTER_PS, FLOOR_PS, LIBRARY_PS, SENDING_PS, RECEIVING_PS = range(6)
 # The columns of a block, and of `parts_ps`.
 FIRST_OP, END_OP, REPEATS, VARIES = range(4)
-COMPUTE, LIBRARY, WIRE, HOST, LAUNCHES = range(5)
+COMPUTE, LIBRARY, WIRE, HOST = range(4)
 # The planes of `slots`: its time, that after the repeat before, and what its latest collective spent.
-READY, BEFORE, IN_LIBRARY, ON_WIRE = range(4)
+READY, BEFORE, FOR_LAUNCH, IN_LIBRARY, ON_WIRE = range(5)
 # The rows of `work`.
 START, END, SPENT_IN_LIBRARY, SPENT_ON_WIRE, ARRIVALS, FINISHES, BINS = range(7)
 WORK_ROWS = BINS + 2
@@ -71,16 +71,24 @@ def _wait(op: Ints1, after: Ints1, slots: Ints3, work: Ints2, parts_ps: Floats1)
         slot = after[place]
         ready_ps, library_ps, wire_ps = slots[READY, slot], slots[IN_LIBRARY, slot], slots[ON_WIRE, slot]
         if op[KIND] != HIDDEN:
-            all_library_ps = all_wire_ps = 0
+            all_library_ps = all_wire_ps = all_host_ps = 0
             for rank in range(ranks):
                 idle_ps = max(0, ready_ps[rank] - start_ps[rank])
                 all_wire_ps += min(idle_ps, wire_ps[rank])
                 all_library_ps += min(max(0, idle_ps - wire_ps[rank]), library_ps[rank])
+                all_host_ps += min(max(0, idle_ps - wire_ps[rank] - library_ps[rank]), slots[FOR_LAUNCH, slot, rank])
+            parts_ps[HOST] += all_host_ps
             parts_ps[LIBRARY] += all_library_ps
             parts_ps[WIRE] += all_wire_ps
         _raise_to(ready_ps, start_ps)
     if op[LAUNCH] != NONE:
-        _raise_to(slots[READY, op[LAUNCH]], start_ps)
+        for rank in range(ranks):
+            late_ps = max(0, slots[READY, op[LAUNCH], rank] - start_ps[rank])
+            start_ps[rank] += late_ps
+            if op[KIND] != HIDDEN:
+                parts_ps[HOST] += late_ps
+            elif op[ID] != NONE:
+                slots[FOR_LAUNCH, op[ID], rank] = late_ps
 
 
 def _share(over_ps: Ints1, share: float, work: Ints2) -> int:
@@ -129,9 +137,8 @@ def _run(
     parts_ps[HOST] += gaps_ps if kind in (KERNEL, COLLECTIVE) else 0
     _copy(start_ps, end_ps, ranks)
     if kind in (KERNEL, HOST_LAUNCH):
-        parts_ps[COMPUTE if kind == KERNEL else LAUNCHES] += _add(
-            end_ps, ranks, op[TIME_PS], arrays, op[TIMES], draw, repeat
-        )
+        times_ps = _add(end_ps, ranks, op[TIME_PS], arrays, op[TIMES], draw, repeat)
+        parts_ps[COMPUTE] += times_ps if kind == KERNEL else 0
         if op[BESIDE] != NONE:
             parts_ps[LIBRARY] += _share(slots[READY, op[BESIDE]], share, work)
     else:

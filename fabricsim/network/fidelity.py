@@ -52,9 +52,18 @@ def run_on_network(
     """`hops` is a rough cost of the whole run in packets. Unless `options` say `tables_only`, `run` may be repeated."""
     hardware, library = schedule.hardware, schedule.library
 
+    def within_clock(env: simpy.Environment, network: Network) -> Outcome:
+        try:
+            return run(env, network)
+        except OverflowError as error:
+            raise SimulationError(
+                "the run outlasts the clock, which ends after 106 simulated days; "
+                "check the units of sizes and of `fabric.link.rate`, or run less"
+            ) from error
+
     def in_packets(budget_hops: float | None) -> Outcome:
         env = simpy.Environment()
-        return run(env, PacketNetwork(env, hardware, library, options.seed, budget_hops))
+        return within_clock(env, PacketNetwork(env, hardware, library, options.seed, budget_hops))
 
     if options.fidelity == "packet":
         return in_packets(None)
@@ -67,7 +76,7 @@ def run_on_network(
     env = simpy.Environment()
     network = FastNetwork(env, schedule, options.seed)
     try:
-        outcome = run(env, network)
+        outcome = within_clock(env, network)
     except SimulationError:
         # A sample point may stall where the run itself would not.
         if affordable:

@@ -62,7 +62,7 @@ class _Tables:
         return kind, *slots, first_after, len(self._after), *self._times(op.gap_ps), *times
 
     def run(self, first_draw: int, draws: int, record_ps: Ints = _UNRECORDED) -> tuple[Ints, Floats]:
-        lengths_ps, parts_ps = np.zeros(draws, np.int64), np.zeros((draws + 1, loop.LAUNCHES + 1))
+        lengths_ps, parts_ps = np.zeros(draws, np.int64), np.zeros((draws + 1, loop.HOST + 1))
         program = self._blocks, self._ops, self._shares, np.array(self._after, np.int64), self._arrays
         slots = np.empty((loop.ON_WIRE + 1, len(self._slots), self._ranks), np.int64)
         work = np.empty((loop.WORK_ROWS, 2 * self._ranks + 1), np.int64)
@@ -74,11 +74,10 @@ class Evaluation:
     def __init__(self, program: Program, timings: Timings) -> None:
         self._program, self._timings, self._tables = program, timings, _Tables(program, timings)
         self.lengths_ps, parts_ps = self._tables.run(0, len(program.chances))
-        *shown_ps, launches_ps = parts_ps.T
-        # Launches show only where they outlast all that the GPU does.
-        shown_ps[loop.HOST] += np.maximum(0, launches_ps - sum(shown_ps))
+        # Whole numbers wrap around in silence, and the parts are floats.
+        self.least_ps = max(float(parts_ps.sum()), float(self.lengths_ps.sum(dtype=np.float64)))
         # For each draw, on the mean rank. The rest of its length is waiting.
-        self.parts_ps = dict(zip(("compute", "library", "wire", "host"), shown_ps, strict=True))
+        self.parts_ps = dict(zip(("compute", "library", "wire", "host"), parts_ps.T, strict=True))
         self._record: tuple[int, list[Kernel | Collective], Ints] | None = None
 
     def _recorded(self, draw: int) -> tuple[list[Kernel | Collective], Ints]:

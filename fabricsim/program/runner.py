@@ -61,6 +61,8 @@ class Runner:
                 return None
             timings[op] = timing
         evaluation = Evaluation(program, timings)
+        if start_ps + evaluation.least_ps >= 2**63:
+            raise OverflowError
         alone_ps = evaluation.lengths_ps.cumsum()
         if not (occupancy := self.network.occupy(list(timings.values()), alone_ps, evaluation.parts_ps["wire"])):
             return None

@@ -71,11 +71,13 @@ class Experts(Stored):
     token_bytes: Bytes = Field(le=2**24)
     # The experts form `groups`, and a token picks from at most `top_groups` of them.
     groups: Count = 1
-    top_groups: Count = 1
+    top_groups: Count | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        check_routing(self.count, self.top_k, self.groups, self.top_groups)
+        if self.groups > 1 and not self.top_groups:
+            raise KeyProblem("groups", "needs `top_groups`, the number of them that a token may use; add it")
+        check_routing(self.count, self.top_k, self.groups, self.top_groups or 1)
         return self
 
 

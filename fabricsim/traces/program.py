@@ -73,7 +73,9 @@ class _Converter:
         else:
             groups, size_bytes, routing = self._groups(op.group, ranks), op.bytes, None
             if (moe := op.experts) and not op.bytes_to:
-                routing = ExpertRouting(moe.tokens, moe.top_k, moe.count, groups=moe.groups, top_groups=moe.top_groups)
+                routing = ExpertRouting(
+                    moe.tokens, moe.top_k, moe.count, groups=moe.groups, top_groups=moe.top_groups or 1
+                )
                 size_bytes = moe.token_bytes
             operations, usage = (
                 self._operations(groups, op.op, size_bytes, op.root, routing),

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import simpy
 
+from fabricsim.collectives.choice import unused_algorithm
 from fabricsim.compute.routing.router import Router
 from fabricsim.network.cost import CostEstimator
 from fabricsim.network.fast.faults import FaultSchedule
@@ -14,6 +15,7 @@ from fabricsim.network.interface import Network
 from fabricsim.packet.forecast import warn_if_long
 from fabricsim.packet.hardware import Hardware
 from fabricsim.program.breakdown import PARTS, CollectiveRow
+from fabricsim.program.program import Collective
 from fabricsim.program.runner import Runner
 from fabricsim.program.size import rough_totals
 from fabricsim.results.result import Columns, Result
@@ -60,7 +62,7 @@ class _Routers:
 
     def rows_of(self, moe: Experts, ranks: tuple[int, ...], layers: int) -> Callable[[int, int, int], Ints]:
         domains = np.unique(np.array(ranks) // self._domain_gpus, return_inverse=True)[1]
-        router = self._router(moe.count, moe.top_k, moe.groups, moe.top_groups, layers, tuple(domains.tolist()))
+        router = self._router(moe.count, moe.top_k, moe.groups, moe.top_groups or 1, layers, tuple(domains.tolist()))
         return lambda step, tokens, group: router.draw(step, 1, tokens, group).rows[0]
 
 
@@ -112,6 +114,8 @@ def _warnings(topology: Topology, trace: Trace, runner: Runner) -> list[str]:
 def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOptions, trace: Trace) -> Result:
     routers = _Routers(workload, scenario.topology, options.seed)
     program = program_of(trace, str(workload.trace), workload.algorithm, routers.rows_of, options.seed)
+    ops = (op for part in program.parts for block in part.blocks for op in block.ops if isinstance(op, Collective))
+    operations = [each for op in ops for each in op.operations]
 
     def replay(env: simpy.Environment, network: Network) -> Result:
         runner = Runner(env, network)
@@ -134,6 +138,7 @@ def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOp
             warnings=[
                 *_warnings(scenario.topology, trace, runner),
                 *dict.fromkeys(routers.warnings),
+                *unused_algorithm(workload.algorithm, operations, scenario.topology),
                 *network_warnings,
             ],
             sections={"ranks": trace.ranks, "library": workload.library.name} | network.sections(),

@@ -11,7 +11,7 @@ from fabricsim.compute.batch import Step, StepBlocks
 from fabricsim.compute.step_program import StepBuilder
 from fabricsim.network.interface import Network, Usage, arrive_together
 from fabricsim.program.breakdown import Timeline
-from fabricsim.program.program import HOST, Program
+from fabricsim.program.program import HOST, Kernel, Program
 from fabricsim.program.runner import Run
 from fabricsim.results.histogram import Histogram
 from fabricsim.runtime.audit import Sampled
@@ -21,6 +21,8 @@ from fabricsim.spec.serving import Serving
 from fabricsim.spec.units import PS_PER_S
 
 MAX_TIMELINE_ROWS, MAX_OP_ROWS = 20_000, 100_000
+# Of a step's time. The rest is the last kernels, which follow the last launch.
+_LAUNCH_BOUND_SHARE = 0.85
 
 
 class Span(NamedTuple):
@@ -40,15 +42,14 @@ class Span(NamedTuple):
     end_ps: int
 
 
-def _waited_for_launches(built: StepBlocks, run: Run) -> bool:
-    """Whether the host took longer than its gaps alone."""
-    ops = [(block.repeat, op) for block in built.blocks for op in block.ops]
-    if not any(op.stream == HOST for _, op in ops):
-        return False
-    return (
-        run.parts_ps["host"]
-        > 1.01 * sum(repeat * float(np.mean(op.gap_ps)) for repeat, op in ops) + 0.01 * run.parts_ps["compute"]
+def _is_launch_bound(built: StepBlocks, run: Run) -> bool:
+    launches_ps = sum(
+        block.repeat * float(np.max(op.time_ps))
+        for block in built.blocks
+        for op in block.ops
+        if isinstance(op, Kernel) and op.stream == HOST
     )
+    return launches_ps > _LAUNCH_BOUND_SHARE * int(run.ends_ps[0] - run.start_ps)
 
 
 class Ledger:
@@ -66,6 +67,8 @@ class Ledger:
         self.verified = self.accepted = 0
         # By name, GPUs, bytes for each GPU and traffic class.
         self.operations = Counter[tuple[str, int, int, str]]()
+        # One of each name and number of GPUs.
+        self.examples: dict[tuple[str, int], Operation] = {}
         self.gaps, self.imbalance = Gaps(), Histogram()
         self.timeline: list[Span] = []
         # Of the chosen GPUs: each step's ops, with the GPU and the step's start.
@@ -105,7 +108,7 @@ class Ledger:
             sequences, prefill_tokens = int(step.sequences.max()), int((step.tokens - step.decode_tokens).max())
         if prefill_tokens:
             self.prefill_steps += 1
-            self.launch_bound_steps += _waited_for_launches(built, run)
+            self.launch_bound_steps += _is_launch_bound(built, run)
         host_ps, experts_ps = run.parts_ps["host"] / steps, built.experts_ps[:steps]
         kernels_ps = built.own_ps[:steps] + experts_ps
         if len(self.timeline) < MAX_TIMELINE_ROWS:
@@ -124,6 +127,7 @@ class Ledger:
     def _count(self, program: Program, steps: int) -> None:
         for op, repeats in program.collectives:
             for each in op.operations:
+                self.examples[each.name, len(each.gpus)] = each
                 size_bytes = round(each.rough_bytes / len(each.gpus)) if each.bytes_between else each.size_bytes
                 if each.routing and op.tokens is not None:
                     size_bytes = round(size_bytes * each.routing.top_k * int(op.tokens.sum()) / len(op.tokens))

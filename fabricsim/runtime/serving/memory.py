@@ -174,6 +174,8 @@ class Tenants:
             fix = f"{{tp: {fit.tp}, pp: {fit.pp}, ep: {fit.ep}}} would fit"
             if fit.gpus > gpus:
                 fix += f", on {fit.gpus} GPUs"
+        if pool.ep > 1 and self.workload.redundant_experts not in (0, "auto"):
+            fix += "; or lower `redundant_experts`, whose weights count too"
         raise error(key, f"does not fit in memory: {footprint.shortfall(self.shortest_tokens)}; {fix}")
 
 

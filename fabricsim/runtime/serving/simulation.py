@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import simpy
 
+from fabricsim.collectives.choice import unused_algorithm
 from fabricsim.network.cost import CostEstimator
 from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.fidelity import run_on_network
@@ -173,6 +174,7 @@ def _serve(
     figures["itl_max_cause"] = next(iter(tables["worst_gaps"]["cause"]), None)
     figures["memory"] = summary.memory_section(pools[0])
     warnings += [*load.warnings, *_warnings(service, table, figures), *network_warnings]
+    warnings += unused_algorithm(workload.algorithm, ledger.examples.values(), scenario.topology)
     for pool in pools:
         warnings += [*pool.warnings, *(note for times in pool.kernel_times.values() for note in times.costs.warnings)]
     return Result(

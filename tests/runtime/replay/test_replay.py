@@ -126,6 +126,30 @@ def test_a_token_goes_to_no_more_groups_than_the_trace_allows(replay, top_groups
     assert result.network.payload_bytes == pytest.approx(4 * 400 * 100 * copies * 3 / 4, rel=0.06)
 
 
+def test_groups_of_experts_need_their_limit(replay):
+    experts = {"tokens": 4, "top_k": 2, "count": 32, "token_bytes": 100, "groups": 4}
+    with pytest.raises(InputError, match=r"groups.*needs `top_groups`"):
+        replay(trace({"0-3": [collective("dispatch", 0, experts=experts)]}))
+
+
+@pytest.mark.parametrize(("op", "unused"), [("all_reduce", False), ("all_to_all", True)])
+def test_an_algorithm_that_runs_nothing_draws_a_warning(replay, op, unused):
+    warnings = replay(trace({"0-3": [collective(op)]}), algorithm="tree").warnings
+    assert any("tree can run none" in each for each in warnings) == unused
+
+
+def test_a_replay_that_outlasts_the_clock_is_refused(write):
+    """Each all-reduce sends 2^40 B over a link, in 1,100 s, and 2^63 ps hold 8,388 of them."""
+
+    def time_s(repeat):
+        path = write("t.trace.json", trace({"0-1": [collective(size=2**40)]}, ranks=2, repeat=repeat))
+        return fs.run(TOPOLOGY, {"kind": "replay", "trace": path, "library": "ideal"}).time_s
+
+    assert time_s(8000) == pytest.approx(8000 * 2**40 / 1e9, rel=0.01)
+    with pytest.raises(SimulationError, match="106 simulated days"):
+        time_s(9000)
+
+
 def test_expert_keys_draw_a_warning_where_nothing_is_routed(replay):
     assert any("do nothing" in each for each in replay(trace({"0-3": [collective()]}), skew=1).warnings)
 

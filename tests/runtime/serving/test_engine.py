@@ -225,6 +225,21 @@ def test_kernels_do_not_show_in_a_prefill_that_waits_for_launches_and_the_run_sa
     assert run("unfused", "1 ns")[0] > run("fused", "1 ns")[0] and not run("fused", "1 ns")[1]
 
 
+@pytest.mark.parametrize("fidelity", [None, "packet"])
+def test_a_wait_for_the_first_launch_is_host_time_and_bounds_nothing(serve, fidelity):
+    """Launches that keep well ahead of the GPU delay only its start."""
+    keys = {"requests": {"count": 1, "output_tokens": 1}, "parallel": {"tp": 2}, "fidelity": fidelity}
+    free, eager = (serve(engine={"launch_time": time, "graphs": False}, **keys) for time in (0, "2 us"))
+    assert 0 < eager.breakdown_s["host"] == pytest.approx(eager.time_s - free.time_s, rel=0.01)
+    assert not any("launch their kernels" in note for note in eager.warnings)
+
+
+@pytest.mark.parametrize(("parallel", "unused"), [({"tp": 2}, False), ({"ep": 2}, True)])
+def test_an_algorithm_that_runs_nothing_draws_a_warning(serve, parallel, unused):
+    warnings = serve("moe", requests={"count": 1}, parallel=parallel, algorithm="tree").warnings
+    assert any("tree can run none of this workload's combine, dispatch" in each for each in warnings) == unused
+
+
 def test_tokenising_delays_a_request_by_its_length_and_is_no_queue(serve):
     plain, slow = (figures(serve(requests={"count": 1}, engine={"token_time": time})) for time in (0, "5 us"))
     assert slow["ttft_s"]["mean"] - plain["ttft_s"]["mean"] == pytest.approx(100 * 5e-6)
