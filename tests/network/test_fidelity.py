@@ -118,3 +118,12 @@ def test_tables_warn_where_reordering_makes_senders_repeat_themselves(transport,
     process = at(0, Operation("all_to_all", tuple(range(8)), 0, bytes_between=sizes))
     assert bool(simulate(hardware, process, fidelity="packet")[1].retransmits) == repeats
     assert from_tables(hardware, process)[1] == repeats
+
+
+def test_operations_that_a_fault_strikes_still_share_their_links():
+    """Two senders of 300 us each into one receiver, whose link is down for 50 us."""
+    hardware = plain(faults=[{"node": "gpu1", "at": "100 us", "duration": "50 us"}], link_retry=True, **RELIABLE)
+    processes = [at(0, send(src, 1, 300_000)) for src in (0, 2)]
+    ends_ps, warned = from_tables(hardware, *processes)
+    assert warned and max(ends_ps) >= 650 * US
+    assert max(ends_ps) == pytest.approx(max(simulate(hardware, *processes, fidelity="packet")[0]), rel=0.1)

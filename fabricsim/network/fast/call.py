@@ -8,6 +8,7 @@ import numpy as np
 import simpy
 
 from fabricsim.collectives.operation import Operation
+from fabricsim.network.fast.faults import Epoch
 from fabricsim.network.fast.sharing import Flow, Queueing
 from fabricsim.network.fast.timing import FastTiming
 from fabricsim.network.interface import Series
@@ -51,28 +52,28 @@ class FastCall:
     def _run(self) -> _Process:
         network, now_ps, first_ps = self._network, int(self._env.now), min(self._arrivals_ps.values())
         arrivals_ps = np.array([self._arrivals_ps.get(member, first_ps) for member in range(len(self._sends))])
-        timing, finish_ps, is_episode = network.settle(self._operation, self._series, self._fault_free, arrivals_ps)
+        timing, finish_ps, epoch = network.settle(self._operation, self._series, self._fault_free, arrivals_ps)
         self.library_ps = int(timing.library_ps.max())
         if self._operation.name in _ROOTED:
             # Part of its tree or chain may have gone ahead without the member that came last.
             network.doubt(min(now_ps - first_ps, int(finish_ps.max()) - now_ps), timing.loads[0, 0])
         flows: list[Flow] = []
-        wire = self._env.process(self._on_wire(timing, int(finish_ps.max()), flows)) if not is_episode else None
+        wire = self._env.process(self._on_wire(timing, epoch, int(finish_ps.max()), flows))
         for member in np.argsort(finish_ps, kind="stable").tolist():
             due_ps = int(finish_ps[member])
             if due_ps > self._env.now:
                 yield self._env.timeout(due_ps - int(self._env.now))
-            if wire and any(flow.delay_ps for flow in flows):
+            if any(flow.delay_ps for flow in flows):
                 yield wire
                 yield self._env.timeout(max(0, due_ps + round(sum(f.delay_ps for f in flows)) - int(self._env.now)))
             self._finished[member].succeed()
 
-    def _on_wire(self, timing: FastTiming, end_ps: int, flows: list[Flow]) -> _Process:
+    def _on_wire(self, timing: FastTiming, epoch: Epoch, end_ps: int, flows: list[Flow]) -> _Process:
         """Loads its links for as long as its bytes take, round by round."""
         env, choice, point, operation = self._env, self._profile.choice, timing.profiles[0].point, self._operation
         yield env.timeout(choice.launch_ps)
         rounds, chunks = max(1, point.plan.steps), point.plan.chunks
-        busy_ps = timing.loads[:, 0] * self._network.epoch.ps_per_byte
+        busy_ps = timing.loads[:, 0] * epoch.ps_per_byte
         time_ps = max(1, min(end_ps - choice.tail_ps - int(env.now), round(timing.profiles[0].time_ps.max())))
         wire_ps = most_ps = min(time_ps, float(busy_ps.max()))
         stages, duty = rounds if rounds <= _SEPARATE_ROUNDS and chunks == 1 else 1, 1.0

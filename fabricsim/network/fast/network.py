@@ -37,7 +37,9 @@ class FastNetwork:
         self._random, self._forced = np.random.default_rng([seed, 1]), ForcedErrors(schedule)
         self._losses, self._transients = LossPenalties(schedule), Transients(schedule, self._forced, seed)
         self._even = functools.lru_cache(4096)(self._even_timing)
-        self.sharing = Sharing(env, schedule.hardware.topology.fabric.classes, self._doubt_sharing)
+        # Fair shares leave out who waits behind whom, and what pauses and rate cuts then cost.
+        delay_share = 2.0 if schedule.fault_free.queues.react else 0.5
+        self.sharing = Sharing(env, schedule.hardware.topology.fabric.classes, self.doubt, delay_share)
         self._counts, self._group_bytes = np.zeros(len(COUNTS)), dict[Epoch, Floats]()
         # On each link group, the time that may be wrong.
         self._uncertain_ps, self._uncertain_share = np.zeros(self._link_groups.count), 0.0
@@ -96,8 +98,8 @@ class FastNetwork:
 
     def settle(
         self, operation: Operation, series: Series, fault_free: FastTiming, arrivals_ps: Ints
-    ) -> tuple[FastTiming, Ints, bool]:
-        """Books one run whose senders have all come. Returns its timing, its finishes, and if a transient struck it."""
+    ) -> tuple[FastTiming, Ints, Epoch]:
+        """Books one run whose senders have all come. Returns its timing, its finishes, and the epoch of its loads."""
         schedule, epoch, now_ps = self._schedule, self.epoch, int(self.env.now)
         found = self._in_epoch(fault_free, series, epoch)
         timing = found or fault_free
@@ -110,14 +112,15 @@ class FastNetwork:
                 # What early members gain is worked out for their ports, and in a mesh each pair has its own links.
                 uncertain_ps += min(np.ptp(arrivals_ps), finish_ps.max() - arrivals_ps.max()) / 2
             self._book(timing.counts[0], timing.loads[0], uncertain_ps, 1, epoch)
-            return timing, finish_ps, False
+            return timing, finish_ps, epoch
         later = self._in_epoch(fault_free, series, schedule.epoch_at(float(finish_ps.max()))) or fault_free
         times_ps = int(finish_ps.max()) - now_ps, int(later.finish_ps(0 * arrivals_ps).max())
         self._book(fault_free.counts[0], timing.loads[0], 0, 1, epoch, counted=True)
         episode = self._transients.episode(operation, arrivals_ps, fault_ps, times_ps)
         self._counts += episode.counts
         self.doubt(episode.uncertain_ps, timing.loads[0, 0])
-        return timing, episode.finish_ps, True
+        # It ran alone, so it still has to share its links, for as long as it would with no fault.
+        return fault_free, episode.finish_ps, schedule.epoch_at(-1)
 
     def _spared(self, loads: Floats, epoch: Epoch) -> int:
         """How many of these draws no `corrupt` fault strikes."""
@@ -176,10 +179,6 @@ class FastNetwork:
         """This much time of the GPUs that carry this load may be wrong."""
         if uncertain_ps:
             self._uncertain_ps[(load > 0) & self._link_groups.at_gpus] += uncertain_ps
-
-    def _doubt_sharing(self, delay_ps: float, load: Floats) -> None:
-        """Fair shares leave out who waits behind whom, and what pauses and rate cuts then cost."""
-        self.doubt(delay_ps * (2.0 if self._schedule.fault_free.queues.react else 0.5), load)
 
     def finish(self, time_ps: int, busy_ps: int | Ints) -> tuple[NetworkTotals, dict[str, Columns], list[str]]:
         of_link, warnings = self._link_groups.of_link, []

@@ -10,6 +10,8 @@ import simpy
 from fabricsim.network.fast.link_groups import LinkGroups
 from fabricsim.topology.plane import Floats, Ints, Mask
 
+Doubt = Callable[[float, Floats], None]
+
 
 class Queueing(NamedTuple):
     """How a flow takes its turns on a link."""
@@ -122,10 +124,10 @@ def max_min(loads: Floats, rises: Floats, active: Mask) -> Floats:
 
 class Sharing:
     def __init__(
-        self, env: simpy.Environment, class_weights: dict[str, float], delayed: Callable[[float, Floats], None]
+        self, env: simpy.Environment, class_weights: dict[str, float], doubt: Doubt, delay_share: float
     ) -> None:
-        """`delayed` is told of the time that a flow lost or may have lost, and of its load."""
-        self.env, self._class_weights, self._delayed = env, class_weights, delayed
+        """`doubt` is told of each flow's load and uncertain time: this share of its delay, and its possible waits."""
+        self.env, self._class_weights, self._doubt, self._delay_share = env, class_weights, doubt, delay_share
         # For each, whether a later flow may have had to wait behind it.
         self._flows: dict[Flow, bool] = {}
 
@@ -134,7 +136,7 @@ class Sharing:
             for other, counted in self._flows.items():
                 if not counted and other.mask & flow.mask and flow.queueing.may_wait_behind(other.queueing):
                     self._flows[other] = True
-                    self._delayed(min(other.queueing.burst_ps, other.left_ps), flow.load())
+                    self._doubt(min(other.queueing.burst_ps, other.left_ps), flow.load())
             self._flows[flow] = False
             self._share(flow.mask)
 
@@ -143,7 +145,7 @@ class Sharing:
             del self._flows[flow]
             self._share(flow.mask)
         if flow.delay_ps:
-            self._delayed(flow.delay_ps, flow.load())
+            self._doubt(self._delay_share * flow.delay_ps, flow.load())
 
     def _share(self, mask: int) -> None:
         """Pace again every flow that these link groups reach, directly or through other flows."""
