@@ -127,3 +127,23 @@ def test_operations_that_a_fault_strikes_still_share_their_links():
     ends_ps, warned = from_tables(hardware, *processes)
     assert warned and max(ends_ps) >= 650 * US
     assert max(ends_ps) == pytest.approx(max(simulate(hardware, *processes, fidelity="packet")[0]), rel=0.1)
+
+
+@pytest.mark.parametrize(("control", "cuts"), [("dcqcn", True), ("none", False)])
+def test_tables_warn_where_early_members_would_cut_the_rate_of_another_flow(control, cuts):
+    """GPU 1 joins an exchange once a 1 ms message has reached it. GPUs 2 and 3 have sent to it from the start."""
+    marking = {"ecn_min": "5 kB", "ecn_max": "10 kB", "ecn_probability": 1} if cuts else {}
+    hardware = plain(transport=RELIABLE["transport"] | {"congestion_control": {"kind": control} | marking})
+
+    def process(env, network):
+        exchange = network.open(Operation("all_to_all", (1, 2, 3), 60_000), Usage())
+        early = [exchange.arrive(member) for member in (1, 2)]
+        yield from at(0, send(0, 1, 1_000_000))(env, network)
+        yield env.all_of([*early, exchange.arrive(0)])
+        return env.now
+
+    ((tables_ps,), warned), ((packets_ps,), _) = (
+        from_tables(hardware, process),
+        simulate(hardware, process, fidelity="packet"),
+    )
+    assert (packets_ps > 1.1 * tables_ps) == cuts == warned

@@ -16,7 +16,7 @@ from fabricsim.network.fast.link_groups import LinkGroups
 from fabricsim.network.fast.loss import LossPenalties
 from fabricsim.network.fast.microbenchmark import COUNTS, FRAME_ERRORS
 from fabricsim.network.fast.profiles import Profiles
-from fabricsim.network.fast.sharing import Flow, Queueing, Sharing
+from fabricsim.network.fast.sharing import BUSY_SHARE, Flow, Queueing, Sharing
 from fabricsim.network.fast.timing import FastTiming
 from fabricsim.network.fast.transients import Transients
 from fabricsim.network.interface import Series, Timing, Usage
@@ -27,6 +27,8 @@ from fabricsim.topology.plane import Floats, Ints
 # It warns from this share of a GPU's working time, which leaves room for the errors that it does not know of.
 WARNING_SHARE = 0.06
 _NOTABLE_GIVE_UPS = 0.05
+# Of the time in which flows meet, what pauses and rate cuts may add.
+_RATE_CUT_FACTOR = 2.0
 
 
 class FastNetwork:
@@ -38,8 +40,10 @@ class FastNetwork:
         self._losses, self._transients = LossPenalties(schedule), Transients(schedule, self._forced, seed)
         self._even = functools.lru_cache(4096)(self._even_timing)
         # Fair shares leave out who waits behind whom, and what pauses and rate cuts then cost.
-        delay_share = 2.0 if schedule.fault_free.queues.react else 0.5
-        self.sharing = Sharing(env, schedule.hardware.topology.fabric.classes, self.doubt, delay_share)
+        delay_share = _RATE_CUT_FACTOR if schedule.fault_free.queues.react else 0.5
+        self.sharing = Sharing(
+            env, self._link_groups.count, schedule.hardware.topology.fabric.classes, self.doubt, delay_share
+        )
         self._counts, self._group_bytes = np.zeros(len(COUNTS)), dict[Epoch, Floats]()
         # On each link group, the time that may be wrong.
         self._uncertain_ps, self._uncertain_share = np.zeros(self._link_groups.count), 0.0
@@ -111,6 +115,7 @@ class FastNetwork:
             if timing.ports_ps and not self._link_groups.tiered:
                 # What early members gain is worked out for their ports, and in a mesh each pair has its own links.
                 uncertain_ps += min(np.ptp(arrivals_ps), finish_ps.max() - arrivals_ps.max()) / 2
+            uncertain_ps += self._early_overlap_ps(timing.loads[0, 0] * epoch.ps_per_byte, int(arrivals_ps.min()))
             self._book(timing.counts[0], timing.loads[0], uncertain_ps, 1, epoch)
             return timing, finish_ps, epoch
         later = self._in_epoch(fault_free, series, schedule.epoch_at(float(finish_ps.max()))) or fault_free
@@ -121,6 +126,15 @@ class FastNetwork:
         self.doubt(episode.uncertain_ps, timing.loads[0, 0])
         # It ran alone, so it still has to share its links, for as long as it would with no fault.
         return fault_free, episode.finish_ps, schedule.epoch_at(-1)
+
+    def _early_overlap_ps(self, busy_ps: Floats, first_ps: int) -> float:
+        """Early members' data meets the flows that keep the others late, whose rates are cut until they recover."""
+        if (recovery_ps := self._schedule.fault_free.queues.recovery_ps) is None:
+            return 0.0
+        beside_ps = np.maximum(0, self.sharing.left_at_ps - first_ps)
+        met_ps = np.minimum(busy_ps, beside_ps)
+        slowed_ps = np.minimum(beside_ps, recovery_ps) * (busy_ps > BUSY_SHARE * busy_ps.max())
+        return float((_RATE_CUT_FACTOR * met_ps + slowed_ps).max())
 
     def _spared(self, loads: Floats, epoch: Epoch) -> int:
         """How many of these draws no `corrupt` fault strikes."""

@@ -67,6 +67,9 @@ class Queues:
         self._packet_ps, self._shallow_ps, self._deep_ps = np.array(rows).T
         self._has_limit = bool(np.isfinite(self._deep_ps).any())
         self.shallow_bytes = self._shallow_ps * [sizing.fabric.line_Bps / PS_PER_S for sizing in hardware.sizings]
+        # How long a rate stays cut at least. None without congestion control.
+        controlled = [sizing.fabric for sizing in hardware.sizings if sizing.fabric.congestion_control]
+        self.recovery_ps = max((int(fabric.increase_period_ps) for fabric in controlled), default=None)
         self.react = any(
             network.fabric.flow_control.kind != "credit" or sizing.fabric.congestion_control
             for sizing, network in zip(hardware.sizings, hardware.wiring.networks, strict=True)

@@ -10,6 +10,9 @@ import simpy
 from fabricsim.network.fast.link_groups import LinkGroups
 from fabricsim.topology.plane import Floats, Ints, Mask
 
+# A flow that takes less of a link group, as with its acknowledgements, is in nobody's way there.
+BUSY_SHARE = 0.5
+
 Doubt = Callable[[float, Floats], None]
 
 
@@ -124,12 +127,19 @@ def max_min(loads: Floats, rises: Floats, active: Mask) -> Floats:
 
 class Sharing:
     def __init__(
-        self, env: simpy.Environment, class_weights: dict[str, float], doubt: Doubt, delay_share: float
+        self,
+        env: simpy.Environment,
+        link_groups: int,
+        class_weights: dict[str, float],
+        doubt: Doubt,
+        delay_share: float,
     ) -> None:
         """`doubt` is told of each flow's load and uncertain time: this share of its delay, and its possible waits."""
         self.env, self._class_weights, self._doubt, self._delay_share = env, class_weights, doubt, delay_share
         # For each, whether a later flow may have had to wait behind it.
         self._flows: dict[Flow, bool] = {}
+        # When each link group was last left by a flow.
+        self.left_at_ps = np.zeros(link_groups, np.int64)
 
     def add(self, flow: Flow) -> None:
         if flow.mask:
@@ -143,6 +153,7 @@ class Sharing:
     def remove(self, flow: Flow) -> None:
         if flow.mask:
             del self._flows[flow]
+            self.left_at_ps[flow.load() > BUSY_SHARE] = self.env.now
             self._share(flow.mask)
         if flow.delay_ps:
             self._doubt(self._delay_share * flow.delay_ps, flow.load())
