@@ -44,7 +44,8 @@ class Network:
         """Bandwidth per direction, of the GPU that has the least. GPUs that share a NIC share its rate."""
         plane = self.plane
         rates = np.bincount(plane.tail, plane.rate_Bps, minlength=plane.gpus)[: plane.gpus]
-        return float(rates.min()) * self.planes / getattr(self.fabric.layout, "gpus_per_nic", 1)
+        # In a mesh, a GPU that is alone in its domain has no links.
+        return float(min(rates[rates > 0], default=0)) * self.planes / getattr(self.fabric.layout, "gpus_per_nic", 1)
 
     @cached_property
     def longest_path(self) -> list[int]:

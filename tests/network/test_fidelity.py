@@ -7,10 +7,13 @@ from network.networks import IDEAL, US, at, plain, send, simulate
 
 from fabricsim.collectives.operation import Operation
 from fabricsim.network import fidelity
+from fabricsim.network.fast import transients
 from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.fast.network import FastNetwork
 from fabricsim.network.interface import Usage, arrive_together
+from fabricsim.packet.hardware import Hardware
 from fabricsim.spec.options import RunOptions
+from fabricsim.spec.scenario import load_system
 
 RELIABLE = {"transport": {"kind": "selective", "timeout": "2 ms"}}
 CHEAP, DEAR = 1000, 2 * fidelity.CHEAP_HOPS
@@ -147,3 +150,21 @@ def test_tables_warn_where_early_members_would_cut_the_rate_of_another_flow(cont
         simulate(hardware, process, fidelity="packet"),
     )
     assert (packets_ps > 1.1 * tables_ps) == cuts == warned
+
+
+def test_a_gpu_alone_in_its_domain_does_not_slow_the_mesh_of_the_others():
+    link = {"rate": "1 GB/s", "latency": "1 us"}
+    system = {"gpus": 5, "domain": 4, "fabric": {"layout": "full-mesh", "link": link}, "scale_out": {"link": link}}
+    hardware, sizes = Hardware(load_system(system)), ((0, 90_000, 0), (0, 0, 20_000), (50_000, 0, 0))
+    assert hardware.wiring.networks[0].gpu_bandwidth_Bps == 3e9
+    process = at(0, Operation("all_to_all", (0, 1, 2), 0, bytes_between=sizes))
+    assert simulate(hardware, process)[0] == pytest.approx(simulate(hardware, process, fidelity="packet")[0], rel=0.01)
+
+
+def test_tables_warn_of_a_shortened_operation_that_lasts_into_a_further_fault(monkeypatch):
+    """It takes 1 ms with no fault and 10 ms with the first. Nine tenths of it run in packets."""
+    monkeypatch.setattr(transients, "BUDGET_HOPS", 450)
+    first = {"kind": "slow", "node": "gpu1", "at": "1 us", "rate": "0.1 GB/s"}
+    second = first | {"at": "5 ms", "rate": "0.01 GB/s"}
+    assert not from_tables(plain(faults=[first]), at(0, send(0, 1, 1_000_000)))[1]
+    assert from_tables(plain(faults=[first, second]), at(0, send(0, 1, 1_000_000)))[1]

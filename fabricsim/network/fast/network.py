@@ -118,12 +118,17 @@ class FastNetwork:
             uncertain_ps += self._early_overlap_ps(timing.loads[0, 0] * epoch.ps_per_byte, int(arrivals_ps.min()))
             self._book(timing.counts[0], timing.loads[0], uncertain_ps, 1, epoch)
             return timing, finish_ps, epoch
-        later = self._in_epoch(fault_free, series, schedule.epoch_at(float(finish_ps.max()))) or fault_free
+        after = schedule.epoch_at(float(finish_ps.max()))
+        later = self._in_epoch(fault_free, series, after) or fault_free
         times_ps = int(finish_ps.max()) - now_ps, int(later.finish_ps(0 * arrivals_ps).max())
         self._book(fault_free.counts[0], timing.loads[0], 0, 1, epoch, counted=True)
         episode = self._transients.episode(operation, arrivals_ps, fault_ps, times_ps)
         self._counts += episode.counts
         self.doubt(episode.uncertain_ps, timing.loads[0, 0])
+        last = schedule.epoch_at(float(episode.finish_ps.max()))
+        if episode.uncertain_ps and last is not after and last.mask & mask:
+            # It lasted into a further fault, at whose pace the part that did not run would go.
+            self.doubt(float(episode.finish_ps.max() - now_ps), timing.loads[0, 0])
         # It ran alone, so it still has to share its links, for as long as it would with no fault.
         return fault_free, episode.finish_ps, schedule.epoch_at(-1)
 
