@@ -42,6 +42,11 @@ def expected_errors(hardware: Hardware, hops: float) -> float:
     return hops * max(losses)
 
 
+def _may_overflow_for_good(hardware: Hardware) -> bool:
+    fabrics = hardware.topology.fabrics.values()
+    return any(each.flow_control.kind != "credit" and each.transport.kind == "none" for each in fabrics)
+
+
 def run_on_network(
     schedule: FaultSchedule,
     options: RunOptions,
@@ -86,6 +91,10 @@ def run_on_network(
     if affordable and network.is_uncertain and network.hops <= AFFORDABLE_HOPS:
         with suppress(OverBudget):
             return in_packets(_OVERRUN * AFFORDABLE_HOPS)
+    elif network.is_uncertain and _may_overflow_for_good(hardware) and not options.tables_only:
+        # Such a stall tends to come early, so a run that is too long to finish in packets may still show it.
+        with suppress(OverBudget):
+            return in_packets(AFFORDABLE_HOPS)
     return outcome
 
 

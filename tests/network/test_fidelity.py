@@ -12,6 +12,7 @@ from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.fast.network import FastNetwork
 from fabricsim.network.interface import Usage, arrive_together
 from fabricsim.packet.hardware import Hardware
+from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import load_system
 
@@ -168,3 +169,10 @@ def test_tables_warn_of_a_shortened_operation_that_lasts_into_a_further_fault(mo
     second = first | {"at": "5 ms", "rate": "0.01 GB/s"}
     assert not from_tables(plain(faults=[first]), at(0, send(0, 1, 1_000_000)))[1]
     assert from_tables(plain(faults=[first, second]), at(0, send(0, 1, 1_000_000)))[1]
+
+
+def test_a_long_uncertain_run_is_tried_in_packets_where_an_overflow_would_stall_it():
+    hardware = plain(switch={"buffer": "20 kB"}, flow_control="none", transport="none")
+    assert method(hardware, 2 * fidelity.AFFORDABLE_HOPS, senders=(0, 2), tables_only=True) == ("tables", True)
+    with pytest.raises(SimulationError, match="overflowed"):
+        method(hardware, 2 * fidelity.AFFORDABLE_HOPS, senders=(0, 2))
