@@ -1,6 +1,6 @@
 """The fast fidelity against the packet fidelity: python benchmarks/fast_fidelity.py [alone|overlap|loss|step|cold]...
 
-With no argument it runs them all, which takes about ten minutes.
+With no argument it runs them all, which takes a few minutes.
 """
 
 import os
