@@ -33,9 +33,9 @@ class _Interpolated:
         if counts.shape != sizes.shape:
             counts = counts + np.zeros(sizes.shape, np.int64)
         times_ps, missing = np.empty(sizes.size), np.empty(sizes.size + 1, np.int64)
+        flat = counts.ravel(), np.asarray(sizes, np.float64).ravel()
         while True:
-            flat = np.asarray(sizes, np.float64).ravel()
-            compiled(knots.interpolate)(self._known_ps, counts.ravel(), flat, times_ps, missing)
+            compiled(knots.interpolate)(self._known_ps, *flat, times_ps, missing)
             if not missing[0]:
                 return times_ps.reshape(sizes.shape)
             places = np.unique(missing[1 : 1 + missing[0]])

@@ -73,11 +73,15 @@ class Experts(Stored):
     groups: Count = 1
     top_groups: Count | None = None
 
+    @property
+    def usable_groups(self) -> int:
+        return self.top_groups or self.groups
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.groups > 1 and not self.top_groups:
             raise KeyProblem("groups", "needs `top_groups`, the number of them that a token may use; add it")
-        check_routing(self.count, self.top_k, self.groups, self.top_groups or 1)
+        check_routing(self.count, self.top_k, self.groups, self.usable_groups)
         return self
 
 

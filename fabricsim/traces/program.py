@@ -74,7 +74,7 @@ class _Converter:
             groups, size_bytes, routing = self._groups(op.group, ranks), op.bytes, None
             if (moe := op.experts) and not op.bytes_to:
                 routing = ExpertRouting(
-                    moe.tokens, moe.top_k, moe.count, groups=moe.groups, top_groups=moe.top_groups or 1
+                    moe.tokens, moe.top_k, moe.count, groups=moe.groups, top_groups=moe.usable_groups
                 )
                 size_bytes = moe.token_bytes
             operations, usage = (

@@ -48,8 +48,7 @@ def alone(hardware, operation, fidelity="fast", budget_hops=BUDGET_HOPS, library
     return time_operations(hardware, library, [operation], RunOptions(fidelity, tables_only=True), budget_hops)[0][0]
 
 
-def simulate(hardware, *processes, fidelity="fast", seed=0, library=IDEAL):
-    """Each process is given the environment and the network. Returns what they return, and the totals."""
+def _simulate(hardware, processes, fidelity, seed, library):
     env = simpy.Environment()
     if fidelity == "packet":
         network = PacketNetwork(env, hardware, library, seed)
@@ -57,8 +56,19 @@ def simulate(hardware, *processes, fidelity="fast", seed=0, library=IDEAL):
         network = FastNetwork(env, FaultSchedule(hardware, library), seed)
     running = [env.process(process(env, network)) for process in processes]
     env.run()
-    totals = network.finish(int(env.now), int(env.now))[0]
-    return [process.value for process in running], totals
+    totals, _, warnings = network.finish(int(env.now), int(env.now))
+    return [process.value for process in running], totals, warnings
+
+
+def simulate(hardware, *processes, fidelity="fast", seed=0, library=IDEAL):
+    """Each process is given the environment and the network. Returns what they return, and the totals."""
+    return _simulate(hardware, processes, fidelity, seed, library)[:2]
+
+
+def from_tables(hardware, *processes):
+    """What the processes return, and whether the run warns."""
+    values, _, warnings = _simulate(hardware, processes, "fast", 0, IDEAL)
+    return values, bool(warnings)
 
 
 def at(start_ps, operation, runs=1, exact=True):

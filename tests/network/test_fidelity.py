@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-import simpy
-from network.networks import IDEAL, US, at, plain, send, simulate
+from network.networks import IDEAL, US, at, from_tables, plain, send, simulate
 
 from fabricsim.collectives.operation import Operation
 from fabricsim.network import fidelity
 from fabricsim.network.fast import transients
 from fabricsim.network.fast.faults import FaultSchedule
-from fabricsim.network.fast.network import FastNetwork
 from fabricsim.network.interface import Usage, arrive_together
 from fabricsim.packet.hardware import Hardware
 from fabricsim.spec.errors import SimulationError
@@ -96,15 +94,6 @@ def test_a_brief_spell_of_loss_is_charged_only_while_it_lasts():
     )
     # The last packet leaves long after the spell, so nothing waits for the timeout.
     assert 302 * US < tables_ps == pytest.approx(packets_ps, rel=0.05) and tables_ps < 2000 * US
-
-
-def from_tables(hardware, *processes):
-    """When the processes end, and whether the run warns."""
-    env = simpy.Environment()
-    network = FastNetwork(env, FaultSchedule(hardware, IDEAL), 0)
-    running = [env.process(process(env, network)) for process in processes]
-    env.run()
-    return [process.value for process in running], bool(network.finish(int(env.now), int(env.now))[2])
 
 
 @pytest.mark.parametrize(("members", "waits"), [((0, 1, 2), True), ((0, 2, 3), False)])

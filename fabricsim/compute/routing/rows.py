@@ -43,9 +43,10 @@ class RankTree:
         self._widths = [2**level for level in range(depth)]
         # Neighbours share a node, and the leaves that have no rank are spread out, so that halves stay near equal.
         place = np.arange(ranks) * 2**depth // ranks
-        self._leaf_of_rank = np.zeros(ranks, np.int64)
+        leaves = np.zeros(ranks, np.int64)
         for bit in range(depth):
-            self._leaf_of_rank |= (place >> bit & 1) << (depth - 1 - bit)
+            leaves |= (place >> bit & 1) << (depth - 1 - bit)
+        self._node_of_rank = self.splits + leaves
         self._most_per_token = np.minimum(self.node_sums(slots_of_rank.astype(np.float64)), top_k)
         self._left = np.array([2 * width - 1 + i for width in self._widths for i in range(width)], np.int64)
         self._right = self._left + np.repeat(self._widths, self._widths).astype(np.int64)
@@ -54,7 +55,7 @@ class RankTree:
     def node_sums(self, of_rank: Reals) -> Reals:
         """[nodes, ...] from [ranks, ...]."""
         sums = np.zeros((2 * self.splits + 1, *of_rank.shape[1:]), of_rank.dtype)
-        sums[self.splits + self._leaf_of_rank] = of_rank
+        sums[self._node_of_rank] = of_rank
         for width in reversed(self._widths):
             left, right = sums[2 * width - 1 : 3 * width - 1], sums[3 * width - 1 : 4 * width - 1]
             np.add(left, right, out=sums[width - 1 : 2 * width - 1])
@@ -89,6 +90,6 @@ class RankTree:
     def draw(self, tokens: int, left_shares: Reals, variances: Reals, noise: Noise, rows: NDArray[np.int64]) -> None:
         """Fills [steps, layers, ranks]. `variances` are those of each split, for one row."""
         tables = (np.ascontiguousarray(each, np.float32) for each in (left_shares, variances))
-        tree = self._halves, self._most_per_token, self.splits + self._leaf_of_rank
+        tree = self._halves, self._most_per_token, self._node_of_rank
         nodes = np.empty((2 * self.splits + 1, rows.shape[1]))
         compiled(draw_rows)(tokens, self.top_k, *tables, *tree, *noise, nodes, rows)

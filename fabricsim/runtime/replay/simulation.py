@@ -15,7 +15,6 @@ from fabricsim.network.interface import Network
 from fabricsim.packet.forecast import warn_if_long
 from fabricsim.packet.hardware import Hardware
 from fabricsim.program.breakdown import PARTS, CollectiveRow
-from fabricsim.program.program import Collective
 from fabricsim.program.runner import Runner
 from fabricsim.program.size import rough_totals
 from fabricsim.results.result import Columns, Result
@@ -62,7 +61,7 @@ class _Routers:
 
     def rows_of(self, moe: Experts, ranks: tuple[int, ...], layers: int) -> Callable[[int, int, int], Ints]:
         domains = np.unique(np.array(ranks) // self._domain_gpus, return_inverse=True)[1]
-        router = self._router(moe.count, moe.top_k, moe.groups, moe.top_groups or 1, layers, tuple(domains.tolist()))
+        router = self._router(moe.count, moe.top_k, moe.groups, moe.usable_groups, layers, tuple(domains.tolist()))
         return lambda step, tokens, group: router.draw(step, 1, tokens, group).rows[0]
 
 
@@ -114,8 +113,7 @@ def _warnings(topology: Topology, trace: Trace, runner: Runner) -> list[str]:
 def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOptions, trace: Trace) -> Result:
     routers = _Routers(workload, scenario.topology, options.seed)
     program = program_of(trace, str(workload.trace), workload.algorithm, routers.rows_of, options.seed)
-    ops = (op for part in program.parts for block in part.blocks for op in block.ops if isinstance(op, Collective))
-    operations = [each for op in ops for each in op.operations]
+    operations = [each for op, _ in program.collectives for each in op.operations]
 
     def replay(env: simpy.Environment, network: Network) -> Result:
         runner = Runner(env, network)
