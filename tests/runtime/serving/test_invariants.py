@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from fabricsim.network.fast import loss
+from fabricsim.program import runner
+from fabricsim.program.evaluate import Evaluation
 from fabricsim.program.program import Kernel
 from fabricsim.program.runner import Runner
 from fabricsim.runtime.serving import pipeline
@@ -107,6 +109,23 @@ def test_skipping_repeats_is_exact(serve, mode):
     model, keys = MODES[mode]
     result = serve(model, shape=DEEP, timeline_ranks="0-1", requests={"count": 1, "output_tokens": 3}, **keys)
     assert result.tables["ops"]["end_s"].max() == pytest.approx(result.time_s, rel=1e-12)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_step_is_as_long_with_no_repeat_skipped(serve, monkeypatch, mode):
+    evaluated = []
+
+    def keep(program, timings):
+        evaluated.append((program.ranks, Evaluation(program, timings)))
+        return evaluated[-1][1]
+
+    monkeypatch.setattr(runner, "Evaluation", keep)
+    model, keys = MODES[mode]
+    serve(model, shape=DEEP, **keys)
+    assert evaluated
+    for ranks, evaluation in evaluated:
+        for draw, length_ps in enumerate(evaluation.lengths_ps):
+            assert max(evaluation.timeline(rank, draw).ends_ps.max() for rank in range(ranks)) == length_ps
 
 
 def as_trace(program):
