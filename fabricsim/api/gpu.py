@@ -20,11 +20,12 @@ from fabricsim.compute.step import Batch
 from fabricsim.files.writing import check_output
 from fabricsim.report.tables import Table
 from fabricsim.results.header import header
+from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import KeyProblem, Spec, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.resolve import resolve
-from fabricsim.spec.topology import MAX_GPUS, Accelerator
+from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.spec.units import Count
 from fabricsim.traces.files import save_trace
 from fabricsim.traces.format import Kernel, Trace

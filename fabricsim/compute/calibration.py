@@ -13,10 +13,10 @@ from fabricsim.files.json_files import read_stored
 from fabricsim.files.paths import is_file
 from fabricsim.files.writing import write_atomically
 from fabricsim.spec import presets
+from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import KeyProblem, Stored, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
-from fabricsim.spec.topology import Accelerator
 from fabricsim.spec.units import Count, Number
 
 FORMAT: Final = 1

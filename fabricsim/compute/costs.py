@@ -11,7 +11,7 @@ from fabricsim.compute.ops import KernelSet, Op
 from fabricsim.compute.shard import LayerKind, Shard
 from fabricsim.compute.step import SHARED_EXPERT, Batch, Block, Counts, Exchange, attention_ops, expert_ops, step_blocks
 from fabricsim.compute.timing import OpTimes
-from fabricsim.spec.topology import Accelerator
+from fabricsim.spec.accelerator import Accelerator
 
 
 class Phase(NamedTuple):

@@ -7,7 +7,7 @@ from fabricsim.compute.costs import StepCosts
 from fabricsim.compute.model import load_model
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch
-from fabricsim.spec.topology import Accelerator
+from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.units import PS_PER_NS
 
 

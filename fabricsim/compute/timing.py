@@ -8,8 +8,8 @@ import numpy as np
 from fabricsim.compute.calibration import Calibration, Load
 from fabricsim.compute.curve import Curve, fit_curve, tiled_work
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, Precision
+from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.topology import Accelerator
 from fabricsim.spec.units import PS_PER_NS, ceil_div
 
 # A size this many times the largest measured one earns a warning.

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from fabricsim.spec import presets
+from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import kinds_of, models_in
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.fabric import Fabric
@@ -22,7 +23,7 @@ from fabricsim.spec.merge import spell_out
 from fabricsim.spec.resolve import FORMAT
 from fabricsim.spec.serving import Engine, parse_per_s
 from fabricsim.spec.strategy import resolve_inner
-from fabricsim.spec.topology import Accelerator, Topology
+from fabricsim.spec.topology import Topology
 from fabricsim.spec.units import parse_bytes, parse_flops, parse_rate_Bps, parse_time_ps
 from fabricsim.spec.workload import WORKLOADS
 

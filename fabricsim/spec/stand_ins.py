@@ -4,10 +4,10 @@ from functools import cache
 from math import log
 
 from fabricsim.spec import presets
+from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import validate
 from fabricsim.spec.library import Library
 from fabricsim.spec.resolve import resolve
-from fabricsim.spec.topology import Accelerator
 
 
 @cache

@@ -4,27 +4,15 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import KeyProblem, Spec
 from fabricsim.spec.fabric import Fabric, LinkErrors
 from fabricsim.spec.library import Library
-from fabricsim.spec.units import PS_PER_US, Count, Flops, Index, Rate, Size, Time, ceil_div
+from fabricsim.spec.units import PS_PER_US, Count, Index, Rate, Time, ceil_div
 
 MAX_GPUS = 8192
 
 NetworkName = Literal["fabric", "scale_out"]
-
-
-class Accelerator(Spec):
-    name: str = "custom"
-    memory_bytes: Size = Field(gt=0)
-    memory_bandwidth_Bps: Rate
-    bf16_flops: Flops = Field(gt=0)
-    fp8_flops: Flops | None = Field(default=None, gt=0)
-    fp4_flops: Flops | None = Field(default=None, gt=0)
-
-    def flops(self, precision: str) -> float | None:
-        """Peak FLOP/s at this precision, or None if the accelerator cannot compute in it."""
-        return {"bf16": self.bf16_flops, "fp8": self.fp8_flops, "fp4": self.fp4_flops}[precision]
 
 
 class Fault(LinkErrors):

@@ -18,9 +18,9 @@ from fabricsim.compute.scoring import score_steps
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch, Exchange, step_blocks
 from fabricsim.compute.timing import OpTimes
+from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import validate
 from fabricsim.spec.resolve import resolve
-from fabricsim.spec.topology import Accelerator
 
 
 def accelerator(name):

@@ -26,8 +26,8 @@ from fabricsim.compute.model import load_model
 from fabricsim.compute.ops import KernelSet, Op
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch, step_blocks
+from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.topology import Accelerator
 from fabricsim_kernels.capture import block_grid
 from fabricsim_kernels.capture.gpu import Gpu
 from fabricsim_kernels.capture.steps import Chooser, Step
