@@ -110,7 +110,7 @@ def layer_times_us(gpu, shard, batch, with_compile):
         return gpu.steady_time_ns(gpu.graph(run), SECONDS) / block.repeat / 1000
 
     block = step_blocks(shard, batch)[1]
-    fused, chooser = fuse(block, lambda op, parts: True), Chooser(gpu, "megakernel")
+    fused, chooser = fuse(shard, block, lambda op, parts: True), Chooser(gpu, "megakernel")
     ops = [op for _, op in fused.items if isinstance(op, Op)]
     # Both steps check each of their kernels against float32.
     times = {"a kernel for each op": time_us(Step([block], chooser).run)}

@@ -8,7 +8,7 @@ from typing import Annotated, Final, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, Precision
+from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, OpPrecision, Precision
 from fabricsim.files.json_files import read_stored
 from fabricsim.files.paths import is_file
 from fabricsim.files.writing import write_atomically
@@ -17,7 +17,7 @@ from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import KeyProblem, Stored, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
-from fabricsim.spec.units import Count, Number
+from fabricsim.spec.units import Count, Index, Number
 
 FORMAT: Final = 1
 MAX_FILE_BYTES = 2**26
@@ -34,15 +34,15 @@ class Datasheet(Stored):
     bf16_flops: Positive
     fp8_flops: Positive | None = None
 
-    def flops(self, kind: str, precision: Precision) -> float:
+    def flops(self, kind: str, precision: OpPrecision) -> float:
         """Attention is counted at the BF16 rate whatever its cache holds."""
-        return (precision == "fp8" and kind.endswith("gemm") and self.fp8_flops) or self.bf16_flops
+        return (precision.startswith("fp8") and kind.endswith("gemm") and self.fp8_flops) or self.bf16_flops
 
 
 class Measurement(Stored):
     op: str
-    shape: tuple[Count, ...]
-    precision: Precision = "bf16"
+    shape: tuple[Index, ...]
+    precision: OpPrecision = "bf16"
     # The time of each implementation. Empty if the shape did not fit in memory.
     time_ns: dict[str, Positive]
 
@@ -52,6 +52,9 @@ class Measurement(Stored):
             raise KeyProblem("op", f"'{self.op}' is not an op; {suggest(self.op, DIMENSIONS)}")
         if len(self.shape) != len(DIMENSIONS[self.op]):
             raise KeyProblem("shape", f"must list {', '.join(DIMENSIONS[self.op])}")
+        for name, size in self.key.sizes.items():
+            if not size and name not in ("shared_width", "experts_read"):
+                raise KeyProblem("shape", f"`{name}` must be at least 1")
         return self
 
     @property

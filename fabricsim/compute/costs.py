@@ -1,12 +1,13 @@
 """The time of a step between its collectives. Serving asks at every step, so most of the answer is cached."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from fabricsim.compute.block_scales import with_block_scales
 from fabricsim.compute.calibration import Calibration, load_calibration, nearest_calibration
-from fabricsim.compute.fusion import FUSED_KINDS, MAX_TOKENS, fuse
+from fabricsim.compute.fusion import FUSED_KINDS, MAX_TOKENS, experts_block, fuse
 from fabricsim.compute.ops import KernelSet, Op
 from fabricsim.compute.shard import LayerKind, Shard
 from fabricsim.compute.step import SHARED_EXPERT, Batch, Block, Counts, Exchange, attention_ops, expert_ops, step_blocks
@@ -47,7 +48,7 @@ class StepCosts:
     ) -> None:
         if not isinstance(calibration, Calibration):
             calibration = load_calibration(calibration) if calibration else nearest_calibration(accelerator)
-        self.shard = shard
+        self.shard, self._block_scales = shard, shard.model.block_scales
         self._times = OpTimes(calibration, accelerator, kernels)
         measured = {row.op for row in calibration.measurements if row.time_ns}
         self._fusable = measured.intersection(FUSED_KINDS if kernels == "megakernel" else ())
@@ -57,6 +58,14 @@ class StepCosts:
     def warnings(self) -> list[str]:
         """About the steps asked for so far."""
         return self._times.warnings
+
+    def _sum_ps(self, ops: Iterable[tuple[str, Op]]) -> int:
+        return sum(self._times.time_ps(op) for _, op in (with_block_scales(ops) if self._block_scales else ops))
+
+    def _as_run(self, block: Block, tokens: int) -> Block:
+        if self._block_scales:
+            block = block._replace(items=tuple(with_block_scales(block.items)))
+        return fuse(self.shard, block, self._is_faster) if self.fuses(tokens) else block
 
     def _cost_block(self, block: Block) -> Layer:
         phases, time_ps, kernels, shared_ps = [], 0, 0, 0
@@ -74,15 +83,26 @@ class StepCosts:
 
     def _cost_blocks(self, counts: Counts, stage: int) -> tuple[Layer, ...]:
         blocks = step_blocks(self.shard, Batch(), stage, counts)
-        return tuple(self._cost_block(fuse(b, self._is_faster) if self.fuses(counts.tokens) else b) for b in blocks)
+        return tuple(self._cost_block(self._as_run(block, counts.tokens)) for block in blocks)
 
     def attention_ps(self, batch: Batch, window: int | None = None) -> int:
         """In one layer. It belongs to the layer's first phase."""
-        return sum(self._times.time_ps(op) for _, op in attention_ops(self.shard, batch, window))
+        return self._sum_ps(attention_ops(self.shard, batch, window))
 
     def experts_ps(self, experts_read: int, rows: int) -> int:
         """In one layer."""
-        return sum(self._times.time_ps(op) for _, op in expert_ops(self.shard, rows, experts_read))
+        return self._sum_ps(expert_ops(self.shard, rows, experts_read))
+
+    def fused_experts_ps(self, tokens: int) -> list[int]:
+        """What reading 0, 1, 2... routed experts adds to the megakernel that runs their layer. Empty if none does."""
+        if not self.fuses(tokens) or not (bare := experts_block(self.shard, tokens, 0)):
+            return []
+        blocks = step_blocks(self.shard, Batch(), self.shard.pp - 1, Counts(tokens, tokens, tokens, 0))
+        if not any(op == bare for block in blocks for _, op in self._as_run(block, tokens).items):
+            return []
+        reads = range(min(self.shard.experts, tokens * bare.sizes["top_k"]) + 1)
+        times_ps = [self._times.time_ps(bare._replace(shape=(*bare.shape[:-1], read))) for read in reads]
+        return [max(0, time_ps - times_ps[0]) for time_ps in times_ps]
 
     def _is_faster(self, op: Op, parts: Sequence[Op]) -> bool:
         return op.kind in self._fusable and self._times.time_ps(op) < sum(map(self._times.time_ps, parts))
@@ -108,7 +128,7 @@ class StepCosts:
     def step(self, batch: Batch, stage: int = 0) -> list[Layer]:
         """With experts that are evenly loaded."""
         if self.fuses(batch.tokens):
-            return [self._cost_block(fuse(block, self._is_faster)) for block in step_blocks(self.shard, batch, stage)]
+            return [self._cost_block(self._as_run(b, batch.tokens)) for b in step_blocks(self.shard, batch, stage)]
         layers = []
         for name, repeat, (first, *others), kind in self.without_attention(Counts.of(self.shard, batch), stage):
             if kind:

@@ -86,7 +86,7 @@ def _random_steps(seed: int) -> Iterator[tuple[Shard, Batch]]:
 def grid() -> list[Op]:
     """Ops of random steps, so that sizes go together as they do in use. Any first part of it covers every kind."""
     random = Random(0)
-    found: dict[tuple[str, Precision], dict[Op, None]] = defaultdict(dict)
+    found: dict[tuple[str, str], dict[Op, None]] = defaultdict(dict)
     for step in islice(_random_steps(0), 3000):
         for op in filter(_is_quick, _ops(*step)):
             found[op.kind, op.precision][op] = None

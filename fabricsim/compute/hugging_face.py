@@ -123,6 +123,7 @@ def read_config(path: Path) -> Document:
         "tied_embeddings": config.data.get("tie_word_embeddings", config.family.startswith("gemma")) is True,
         "experts": experts,
         "quantized": "experts" if only_experts else "all",
+        "block_scales": isinstance(quantization, dict) and quantization.get("weight_block_size") == [128, 128],
     }
     if kv_rank := config.number("kv_lora_rank", default=0):
         shape["latent"] = {

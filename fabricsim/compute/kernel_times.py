@@ -67,6 +67,7 @@ class KernelTimes:
         self.costs, self.shard = costs, costs.shard
         self.phases, self.layers = lru_cache(2**15)(self._phases), cache(self._layers)
         self.experts_ps = _Interpolated(costs.experts_ps)
+        self.fused_experts_ps = lru_cache(2**10)(lambda tokens: np.array(costs.fused_experts_ps(tokens), float))
         self.prefill_attention_ps = lru_cache(2**14)(
             lambda chunks, window: costs.attention_ps(Batch(chunks=chunks), window)
         )
@@ -109,6 +110,11 @@ class KernelTimes:
             return np.zeros_like(self.phases(stage, 1, 1, 1))
         phases = (phase for layer in self._cut(Counts(tokens, decode_tokens, sampled, 0), stage) for phase in layer)
         return np.array([(*phase[:3], phase.exchange.size_bytes if phase.exchange else 0) for phase in phases])
+
+    def routed_ps(self, tokens: int, experts_read: Ints, rows: Ints) -> Floats:
+        """What the routed experts add to a layer of the fullest rank's `tokens`."""
+        table: Floats = self.fused_experts_ps(tokens)
+        return table.take(experts_read, mode="clip") if len(table) else self.experts_ps(experts_read, rows)
 
     def _decode_attention_ps(self, window: int | None, new: int, mixed: bool, sequences: int, context: int) -> int:
         batch = Batch(sequences, sequences * context, new)

@@ -64,6 +64,8 @@ class Model(Spec):
     window_layers: Index = 0
     # Which matrices take a precision below BF16. Embeddings and routers never do.
     quantized: Literal["all", "experts"] = "all"
+    # Whether FP8 matrices have a scale for each 128 x 128 weights, and not one each.
+    block_scales: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -5,11 +5,13 @@ from inspect import signature
 from typing import Literal, NamedTuple
 
 Precision = Literal["bf16", "fp8", "fp4"]
+# `fp8-block` has a scale for each 1 x 128 activations and each 128 x 128 weights.
+OpPrecision = Literal[Precision, "fp8-block"]
 # Each set may also use the kernels of those before it.
 KernelSet = Literal["unfused", "fused", "megakernel"]
 
 # FP4 carries an 8-bit scale for every 32 values.
-ELEMENT_BYTES: dict[Precision, float] = {"bf16": 2, "fp8": 1, "fp4": 17 / 32}
+ELEMENT_BYTES: dict[OpPrecision, float] = {"bf16": 2, "fp8": 1, "fp8-block": 1, "fp4": 17 / 32}
 
 # FLOPs, and bytes read and written.
 Work = tuple[float, float]
@@ -82,6 +84,25 @@ def _mlp_block(size: float, tokens: int, hidden: int, width: int) -> Work:
     return _gemm(size, tokens, 3 * width, hidden)
 
 
+def _latent_block(
+    size: float, requests: int, new_tokens: int, context: int, hidden: int, heads: int, query_rank: int, head_size: int,
+    value_size: int, cache_bytes: int,
+) -> Work:  # fmt: skip
+    """The latent has 512 + 64 values, and the absorbed matrices are BF16."""
+    flops, traffic_bytes = _mla_decode(cache_bytes, requests, new_tokens, context, heads, 512, 64)
+    weights = hidden * (query_rank + 576 + heads * value_size) + query_rank * heads * (head_size + 64)
+    absorbed = 512 * heads * (head_size + value_size)
+    return flops + 2 * requests * new_tokens * (weights + absorbed), traffic_bytes + weights * size + 2 * absorbed
+
+
+def _experts_block(
+    size: float, tokens: int, hidden: int, experts: int, top_k: int, shared_width: int, width: int, experts_read: int
+) -> Work:
+    """Every token goes through every expert that is read."""
+    flops, traffic_bytes = _mlp_block(size, tokens, hidden, shared_width + experts_read * width)
+    return flops + 2 * tokens * experts * hidden, traffic_bytes + 2 * experts * hidden
+
+
 # `size` is the bytes of an element at the op's precision: of the operands of a GEMM, of attention's cache, and
 # otherwise of the output.
 _WORK: dict[str, Callable[..., Work]] = {
@@ -102,6 +123,8 @@ _WORK: dict[str, Callable[..., Work]] = {
     "weighted_sum": _weighted_sum,
     "attention_block": _attention_block,
     "mlp_block": _mlp_block,
+    "latent_block": _latent_block,
+    "experts_block": _experts_block,
 }
 DIMENSIONS = {kind: tuple(signature(work).parameters)[1:] for kind, work in _WORK.items()}
 
@@ -110,7 +133,7 @@ class Op(NamedTuple):
     kind: str
     # In the order of DIMENSIONS[kind].
     shape: tuple[int, ...]
-    precision: Precision = "bf16"
+    precision: OpPrecision = "bf16"
 
     @property
     def sizes(self) -> dict[str, int]:

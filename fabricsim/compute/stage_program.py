@@ -215,7 +215,7 @@ class StageBuilder:
         """[draws, layers, GPUs]"""
         assert part.load
         rows, built = part.load.rows[:, layers], self._built
-        times_ps = self._times.experts_ps(part.load.experts_read[:, layers], rows) * (
+        times_ps = self._times.routed_ps(int(part.tokens[self._fullest]), part.load.experts_read[:, layers], rows) * (
             self._expert_factor * part.experts_share
         )
         busiest_ps = times_ps.max(axis=2).sum(axis=1)
@@ -247,7 +247,7 @@ class StageBuilder:
                 sizes = int(self._step.sequences[rank]), int(self._new[rank])
                 decoding[rank] = self._times.decode_kernels(layer.kind.window, *sizes)
             counts = counts + decoding + np.sign(self._prompts)
-        if phase.experts:
+        if phase.experts and not len(self._times.fused_experts_ps(int(part.tokens[self._fullest]))):
             counts = counts + len(list(expert_ops(self._shard, 1, 1)))
         self._built.kernels += layer.repeat * int(counts[self._fullest])
         return counts

@@ -7,7 +7,7 @@ import numpy as np
 
 from fabricsim.compute.calibration import Calibration, Load
 from fabricsim.compute.curve import Curve, fit_curve, tiled_work
-from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, Precision
+from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, OpPrecision, Precision
 from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.units import PS_PER_NS, ceil_div
@@ -48,14 +48,14 @@ class OpTimes:
         self._calibration, self._accelerator = calibration, accelerator
         sets = get_args(KernelSet)
         allowed = sets[: sets.index(kernels) + 1]
-        self._points: dict[tuple[str, Precision], dict[Op, float]] = {}
+        self._points: dict[tuple[str, OpPrecision], dict[Op, float]] = {}
         for measurement in calibration.measurements:
             times = [ns for name, ns in measurement.time_ns.items() if calibration.implementations[name] in allowed]
             if times:
                 self._points.setdefault((measurement.op, measurement.precision), {})[measurement.key] = min(times)
         alike = [load for load in calibration.loads if (load.kernels == "unfused") == (kernels == "unfused")]
         self._factor, self._throttle = _slowdown(alike or list(calibration.loads))
-        self._scaled: dict[tuple[str, Precision], _Scaled] = {}
+        self._scaled: dict[tuple[str, OpPrecision], _Scaled] = {}
         self._notes: dict[str, str] = {}
         self._correction = lru_cache(maxsize=2**14)(self._correction_within_range)
         self.time_ps = lru_cache(maxsize=2**16)(self._time_ps)
@@ -68,14 +68,18 @@ class OpTimes:
     def warnings(self) -> list[str]:
         return list(self._notes.values())
 
-    def _scale(self, kind: str, precision: Precision) -> _Scaled:
+    def _scale(self, kind: str, wanted: OpPrecision) -> _Scaled:
+        precision: Precision = "fp8" if wanted == "fp8-block" else wanted
         accelerator, sheet = self._accelerator, self._calibration.datasheet
         # Only GEMMs compute in FP4. Hardware without a format unpacks it and computes in BF16.
         is_gemm = kind.endswith("gemm")
         rate = accelerator.flops("fp8" if precision == "fp4" and not is_gemm else precision)
-        measured: Precision = "fp8" if precision != "bf16" and rate and (kind, "fp8") in self._points else "bf16"
+        measured: OpPrecision = "fp8" if precision != "bf16" and rate and (kind, "fp8") in self._points else "bf16"
         if (kind, measured) not in self._points:
             measured = "fp8"
+        # A calibration or a kernel set without block-scaled kernels lends those with one scale for each tensor.
+        if measured == "fp8" and wanted == "fp8-block" and (kind, wanted) in self._points:
+            measured = wanted
         if not (points := self._points.get((kind, measured))):
             raise InputError(f"the calibration of {self._calibration.gpu} has no {kind}; finish `fabricsim calibrate`")
         if precision == "fp4":
@@ -88,7 +92,7 @@ class OpTimes:
             fit_curve(tuple(points.items())), sheet.flops(kind, measured) / rate, traffic, self._throttle * 1e9 / rate
         )
 
-    def _correction_within_range(self, kind: str, precision: Precision, shape: tuple[int, ...]) -> float:
+    def _correction_within_range(self, kind: str, precision: OpPrecision, shape: tuple[int, ...]) -> float:
         curve = self._scaled[kind, precision].curve
         for name, size, largest in zip(DIMENSIONS[kind], shape, curve.largest, strict=True):
             if size > _RANGE_MARGIN * largest:

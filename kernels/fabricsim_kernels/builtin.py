@@ -33,7 +33,7 @@ def _block(kind: str, x: Tensor, *others: Any) -> Any:
     return getattr(megakernel, kind)(x, *others)
 
 
-for _kind in FUSED_KINDS:
+for _kind in FUSED_KINDS[:2]:
     register(_kind, "decode-megakernel", "megakernel")(partial(_block, _kind))
 
 

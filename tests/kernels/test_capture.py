@@ -101,7 +101,7 @@ def test_the_fastest_correct_kernel_of_the_set_wins_unless_told(gpu, capture):
 
 
 def add_megakernels(gpu, attention_ns, mlp_ns):
-    for kind, time_ns in zip(FUSED_KINDS, (attention_ns, mlp_ns), strict=True):
+    for kind, time_ns in zip(FUSED_KINDS[:2], (attention_ns, mlp_ns), strict=True):
         register(kind, "persistent", "megakernel")(gpu.kernel(getattr(plain, kind), time_ns))
 
 
@@ -137,8 +137,9 @@ def test_a_megakernel_is_judged_in_a_layer_and_not_alone(gpu, capture, monkeypat
 def test_calibration_predicts_steps_with_megakernels(gpu, cli, write, tmp_path, monkeypatch):
     add_megakernels(gpu, 2 * KERNEL_NS, 3 * KERNEL_NS)
     model = write("model.yaml", DENSE | {"head_size": 64})
-    blocks = [block for n in (1, 2, 8) for block in step_blocks(Shard(load_model(model)), Batch(n, n * 40))]
-    fused = [op for block in blocks for _, op in fuse(block, lambda *_: True).items if op.kind in FUSED_KINDS]
+    shard = Shard(load_model(model))
+    blocks = [block for n in (1, 2, 8) for block in step_blocks(shard, Batch(n, n * 40))]
+    fused = [op for block in blocks for _, op in fuse(shard, block, lambda *_: True).items if op.kind in FUSED_KINDS]
     monkeypatch.setattr(grid, "grid", lambda: list(dict.fromkeys(op for block in blocks for _, op in block.items)))
     monkeypatch.setattr(block_grid, "block_grid", lambda: fused)
     monkeypatch.setattr(grid, "loads", list)

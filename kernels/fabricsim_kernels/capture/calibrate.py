@@ -73,7 +73,7 @@ def _measure(gpu: Gpu, op: Op, failures: Counter[tuple[str, str, str]]) -> Measu
 
 def _time_step(gpu: Gpu, shard: Shard, batch: Batch, kernels: KernelSet, sheet: Datasheet) -> Load:
     chooser = Chooser(gpu, kernels)
-    blocks = chooser.fuse(step_blocks(shard, batch))
+    blocks = chooser.fuse(shard, step_blocks(shard, batch))
     time_ns = Step(blocks, chooser).time_ns(_STEADY_S)
     ops = [(block.repeat, op) for block in blocks for _, op in block.items if isinstance(op, Op)]
     alone_ns = sum(repeat * chooser.alone_ns[op] for repeat, op in ops)

@@ -96,7 +96,7 @@ def capture_step(
     chooser = Chooser(gpu, kernels, use)
     shard = _runnable(shard, chooser)
     try:
-        stages = [chooser.fuse(step_blocks(shard, batch, stage)) for stage in range(shard.pp)]
+        stages = [chooser.fuse(shard, step_blocks(shard, batch, stage)) for stage in range(shard.pp)]
         eager_ns = [None] * shard.pp if graph else _eager_times_ns(stages, chooser)
         programs = [_program(shard, batch, n, blocks, chooser, eager_ns[n]) for n, blocks in enumerate(stages)]
     except torch.OutOfMemoryError:

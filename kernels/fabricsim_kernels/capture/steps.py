@@ -12,6 +12,7 @@ import torch
 
 from fabricsim.compute.fusion import FUSED_KINDS, fuse
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op
+from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Block
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim_kernels.capture.gpu import Gpu, Run
@@ -91,17 +92,17 @@ class Chooser:
             self._try(op)
         return op in self._chosen
 
-    def _fastest_form(self, block: Block) -> Block:
+    def _fastest_form(self, shard: Shard, block: Block) -> Block:
         """Forms are timed as a few layers, since ops that are timed alone hide what it costs to change kernels."""
         subsets = (kinds for count in range(len(FUSED_KINDS) + 1) for kinds in combinations(FUSED_KINDS, count))
-        forms = list(dict.fromkeys(fuse(block, partial(self._may_fuse, kinds)) for kinds in subsets))
+        forms = list(dict.fromkeys(fuse(shard, block, partial(self._may_fuse, kinds)) for kinds in subsets))
         if len(forms) == 1:
             return forms[0]
         return min(forms, key=lambda form: Step([form._replace(repeat=_TRIAL_LAYERS)], self).time_ns(_TRIAL_S))
 
-    def fuse(self, blocks: Iterable[Block]) -> list[Block]:
+    def fuse(self, shard: Shard, blocks: Iterable[Block]) -> list[Block]:
         """With a megakernel in place of a run of ops wherever that makes the layer faster."""
-        return [self._fastest_form(block) for block in blocks]
+        return [self._fastest_form(shard, block) for block in blocks]
 
 
 class Step:
