@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fabricsim.api.gpu import calibrate, capture
     from fabricsim.api.loading import load
     from fabricsim.api.look import draw, show
+    from fabricsim.api.operators import calibrate_operators
     from fabricsim.api.runs import compare, run
     from fabricsim.api.studies import break_even, explain, frontier, sensitivity, sweep
     from fabricsim.api.traces import export_trace, import_trace
@@ -23,6 +24,7 @@ __all__ = [
     "break_even",
     "calibrate",
     "calibrate_collectives",
+    "calibrate_operators",
     "capture",
     "collective",
     "compare",
@@ -45,6 +47,7 @@ _MODULES = {
     "api.gpu": ["calibrate", "capture"],
     "api.loading": ["load"],
     "api.look": ["draw", "show"],
+    "api.operators": ["calibrate_operators"],
     "api.runs": ["compare", "run"],
     "api.studies": ["break_even", "explain", "frontier", "sensitivity", "sweep"],
     "api.traces": ["export_trace", "import_trace"],

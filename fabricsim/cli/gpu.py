@@ -59,7 +59,7 @@ def capture(
 
 
 def calibrate(
-    files: Annotated[list[Path] | None, typer.Argument(help="With --collectives: what `validate` reads.")] = None,
+    files: Annotated[list[Path] | None, typer.Argument(help="For --operators or --collectives.")] = None,
     output: OutputOption = None,
     accelerator: Annotated[
         str | None, typer.Option(metavar="NAME", help="This GPU's datasheet, a preset or file, if it is not known.")
@@ -67,6 +67,9 @@ def calibrate(
     minutes: Annotated[float, typer.Option(metavar="N", help="Leave the rest of the grid for the next run.")] = 3,
     plugins: PluginOption = None,
     collectives: Annotated[bool, typer.Option("--collectives", help="Fit a library to FILES; needs no GPU.")] = False,
+    operators: Annotated[bool, typer.Option("--operators", help="Fit kernel times to FILES; needs no GPU.")] = False,
+    gpu_name: Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="Whose rows, in such tables.")] = None,
+    credit: Annotated[str | None, typer.Option(metavar="TEXT", help="Whose tables they are.")] = None,
     topology: TopologyOption = None,
     library: LibraryOption = None,
     op: OpOption = None,
@@ -75,8 +78,17 @@ def calibrate(
     settings: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time ops on this GPU for serving to predict steps from, or fit a library to measured collectives."""
-    if collectives:
+    """Time ops on this GPU for serving to predict steps from, or fit tables of op timings or of collectives."""
+    if operators:
+        from fabricsim.api.operators import calibrate_operators
+
+        if any((collectives, topology, library, op, ranks, nodes, settings, plugins)):
+            raise InputError("--operators: goes with only --accelerator, --gpu, --credit and -o; remove the rest")
+        tables = partial(calibrate_operators, accelerator=accelerator, gpu=gpu_name, credit=credit)
+        deliver(lambda: tables(files or [], output), None, as_json)
+    elif gpu_name or credit:
+        raise InputError("calibrate: --gpu and --credit go with --operators; add it, or remove them")
+    elif collectives:
         from fabricsim.api.validation import calibrate_collectives
 
         if not files:
@@ -84,7 +96,7 @@ def calibrate(
         fit = partial(calibrate_collectives, topology=topology, library=library, op=op, ranks=ranks, nodes=nodes)
         deliver(lambda: fit(files, output or "library.yaml", set=parse_settings(settings)), None, as_json)
     elif any((files, topology, library, op, ranks, nodes, settings)):
-        raise InputError("calibrate: files and the options that describe them go with --collectives; add it, or use -o")
+        raise InputError("calibrate: files and their options go with --collectives or --operators; add one, or use -o")
     else:
         from fabricsim.api import gpu
 

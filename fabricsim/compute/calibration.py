@@ -2,18 +2,17 @@
 
 import json
 from functools import cache
-from math import log
 from pathlib import Path
 from typing import Annotated, Final, Literal, Self
 
 from pydantic import Field, model_validator
 
+from fabricsim.compute.operators.terms import FORMATS, SHAPES, Term, amounts
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, OpPrecision, Precision
 from fabricsim.files.json_files import read_stored
 from fabricsim.files.paths import is_file
 from fabricsim.files.writing import write_atomically
 from fabricsim.spec import presets
-from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import KeyProblem, Stored, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
@@ -33,6 +32,11 @@ class Datasheet(Stored):
     memory_bandwidth_Bps: Positive
     bf16_flops: Positive
     fp8_flops: Positive | None = None
+    fp4_flops: Positive | None = None
+
+    def rate(self, precision: Precision) -> float:
+        """Hardware without a format unpacks it and computes in BF16."""
+        return {"fp8": self.fp8_flops, "fp4": self.fp4_flops}.get(precision) or self.bf16_flops
 
     def flops(self, kind: str, precision: OpPrecision) -> float:
         """Attention is counted at the BF16 rate whatever its cache holds."""
@@ -90,21 +94,61 @@ class StepCheck(Stored):
     time_ns: Positive
 
 
+class KernelFit(Stored):
+    """One engine's kernel for one kind of op, as the costs of the terms in `operators/terms.py`."""
+
+    op: str
+    number_format: str
+    # None where the table named no framework.
+    engine: str | None = None
+    # An expert kernel that runs only on the rows of a dispatch.
+    dispatched: bool = False
+    costs_ns: dict[Term, Annotated[float, Field(gt=0, le=1e9)]]
+    overlap: float = Field(ge=1, le=16)
+    largest: tuple[Count, ...]
+    shapes: Count
+    # On shapes that were left out of the fit in turn.
+    median_error: Number | None = None
+    p90_error: Number | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, value, known in (("op", self.op, SHAPES), ("number_format", self.number_format, FORMATS)):
+            if value not in known:
+                raise KeyProblem(key, f"'{value}' is not a choice; {suggest(value, known)}")
+        if len(self.largest) != len(SHAPES[self.op]):
+            raise KeyProblem("largest", f"must list {', '.join(SHAPES[self.op])}")
+        if self.costs_ns.keys() != (terms := amounts(self.op, self.number_format, self.largest).keys()):
+            raise KeyProblem("costs_ns", f"must give {', '.join(terms)}")
+        return self
+
+
 class Calibration(Stored):
+    """Either `measurements` of our own kernels, or `fits` to tables with a `base` for the ops that those lack."""
+
     format: Literal[1]
     gpu: str
     datasheet: Datasheet
     software: dict[str, str] = Field(default_factory=dict)
     # The first kernel set that has each implementation.
-    implementations: dict[str, KernelSet]
-    measurements: tuple[Measurement, ...]
+    implementations: dict[str, KernelSet] = Field(default_factory=dict)
+    measurements: tuple[Measurement, ...] = ()
     loads: tuple[Load, ...] = ()
     steps: tuple[StepCheck, ...] = ()
     # Seconds spent measuring, over every run that resumed this calibration.
     elapsed_s: Number = 0
+    # Whose tables they were.
+    credit: str | None = None
+    # The name of a shipped calibration.
+    base: str | None = None
+    fits: tuple[KernelFit, ...] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.fits and self.measurements:
+            raise KeyProblem("fits", "a calibration has `measurements` or `fits`; keep one")
+        if self.fits and self.base not in shipped_names():
+            raise KeyProblem("base", f"must name a shipped calibration; {suggest(self.base or '', shipped_names())}")
         for number, measurement in enumerate(self.measurements):
             if unknown := measurement.time_ns.keys() - self.implementations.keys():
                 raise KeyProblem(f"measurements.{number}.time_ns", f"'{min(unknown)}' is not in `implementations`")
@@ -113,7 +157,7 @@ class Calibration(Stored):
 
 def _read(path: Path) -> Calibration:
     data = read_stored(path, MAX_FILE_BYTES, FORMAT, "a file from `fabricsim calibrate`")
-    if "measurements" not in data:
+    if not data.keys() & {"measurements", "fits"}:
         raise InputError(f"{path}: not a calibration; give a file from `fabricsim calibrate`")
     return validate(Calibration, Document(str(path), data))
 
@@ -123,7 +167,7 @@ def shipped_names() -> list[str]:
 
 
 @cache
-def _shipped(name: str) -> Calibration:
+def shipped(name: str) -> Calibration:
     return _read(FOLDER / f"{name}.json")
 
 
@@ -133,22 +177,16 @@ def load_calibration(source: str | Path) -> Calibration:
         return _read(path)
     if str(source) not in shipped_names():
         raise InputError(f"no file or calibration is named '{source}'; {suggest(source, shipped_names())}")
-    return _shipped(str(source))
-
-
-def nearest_calibration(accelerator: Accelerator) -> Calibration:
-    """The accelerator's own if one ships, or else the one nearest in memory bandwidth."""
-    if accelerator.name in shipped_names():
-        return _shipped(accelerator.name)
-    bandwidth_Bps = accelerator.memory_bandwidth_Bps
-    shipped = map(_shipped, shipped_names())
-    return min(shipped, key=lambda other: abs(log(other.datasheet.memory_bandwidth_Bps / bandwidth_Bps)))
+    return shipped(str(source))
 
 
 def save_calibration(calibration: Calibration, path: Path) -> None:
     """One measurement to a line, so that people can read a calibration and compare two."""
     entries = []
-    for key, value in calibration.model_dump(mode="json", exclude_defaults=True).items():
+    data = calibration.model_dump(mode="json", exclude_defaults=True)
+    if not calibration.fits:
+        data.setdefault("measurements", [])
+    for key, value in data.items():
         rows = "[\n  " + ",\n  ".join(map(json.dumps, value)) + "]" if isinstance(value, list) else json.dumps(value)
         entries.append(f'\n "{key}": {rows}')
     write_atomically(path, "{" + ",".join(entries) + "}\n")

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fabricsim.compute.block_scales import with_block_scales
-from fabricsim.compute.calibration import Calibration, load_calibration, nearest_calibration
+from fabricsim.compute.calibration import Calibration
 from fabricsim.compute.fusion import FUSED_KINDS, MAX_TOKENS, experts_block, fuse
+from fabricsim.compute.operators.times import KernelChoice
 from fabricsim.compute.ops import KernelSet, Op
 from fabricsim.compute.shard import LayerKind, Shard
+from fabricsim.compute.sources import op_times
 from fabricsim.compute.step import SHARED_EXPERT, Batch, Block, Counts, Exchange, attention_ops, expert_ops, step_blocks
-from fabricsim.compute.timing import OpTimes
+from fabricsim.compute.timing import Routing
 from fabricsim.spec.accelerator import Accelerator
 
 
@@ -45,22 +47,22 @@ class StepCosts:
         accelerator: Accelerator,
         kernels: KernelSet = "fused",
         calibration: Calibration | str | Path | None = None,
+        engine: str | None = None,
     ) -> None:
-        if not isinstance(calibration, Calibration):
-            calibration = load_calibration(calibration) if calibration else nearest_calibration(accelerator)
-        self.shard, self._block_scales = shard, shard.model.block_scales
-        self._times = OpTimes(calibration, accelerator, kernels)
-        measured = {row.op for row in calibration.measurements if row.time_ns}
-        self._fusable = measured.intersection(FUSED_KINDS if kernels == "megakernel" else ())
+        self.shard, self._block_scales, moe = shard, shard.model.block_scales, shard.model.experts
+        choice = KernelChoice(engine, "mxfp4" if shard.model.quantized == "experts" else "nvfp4")
+        self._times = op_times(accelerator, kernels, calibration, choice)
+        self._routing = Routing(shard.dp > 1, shard.ep / moe.top_k if moe else 0)
+        self._fusable = self._times.measured_kinds.intersection(FUSED_KINDS if kernels == "megakernel" else ())
         self.without_attention = lru_cache(maxsize=2**14)(self._cost_blocks)
 
     @property
     def warnings(self) -> list[str]:
         """About the steps asked for so far."""
-        return self._times.warnings
+        return list(self._times.notes.values())
 
-    def _sum_ps(self, ops: Iterable[tuple[str, Op]]) -> int:
-        return sum(self._times.time_ps(op) for _, op in (with_block_scales(ops) if self._block_scales else ops))
+    def _with_scales(self, ops: Iterable[tuple[str, Op]]) -> list[Op]:
+        return [op for _, op in (with_block_scales(ops) if self._block_scales else ops)]
 
     def _as_run(self, block: Block, tokens: int) -> Block:
         if self._block_scales:
@@ -87,11 +89,11 @@ class StepCosts:
 
     def attention_ps(self, batch: Batch, window: int | None = None) -> int:
         """In one layer. It belongs to the layer's first phase."""
-        return self._sum_ps(attention_ops(self.shard, batch, window))
+        return sum(map(self._times.time_ps, self._with_scales(attention_ops(self.shard, batch, window))))
 
     def experts_ps(self, experts_read: int, rows: int) -> int:
         """In one layer."""
-        return self._sum_ps(expert_ops(self.shard, rows, experts_read))
+        return self._times.experts_ps(self._with_scales(expert_ops(self.shard, rows, experts_read)), self._routing)
 
     def fused_experts_ps(self, tokens: int) -> list[int]:
         """What reading 0, 1, 2... routed experts adds to the megakernel that runs their layer. Empty if none does."""

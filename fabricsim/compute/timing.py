@@ -1,7 +1,8 @@
 """An op's time on an accelerator, from a calibration that may have been measured on another."""
 
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import NamedTuple, get_args
+from typing import NamedTuple, Protocol, get_args
 
 import numpy as np
 
@@ -13,7 +14,44 @@ from fabricsim.spec.errors import InputError
 from fabricsim.spec.units import PS_PER_NS, ceil_div
 
 # A size this many times the largest measured one earns a warning.
-_RANGE_MARGIN = 2
+RANGE_MARGIN = 2
+
+
+class Routing(NamedTuple):
+    """How rows reach a GPU's experts."""
+
+    dispatched: bool
+    # The whole group's tokens for each of this GPU's rows, at an even load.
+    tokens_per_row: float
+
+
+class Times(Protocol):
+    # The kinds of op that were timed on a GPU.
+    measured_kinds: frozenset[str]
+    # The GPU that they were timed on, if that is not the accelerator.
+    scaled_from: str | None
+
+    @property
+    def notes(self) -> dict[str, str]:
+        """Warnings about the ops asked for so far, by their subject."""
+
+    @property
+    def time_ps(self) -> Callable[[Op], int]: ...
+
+    @property
+    def in_step_ps(self) -> Callable[[float, float], int]:
+        """From a kernel's time alone in nanoseconds, and the seconds that its FLOPs take at the peak rate."""
+
+    def experts_ps(self, ops: Sequence[Op], routing: Routing) -> int:
+        """The ops of one layer's routed experts together, since engines run them as one."""
+
+
+def scaling_note(calibration: Calibration, accelerator: Accelerator) -> str | None:
+    sheet = calibration.datasheet
+    keys = ["memory_bandwidth_Bps", "bf16_flops", "fp8_flops", *(["fp4_flops"] if calibration.fits else [])]
+    if all(getattr(accelerator, key) == getattr(sheet, key) for key in keys):
+        return None
+    return f"kernel times on {accelerator.name} are scaled by datasheet from {calibration.gpu}"
 
 
 class _Scaled(NamedTuple):
@@ -21,8 +59,8 @@ class _Scaled(NamedTuple):
     # The op's FLOPs and bytes count this many times on the measured GPU.
     flops: float
     traffic: float
-    # What each of its FLOPs adds in a step that reaches the power limit.
-    throttle_ns: float
+    # The accelerator's peak for it, in FLOP/s.
+    rate: float
 
 
 def _coarse(size: int) -> int:
@@ -56,17 +94,13 @@ class OpTimes:
         alike = [load for load in calibration.loads if (load.kernels == "unfused") == (kernels == "unfused")]
         self._factor, self._throttle = _slowdown(alike or list(calibration.loads))
         self._scaled: dict[tuple[str, OpPrecision], _Scaled] = {}
-        self._notes: dict[str, str] = {}
+        self.notes: dict[str, str] = {}
         self._correction = lru_cache(maxsize=2**14)(self._correction_within_range)
         self.time_ps = lru_cache(maxsize=2**16)(self._time_ps)
-        sheet = calibration.datasheet
-        rates = accelerator.memory_bandwidth_Bps, accelerator.bf16_flops, accelerator.fp8_flops
-        if rates != (sheet.memory_bandwidth_Bps, sheet.bf16_flops, sheet.fp8_flops):
-            self._notes["gpu"] = f"kernel times on {accelerator.name} are scaled by datasheet from {calibration.gpu}"
-
-    @property
-    def warnings(self) -> list[str]:
-        return list(self._notes.values())
+        self.measured_kinds = frozenset(row.op for row in calibration.measurements if row.time_ns)
+        self.scaled_from = None
+        if note := scaling_note(calibration, accelerator):
+            self.notes["gpu"], self.scaled_from = note, calibration.gpu
 
     def _scale(self, kind: str, wanted: OpPrecision) -> _Scaled:
         precision: Precision = "fp8" if wanted == "fp8-block" else wanted
@@ -83,29 +117,33 @@ class OpTimes:
         if not (points := self._points.get((kind, measured))):
             raise InputError(f"the calibration of {self._calibration.gpu} has no {kind}; finish `fabricsim calibrate`")
         if precision == "fp4":
-            self._notes["fp4"] = "FP4 kernel times are scaled by datasheet from those measured in FP8 and BF16"
+            self.notes["fp4"] = "FP4 kernel times are scaled by datasheet from those measured in FP8 and BF16"
         if is_gemm and rate is None:
-            self._notes["unpack"] = f"{accelerator.name} has no {precision.upper()} arithmetic: GEMMs compute in BF16"
+            self.notes["unpack"] = f"{accelerator.name} has no {precision.upper()} arithmetic: GEMMs compute in BF16"
         rate = rate if is_gemm and rate else accelerator.bf16_flops
         traffic = sheet.memory_bandwidth_Bps / accelerator.memory_bandwidth_Bps
-        return _Scaled(
-            fit_curve(tuple(points.items())), sheet.flops(kind, measured) / rate, traffic, self._throttle * 1e9 / rate
-        )
+        return _Scaled(fit_curve(tuple(points.items())), sheet.flops(kind, measured) / rate, traffic, rate)
 
     def _correction_within_range(self, kind: str, precision: OpPrecision, shape: tuple[int, ...]) -> float:
         curve = self._scaled[kind, precision].curve
         for name, size, largest in zip(DIMENSIONS[kind], shape, curve.largest, strict=True):
-            if size > _RANGE_MARGIN * largest:
+            if size > RANGE_MARGIN * largest:
                 note = f"{kind} times are extrapolated: `{name}` goes past {largest:,}, the largest that was measured"
-                self._notes.setdefault(kind, note)
+                self.notes.setdefault(kind, note)
         return curve.correction(shape)
 
     def _time_ps(self, op: Op) -> int:
         kind, shape, precision = op
         if (kind, precision) not in self._scaled:
             self._scaled[kind, precision] = self._scale(kind, precision)
-        curve, flops_scale, traffic_scale, throttle_ns = self._scaled[kind, precision]
+        curve, flops_scale, traffic_scale, rate = self._scaled[kind, precision]
         flops, traffic_bytes = tiled_work(op)
         correction = self._correction(kind, precision, tuple(map(_coarse, shape)))
         alone_ns = curve.roofline_ns(flops * flops_scale, traffic_bytes * traffic_scale) * correction
-        return round((alone_ns * self._factor + op.work()[0] * throttle_ns) * PS_PER_NS)
+        return self.in_step_ps(alone_ns, op.work()[0] / rate)
+
+    def in_step_ps(self, alone_ns: float, arithmetic_s: float) -> int:
+        return round((alone_ns * self._factor + arithmetic_s * 1e9 * self._throttle) * PS_PER_NS)
+
+    def experts_ps(self, ops: Sequence[Op], routing: Routing) -> int:
+        return sum(map(self.time_ps, ops))

@@ -7,7 +7,7 @@ from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Result
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
-from fabricsim.spec.stand_ins import stand_in_warnings
+from fabricsim.spec.stand_ins import like, stand_in_warnings
 
 
 def simulate(scenario: Scenario, options: RunOptions) -> Result:
@@ -22,6 +22,7 @@ def simulate(scenario: Scenario, options: RunOptions) -> Result:
     warnings = [topology.caveat] if topology.caveat else []
     if library := getattr(scenario.workload, "library", None):
         warnings += stand_in_warnings(library, topology.accelerator)
+        result.sections["accelerator"] = {"name": topology.accelerator.name, "like": like(topology.accelerator)}
     if idle := topology.gpus - result.sections["ranks"]:
         warnings.append(f"{idle} of the {topology.gpus} GPUs are idle")
     return replace(result, warnings=warnings + hardware.warnings + result.warnings)

@@ -44,6 +44,8 @@ class Engine(Spec):
     """A serving framework: how it batches, and what its host costs. Its file may also name a `library`."""
 
     name: str = "custom"
+    # The framework whose kernels it runs, as operator tables name it. By default, the fastest that are known.
+    operators: str | None = None
     # Limits of one step on one data-parallel rank.
     step_tokens: Tokens = 8192
     sequences: Count = Field(default=1024, le=2**16)
@@ -186,7 +188,7 @@ class Serving(ExpertSettings):
     model: Path
     precision: Precisions = Field(default_factory=Precisions)
     kernels: Literal["unfused", "fused", "megakernel"] = "fused"
-    # Kernel times; by default, the shipped ones nearest to the accelerator.
+    # Kernel times; by default, the shipped ones of the preset that the accelerator is like.
     calibration: Path | None = None
     engine: Engine
     library: Library

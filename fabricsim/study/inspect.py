@@ -116,8 +116,10 @@ def _rows_of(values: dict[str, str]) -> dict[str, dict[str, str]]:
 
 def _inspect_calibration(source: str | Path) -> Inspection:
     calibration = load_calibration(source)
-    about = calibration.model_copy(update={"measurements": (), "loads": (), "steps": ()})
+    about = calibration.model_copy(update={"measurements": (), "loads": (), "steps": (), "fits": ()})
     counts = {"shapes": len(calibration.measurements), "whole_steps": len(calibration.steps)}
+    if calibration.fits:
+        counts = {"shapes": sum(fit.shapes for fit in calibration.fits), "fitted_kernels": len(calibration.fits)}
     return Inspection(Path(source).stem, "calibration", _rows_of(flatten(about)), {"measured": counts}, [])
 
 

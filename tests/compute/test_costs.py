@@ -139,8 +139,10 @@ def test_warnings_say_what_was_not_measured():
         return " ".join(costs.warnings)
 
     assert warnings("h200-sxm") == ""
-    assert "on b200 are scaled by datasheet from NVIDIA H200" in warnings("b200")
-    assert "FP4 kernel times are scaled" in warnings("b200", "fp4")
+    assert warnings("b200", "fp4") == ""
+    assert "on b300 are scaled by datasheet from GB300" in warnings("b300")
+    assert "no table has bf16 decode_attention on MI355X-class: times are scaled from NVIDIA H200" in warnings("mi355x")
+    assert "FP4 kernel times are scaled" in warnings("h200-sxm", "fp4")
     assert "no FP8 arithmetic" in warnings("a100-sxm", "fp8")
     assert "decode_attention times are extrapolated: `context`" in warnings("h200-sxm", context=10**6)
 
@@ -153,7 +155,7 @@ def test_the_cached_parts_add_up_to_the_ops(name):
     assert StepCosts(shard, accelerator("h200-sxm")).compute_ps(batch) == total_ps
 
 
-@pytest.mark.parametrize("name", shipped_names())
+@pytest.mark.parametrize("name", [name for name in shipped_names() if load_calibration(name).steps])
 def test_shipped_calibrations_predict_steps_that_they_did_not_fit(name):
     calibration = load_calibration(name)
     blind = calibration.model_copy(update={"steps": ()})

@@ -1,4 +1,5 @@
 # NVIDIA A100 SXM 80 GB.
+like: a100-sxm
 memory: 80 GiB
 memory_bandwidth: 2.0 TB/s
 bf16: 312 TFLOP/s

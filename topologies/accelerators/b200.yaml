@@ -1,4 +1,5 @@
 # NVIDIA B200 in an HGX board.
+like: b200
 memory: 180 GiB
 memory_bandwidth: 7.7 TB/s
 bf16: 2250 TFLOP/s

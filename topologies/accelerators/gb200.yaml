@@ -1,4 +1,5 @@
 # One Blackwell GPU of a GB200.
+like: gb200
 memory: 185 GiB
 memory_bandwidth: 8 TB/s
 bf16: 2500 TFLOP/s

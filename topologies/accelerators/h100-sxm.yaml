@@ -1,4 +1,5 @@
 # NVIDIA H100 SXM.
+like: h100-sxm
 memory: 80 GiB
 memory_bandwidth: 3.35 TB/s
 bf16: 989 TFLOP/s

@@ -1,4 +1,5 @@
 # NVIDIA H200 SXM.
+like: h200-sxm
 memory: 141 GiB
 memory_bandwidth: 4.8 TB/s
 bf16: 989 TFLOP/s

@@ -1,4 +1,5 @@
 # AMD MI300X.
+like: mi300x
 memory: 192 GiB
 memory_bandwidth: 5.3 TB/s
 bf16: 1307 TFLOP/s

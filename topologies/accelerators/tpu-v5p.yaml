@@ -1,4 +1,5 @@
 # Google TPU v5p.
+like: h100-sxm
 memory: 96 GB
 memory_bandwidth: 2.8 TB/s
 bf16: 459 TFLOP/s

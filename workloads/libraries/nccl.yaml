@@ -100,7 +100,7 @@ generations:
     factors:
       all: {setup: 1.74, sync: 1.34, rates: 0.601, efficiency: 0.919}
   blackwell:
-    accelerators: [b200, gb200]
+    accelerators: [b200, gb200, gb300]
     factors:
       all: {setup: 1.44, sync: 2.45, rates: 1.26}
       nvls: {efficiency: 0.8}

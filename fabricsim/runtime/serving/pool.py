@@ -39,7 +39,8 @@ class ReplicaPool:
         workload, accelerator = tenants.workload, tenants.scenario.topology.accelerator
         self.pool, self.footprint, self.workload = pool, footprint, workload
         shards = [footprint.shard, *([footprint.draft] if footprint.draft else []), *footprint.verifiers.values()]
-        costs = (StepCosts(shard, accelerator, workload.kernels, workload.calibration) for shard in shards)
+        kernels = workload.kernels, workload.calibration, workload.engine.operators
+        costs = (StepCosts(shard, accelerator, *kernels) for shard in shards)
         self.kernel_times = {each.shard: KernelTimes(each) for each in costs}
         self._tenants, self._seed, self._router, self.warnings = tenants, seed, cache(self._make_router), list[str]()
         self._choose = lru_cache(2**12)(partial(choose, library=workload.library, topology=tenants.scenario.topology))

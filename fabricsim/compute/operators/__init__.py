@@ -1,0 +1,1 @@
+"""Kernel times from tables of operator timings, for GPUs and engines that we cannot run ourselves."""

@@ -1,0 +1,51 @@
+"""Which calibrations time an accelerator's ops under an engine."""
+
+from functools import partial
+from pathlib import Path
+
+from fabricsim.compute.calibration import Calibration, load_calibration, shipped, shipped_names
+from fabricsim.compute.operators.times import FittedTimes, KernelChoice
+from fabricsim.compute.ops import KernelSet
+from fabricsim.compute.timing import OpTimes, Times
+from fabricsim.spec import presets
+from fabricsim.spec.accelerator import Accelerator
+from fabricsim.spec.stand_ins import like, nearest
+
+# The engines' kernels on the GPUs on which we timed our own.
+_HOPPER_ENGINES = "h100-engines"
+_ANY_ENGINE = KernelChoice()
+
+
+def _calibrated_presets() -> tuple[str, ...]:
+    return tuple(name for name in shipped_names() if name in presets.preset_names("accelerator"))
+
+
+def calibration_name(accelerator: Accelerator) -> str:
+    """That of the preset that it is like. An A100 has library costs but no kernel times, and takes the nearest."""
+    name = like(accelerator)
+    return name if name in shipped_names() else nearest(accelerator, _calibrated_presets())
+
+
+def _times(calibration: Calibration, accelerator: Accelerator, choice: KernelChoice, kernels: KernelSet) -> Times:
+    if not calibration.fits:
+        return OpTimes(calibration, accelerator, kernels)
+    base = partial(_times, shipped(str(calibration.base)), accelerator, choice)
+    return FittedTimes(calibration, accelerator, kernels, choice, base)
+
+
+def op_times(
+    accelerator: Accelerator,
+    kernels: KernelSet = "fused",
+    calibration: Calibration | str | Path | None = None,
+    choice: KernelChoice = _ANY_ENGINE,
+) -> Times:
+    """A `calibration` that is named is used as it is."""
+    if calibration is None:
+        calibration = shipped(name := calibration_name(accelerator))
+        if not calibration.fits and choice.engine:
+            engines = shipped(_HOPPER_ENGINES)
+            if own := tuple(fit for fit in engines.fits if fit.engine == choice.engine):
+                calibration = engines.model_copy(update={"fits": own, "base": name})
+    elif not isinstance(calibration, Calibration):
+        calibration = load_calibration(calibration)
+    return _times(calibration, accelerator, choice, kernels)
