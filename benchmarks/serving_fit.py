@@ -18,7 +18,7 @@ from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import load_scenario
 from fabricsim.study.serving_rows import Row, read_rows
-from fabricsim.study.serving_score import mean_over_rounds
+from fabricsim.study.serving_score import over_rounds
 
 # Each key's first guess, least and most; times are in microseconds.
 RANGES = {
@@ -66,8 +66,8 @@ class Run:
         longer_s = gpu_s + gaps_s + step_s + spans["sequences"] * sequence_s - self.step_s
         delays_s = np.r_[0, np.cumsum(longer_s * spans["steps"])]
         seen, first, last = self.moments_s + np.interp(self.moments_s, np.r_[0, spans["end_s"]], delays_s)
-        tpot_s = mean_over_rounds((last - first) / (requests["output_tokens"] - 1))
-        ttft_s = mean_over_rounds(first - seen + request_s + requests["prompt_tokens"] * token_s)
+        tpot_s = over_rounds((last - first) / (requests["output_tokens"] - 1))
+        ttft_s = over_rounds(first - seen + request_s + requests["prompt_tokens"] * token_s)
         measured_s = measured.get("ttft_ms", np.inf) / 1e3
         return np.log(tpot_s * 1e3 / measured["tpot_ms"]), np.log(ttft_s / measured_s) if measured_s < QUEUED_S else 0
 

@@ -3,24 +3,34 @@
 from typing import TYPE_CHECKING
 
 from fabricsim.report.tables import Table
-from fabricsim.results.serving_score import ERRORS, ServingScore, ratio_of
+from fabricsim.results.serving_score import GROUP_KEYS, ServingScore, ratio_of
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
 _AXES = {"tpot_s": ("TPOT", "ms", 1e3), "ttft_s": ("TTFT", "ms", 1e3), "tokens_per_s": ("throughput", "tokens/s", 1.0)}
+_COLUMNS = {
+    "tpot_error": ("TPOT", ".1%"),
+    "tpot_bias": ("bias", "+.1%"),
+    "tpot_tail_gap": ("p99 / p50", ".2f"),
+    "ttft_error": ("TTFT", ".1%"),
+    "ttft_p50_error": ("TTFT p50", ".1%"),
+    "throughput_error": ("throughput", ".1%"),
+}
 
 
 def score_table(score: ServingScore) -> Table:
+    groups = score.groups
+    shown = [key for key in _COLUMNS if key == "tpot_error" or any(group[key] is not None for group in groups)]
     rows = [
         [
-            " ".join(group[key] for key in ("mode", "generation", "framework", "architecture")),
+            " ".join(group[key] for key in GROUP_KEYS if group[key] != "none"),
             f"{group['rows']:,}",
-            *("-" if group[error] is None else f"{group[error]:.1%}" for error in ERRORS.values()),
+            *("-" if group[key] is None else format(group[key], _COLUMNS[key][1]) for key in shown),
         ]
-        for group in score.groups
+        for group in groups
     ]
-    return Table(f"Median error against {score.file}", ["", "rows", *(name for name, _, _ in _AXES.values())], rows)
+    return Table(f"Median error against {score.file}", ["", "rows", *(_COLUMNS[key][0] for key in shown)], rows)
 
 
 def score_figures(score: ServingScore) -> "list[go.Figure]":

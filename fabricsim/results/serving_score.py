@@ -1,5 +1,6 @@
 """Predictions beside serving measurements."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any, Self
@@ -10,6 +11,8 @@ from fabricsim.results.header import header, installed_version, stored_fields
 from fabricsim.results.result import Columns
 
 ERRORS = {"tpot_s": "tpot_error", "ttft_s": "ttft_error", "tokens_per_s": "throughput_error"}
+ERRORS |= {f"{name}_{at}_s": f"{name}_{at}_error" for name in ("tpot", "ttft") for at in ("p50", "p99")}
+GROUP_KEYS = ("mode", "generation", "framework", "architecture", "speculative")
 # A longer TTFT is mostly a queue, whose length depends on how long the benchmark ran.
 QUEUED_S = 10.0
 
@@ -24,19 +27,13 @@ class ServingScore:
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        """Median errors, as |predicted / measured - 1|, by mode, GPU generation, framework and kind of model."""
-        keys = ("mode", "generation", "framework", "architecture")
+        """Errors by mode, GPU generation, framework, kind of model and speculation."""
         members: dict[tuple[str, ...], list[dict[str, Any]]] = {}
         for row in self.rows:
-            members.setdefault(tuple(row[key] for key in keys), []).append(row)
-        groups = []
-        for key in sorted(members, key=lambda key: (key[0], key[1] != "Hopper", key)):
-            group: dict[str, Any] = dict(zip(keys, key, strict=True), rows=len(members[key]))
-            for measure in ERRORS:
-                ratios = [ratio for row in members[key] if (ratio := ratio_of(row, measure)) is not None]
-                group[ERRORS[measure]] = median(abs(r - 1) for r in ratios) if ratios else None
-            groups.append(group)
-        return groups
+            # The first release's rows had no speculation.
+            members.setdefault(tuple(row.get(key, "none") for key in GROUP_KEYS), []).append(row)
+        ordered = sorted(members, key=lambda key: (key[0], key[1] != "Hopper", key))
+        return [dict(zip(GROUP_KEYS, key, strict=True)) | errors_of(members[key]) for key in ordered]
 
     def columns(self) -> Columns:
         def column(values: list[Any]) -> np.ndarray:
@@ -54,7 +51,35 @@ class ServingScore:
 
 
 def ratio_of(row: dict[str, Any], measure: str) -> float | None:
-    measured, predicted = row[f"measured_{measure}"], row[f"predicted_{measure}"]
-    if not measured or predicted is None or (measure == "ttft_s" and measured > QUEUED_S):
+    measured, predicted = row.get(f"measured_{measure}"), row.get(f"predicted_{measure}")
+    if not measured or predicted is None or (measure.startswith("ttft") and _queued(row)):
         return None
     return float(predicted / measured)
+
+
+def _queued(row: dict[str, Any]) -> bool:
+    return bool((row["measured_ttft_s"] or row.get("measured_ttft_p50_s") or 0) > QUEUED_S)
+
+
+def _tail_gap(row: dict[str, Any]) -> float | None:
+    """How far our ratio of the 99th percentile of TPOT to its median is from the measured one."""
+    if ratio_of(row, "tpot_p99_s") is None or ratio_of(row, "tpot_p50_s") is None:
+        return None
+    ours, theirs = (row[f"{side}_tpot_p99_s"] / row[f"{side}_tpot_p50_s"] for side in ("predicted", "measured"))
+    return float(abs(ours - theirs))
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
+
+
+def errors_of(rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Medians: of |predicted / measured - 1|, of TPOT's error with its sign, and of the gap in its tail."""
+    found: dict[str, Any] = {"rows": len(rows)}
+    for measure, name in ERRORS.items():
+        signed = [ratio - 1 for row in rows if (ratio := ratio_of(row, measure)) is not None]
+        found[name] = _median(map(abs, signed))
+        if measure == "tpot_s":
+            found["tpot_bias"] = _median(signed)
+    return found | {"tpot_tail_gap": _median(map(_tail_gap, rows))}

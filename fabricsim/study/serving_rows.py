@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -11,25 +12,33 @@ from fabricsim.files.csv_files import plain_title, read_csv
 from fabricsim.files.paths import is_file
 from fabricsim.files.text import read_text
 from fabricsim.spec import presets
-from fabricsim.spec.errors import InputError
+from fabricsim.spec.errors import InputError, suggest
+from fabricsim.spec.resolve import resolve
 from fabricsim.spec.units import ceil_div
 
 MAX_FILE_BYTES = 2**26
 # Benchmarks send about ten requests for each user. Three are run: the first burst, a steady one and the drain.
 ROUND_WEIGHTS = (1, 8, 1)
 # Real clients drift out of step, as outputs that vary by this share do. Where prefill pauses decoding they never do.
-_SPREAD, _IN_STEP = 0.1, ("sglang",)
-# InferenceX draws prompt and output lengths from this share of the stated ones up. Its rows have ids of these forms.
-_INFERENCEX_RANGE_RATIO, _INFERENCEX_ID = 0.8, re.compile(r"dsr1_|\d{4}_\d\d_\d\d_")
+_SPREAD = 0.1
 _PHASE_STEP_TOKENS = 16384
 # The only model whose expert load we have seen measured; see docs/experts.md.
 _SKEWS = {"deepseek-v3": 0.8}
+_SCALE_OUT = {"roce": "roce-400", "ib": "infiniband-400", "infiniband": "infiniband-400"}
 
-_TEXTS = ("system", "model", "precision", "framework", "mode", "tok_s_of", "upstream_id", "note")
-_NUMBERS: tuple[str, ...] = ("workers", "tp", "pp", "attention_dp", "moe_tp", "ep", "isl", "osl", "concurrency", "gpus")
-_NUMBERS += ("prefill_workers", "prefill_tp", "prefill_attention_dp", "prefill_ep", "ttft_ms", "tpot_ms", "tok_s")
-_NUMBERS += ("range_ratio",)
-_COLUMNS = {plain_title(name): name for name in (*_TEXTS, *_NUMBERS)}
+_TEXTS = ("system", "model", "precision", "framework", "tok_s_of", "fabric")
+_CHOICES = {
+    "mode": ("aggregated", "disaggregated", "offline", "prefill_only", "decode_only"),
+    "speculative": ("none", "mtp"),
+    "tpot_stat": ("mean", "median"),
+}
+_COUNTS = (
+    *("workers", "tp", "pp", "attention_dp", "moe_tp", "ep", "isl", "osl", "concurrency", "gpus", "draft_tokens"),
+    *("prefill_workers", "prefill_tp", "prefill_attention_dp", "prefill_ep"),
+)
+_SHARES = ("range_ratio", "cached_share", "acceptance")
+_MEASURED = ("ttft_ms", "tpot_ms", "tok_s", "tpot_p50_ms", "tpot_p99_ms", "ttft_p50_ms", "ttft_p99_ms")
+_COLUMNS = {plain_title(name): name for name in (*_TEXTS, *_CHOICES, *_COUNTS, *_SHARES, *_MEASURED, "set")}
 _SAME_SHAPE = {"deepseek-r1": "deepseek-v3", "llama-3.3-70b": "llama-3.1-70b", "llama-3-70b": "llama-3.1-70b"}
 _MODEL_NAME = re.compile(r"(?:meta-)?(.*?)(?:-(?:instruct|chat|fp8|fp4|nvfp4|v0\.\d|\d{4}))*")
 
@@ -40,6 +49,8 @@ class Row:
     texts: dict[str, str]
     # The numeric columns that this row fills in.
     numbers: dict[str, float]
+    # Its `set` column: what differs from the presets, as `--set` would say it.
+    settings: dict[str, str]
     # Where to look for the config.json of a model that has no preset.
     folder: Path = field(compare=False)
 
@@ -48,7 +59,7 @@ class Row:
 
     @property
     def mode(self) -> str:
-        return self.texts["mode"] or "aggregated"
+        return self.texts["mode"]
 
     @property
     def model(self) -> str:
@@ -71,23 +82,16 @@ class Row:
         pool = {"tp": tp, "ep": tp * dp if dp > 1 else ep, "replicas": self.count(prefix + "workers")}
         return pool if prefix else pool | {"pp": self.count("pp")}
 
-    def _noted(self, pattern: str) -> float | None:
-        match = re.search(pattern, self.texts["note"])
-        return sum(map(float, match.groups())) / len(match.groups()) if match else None
-
     def _one_phase(self, gpus: int) -> dict[str, Any]:
         """A pool that only prefills or only decodes, as large DeepSeek deployments report them."""
-        tokens = int(self.numbers.get("isl") or self._noted(r"mean KV length (\d+)") or 4096)
+        tokens = self.count("isl")
         engine = {"extends": self.engine, "sequences": 1024, "step_tokens": _PHASE_STEP_TOKENS}
         if self.mode == "prefill_only":
-            cached = min(tokens - 1, int(tokens * (self._noted(r"([\d.]+)% of input served from cache") or 0) / 100))
+            cached = min(tokens - 1, int(tokens * self.numbers.get("cached_share", 0)))
             count = gpus * max(1, (8 * _PHASE_STEP_TOKENS - cached) // (tokens - cached))
             requests = {"count": count, "prompt_tokens": tokens, "shared_tokens": cached, "output_tokens": 1}
             return {"engine": engine, "requests": requests}
-        each = self._noted(r"(\d+) sequences per GPU")
-        if not each and (per_user := self._noted(r"(\d+)-(\d+) tokens/s per user")):
-            each = self.numbers.get("tok_s", 0) / 8 / per_user
-        if not (users := round(self.numbers.get("concurrency") or (each or 0) * gpus)):
+        if not (users := int(self.numbers.get("concurrency", 0))):
             raise InputError("no concurrency")
         # One prompt for all stands in for the prefill pool.
         requests = {"count": users, "prompt_tokens": tokens, "shared_tokens": tokens, "output_tokens": 32}
@@ -95,13 +99,10 @@ class Row:
 
     def _closed_loop_lengths(self) -> dict[str, Any]:
         isl, osl = self.count("isl"), self.count("osl")
-        assumed = _INFERENCEX_RANGE_RATIO if _INFERENCEX_ID.match(self.texts["upstream_id"]) else 1
-        if (ratio := self.numbers.get("range_ratio", assumed)) > 1:
-            raise InputError("range_ratio is above 1; give the shortest length over the longest")
-        if ratio < 1:
+        if (ratio := self.numbers.get("range_ratio", 1)) < 1:
             lengths = {"prompt_tokens": isl, "output_tokens": osl}
             return {key: {"min": ceil(ratio * most), "max": most} for key, most in lengths.items()}
-        spread = 0 if self.engine in _IN_STEP else int(_SPREAD * osl)
+        spread = int(_SPREAD * osl) if resolve("engine", self.engine).data.get("mixed_steps", True) else 0
         return {"prompt_tokens": isl, "output_tokens": {"min": osl - spread, "max": osl + spread}}
 
     def _expert_load(self) -> dict[str, Any]:
@@ -132,11 +133,15 @@ class Row:
             "engine": self.engine,
             **self._expert_load(),
         }
+        if self.texts["speculative"] == "mtp":
+            drafts = {key: self.numbers[key] for key in ("draft_tokens", "acceptance") if key in self.numbers}
+            workload["strategy"] = {"kind": "speculative", **drafts}
+        lengths = ("isl",) if self.mode.endswith("_only") else ("isl", "osl")
+        if missing := next((name for name in lengths if name not in self.numbers), None):
+            raise InputError(f"no {missing}")
         if self.mode.endswith("_only"):
             pools["parallel"]["micro_batches"] = 2
             workload |= self._one_phase(gpus)
-        elif missing := next((name for name in ("isl", "osl") if name not in self.numbers), None):
-            raise InputError(f"no {missing}")
         else:
             requests: dict[str, Any] = {"prompt_tokens": self.count("isl"), "output_tokens": self.count("osl")}
             if self.mode == "offline":
@@ -150,21 +155,52 @@ class Row:
         system = self.texts["system"].replace("hgx-h800", "hgx-h100")
         beside = self.folder / system
         topology: dict[str, Any] = {"extends": str(beside) if is_file(beside) else system, "name": system}
+        if networks := [name for word, name in _SCALE_OUT.items() if word in self.texts["fabric"].lower().split("+")]:
+            topology["scale_out"] = _scale_out(topology["extends"], networks[0])
         return topology | {"gpus": ceil_div(gpus, 8) * 8}, workload | pools
+
+
+def _scale_out(system: str, network: str) -> dict[str, Any]:
+    """Another kind of network, with the system's own layout and rate."""
+    usual = resolve("topology", system).data.get("scale_out") or {}
+    kept = {"layout": usual["layout"]} if "layout" in usual else {}
+    if rate := usual.get("link", {}).get("rate"):
+        kept["link"] = {"rate": rate}
+    return {"extends": network, **kept}
 
 
 def read_rows(path: Path) -> Iterator[Row]:
     text = read_text(path, MAX_FILE_BYTES)
     table = read_csv(str(path), text, ("system", "model", "tpot_ms"), lambda title: _COLUMNS.get(plain_title(title)))
     texts = {name: table.parse(name, str) for name in _TEXTS}
-    numbers = {
-        name: table.quantities(name, _positive, whole=not name.endswith(("_ms", "_s", "_ratio"))) for name in _NUMBERS
-    }
+    texts |= {name: table.parse(name, partial(_choice, choices)) for name, choices in _CHOICES.items()}
+    numbers = {name: table.quantities(name, _positive, whole=name in _COUNTS) for name in (*_COUNTS, *_MEASURED)}
+    numbers |= {name: table.quantities(name, _share) for name in _SHARES}
     if not table.lines:
         raise InputError(f"{path}: holds no measurements; add a row under the header")
-    for at, line in enumerate(table.lines):
+    for at, (line, settings) in enumerate(zip(table.lines, table.parse("set", _settings), strict=True)):
         given = {name: column[at] for name, column in numbers.items() if column[at]}
-        yield Row(line, {name: column[at] for name, column in texts.items()}, given, path.parent)
+        yield Row(line, {name: column[at] for name, column in texts.items()}, given, settings, path.parent)
+
+
+def _choice(choices: tuple[str, ...], cell: str) -> str:
+    """The first for a blank."""
+    if (word := cell.lower() or choices[0]) not in choices:
+        raise ValueError(f"'{cell[:40]}' is not a choice; {suggest(word, choices)}")
+    return word
+
+
+def _settings(cell: str) -> dict[str, str]:
+    pairs = [each.partition("=") for each in cell.split(";") if each.strip()]
+    if not all(key.strip() and sign for key, sign, _ in pairs):
+        raise ValueError(f"'{cell[:40]}' is not such as 'precision.cache=bf16; engine.step_tokens=2048'")
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def _share(cell: str) -> float:
+    if (value := _positive(cell)) > 1:
+        raise ValueError(f"'{cell[:40]}' is above 1; give a share, such as 0.8")
+    return value
 
 
 def _positive(cell: str) -> float:

@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 
 from fabricsim.compute.model import load_model
-from fabricsim.results.result import Result
+from fabricsim.results.result import Columns, Result
 from fabricsim.results.serving_score import ServingScore
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
-from fabricsim.spec.scenario import Overrides, load_scenario, split_overrides
+from fabricsim.spec.scenario import Overrides, Scenario, load_scenario, split_overrides
+from fabricsim.spec.strategy import Speculative
 from fabricsim.study.serving_rows import ROUND_WEIGHTS, Row, read_rows
 
-_GENERATIONS = {"Hopper": r"h[128]00", "Blackwell": r"b[23]00"}
+_GENERATIONS = {"Hopper": r"h[128]00", "Blackwell": r"b[23]00", "CDNA": r"mi3\d\d"}
+_PERCENTILES = {"median": 50, "p99": 99}
 _NODE_GPUS = 8
 
 
@@ -33,14 +35,30 @@ def _throughput(row: Row, result: Result) -> float | None:
     return rates.get(row.texts["tok_s_of"] or "output_total")
 
 
-def mean_over_rounds(times_s: np.ndarray) -> float | None:
+def over_rounds(times_s: np.ndarray, statistic: str = "mean") -> float | None:
+    """The `mean`, `median` or `p99` that a benchmark of ten rounds would give, from the three that are run."""
     weights = np.array(ROUND_WEIGHTS)[np.arange(len(times_s)) * len(ROUND_WEIGHTS) // len(times_s)]
-    known = ~np.isnan(times_s)
-    return float(np.average(times_s[known], weights=weights[known])) if known.any() else None
+    if not (known := ~np.isnan(times_s)).any():
+        return None
+    if statistic == "mean":
+        return float(np.average(times_s[known], weights=weights[known]))
+    return float(np.percentile(np.repeat(times_s[known], weights[known]), _PERCENTILES[statistic]))
 
 
-def predict(row: Row, overrides: Overrides | None, options: RunOptions) -> dict[str, Any]:
-    result = simulate(load_scenario(*row.scenario(), overrides), options)
+def _latencies(row: Row, requests: Columns) -> dict[str, float | None]:
+    found = {}
+    for name in ("tpot", "ttft"):
+        for suffix, statistic in (("", row.texts["tpot_stat"]), ("_p50", "median"), ("_p99", "p99")):
+            found[f"measured_{name}{suffix}_s"] = row.numbers.get(f"{name}{suffix}_ms", 0) / 1e3 or None
+            found[f"predicted_{name}{suffix}_s"] = over_rounds(requests[f"{name}_s"], statistic)
+    return found
+
+
+def scenario_of(row: Row, overrides: Overrides | None = None) -> Scenario:
+    return load_scenario(*row.scenario(), row.settings | dict(overrides or {}))
+
+
+def describe(row: Row, result: Result) -> dict[str, Any]:
     system = row.texts["system"]
     return {
         "line": row.line,
@@ -51,10 +69,8 @@ def predict(row: Row, overrides: Overrides | None, options: RunOptions) -> dict[
         **{name: row.texts[name] for name in ("system", "model", "precision")},
         "gpus": result.sections["ranks"],
         **{name: int(row.numbers.get(name, 0)) for name in ("isl", "osl", "concurrency")},
-        "measured_tpot_s": row.numbers.get("tpot_ms", 0) / 1e3 or None,
-        "predicted_tpot_s": mean_over_rounds(result.tables["requests"]["tpot_s"]),
-        "measured_ttft_s": row.numbers.get("ttft_ms", 0) / 1e3 or None,
-        "predicted_ttft_s": mean_over_rounds(result.tables["requests"]["ttft_s"]),
+        "speculative": row.texts["speculative"],
+        **_latencies(row, result.tables["requests"]),
         "measured_tokens_per_s": row.numbers.get("tok_s"),
         "predicted_tokens_per_s": _throughput(row, result),
     }
@@ -68,10 +84,16 @@ def score(
     for done, row in enumerate(rows):
         progress(done, len(rows))
         try:
-            predicted.append(predict(row, overrides, options))
+            predicted.append(describe(row, simulate(scenario_of(row, overrides), options)))
         except InputError as error:
             skipped.setdefault(str(error), []).append(row.line)
     notes = [f"{path.name}:{lines[0]}: {len(lines)} rows left out: {reason}" for reason, lines in skipped.items()]
     if not predicted:
         raise InputError(notes[0])
+    if guessed := [row.line for row in rows if row.texts["speculative"] == "mtp" and "acceptance" not in row.numbers]:
+        usual = Speculative(kind="speculative")
+        notes.append(
+            f"{path.name}:{guessed[0]}: {len(guessed)} speculative rows give no `acceptance`, so {usual.acceptance} "
+            f"is assumed, of {usual.draft_tokens} drafts unless `draft_tokens` says"
+        )
     return ServingScore(path.name, predicted, notes)

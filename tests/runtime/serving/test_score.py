@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 
 import fabricsim as fs
 from fabricsim.api.serving_score import score_serving
 from fabricsim.spec.errors import InputError
 from fabricsim.study.serving_rows import read_rows
+from fabricsim.study.serving_score import over_rounds, scenario_of
 
 HEADER = "system,model,precision,framework,mode,tp,attention_dp,moe_tp,ep,isl,osl,concurrency,ttft_ms,tpot_ms\n"
 
@@ -34,19 +36,68 @@ def test_a_rows_layout(write, tmp_path, columns, tp, ep):
     assert (workload["model"], workload["parallel"]["tp"], workload["parallel"]["ep"]) == ("deepseek-v3", tp, ep)
 
 
+def scenario(write, tmp_path, **columns):
+    row = {"system": "hgx-h200", "model": "llama-3.1-8b", "tpot_ms": 1, "isl": 1000, "osl": 10, "concurrency": 4}
+    row |= columns
+    write("s.csv", ",".join(row) + "\n" + ",".join(map(str, row.values())))
+    return scenario_of(next(read_rows(tmp_path / "s.csv")))
+
+
+def test_columns_describe_a_run_and_notes_do_not(write, tmp_path):
+    def workload(**columns):
+        return scenario(write, tmp_path, **columns).workload
+
+    assert workload(upstream_id="dsr1_h200").requests.prompt_tokens.mean == 1000
+    assert workload(range_ratio=0.5).requests.prompt_tokens.min == 500
+    assert workload(mode="prefill_only", note="50% of input served from cache").requests.shared_tokens == 0
+    assert workload(mode="prefill_only", cached_share=0.25).requests.shared_tokens == 250
+    changed = workload(set="precision.cache=fp8; engine.step_tokens = 64")
+    assert (changed.precision.cache, changed.engine.step_tokens) == ("fp8", 64)
+    drafts = workload(speculative="MTP", draft_tokens=2, acceptance=0.9).strategy
+    assert (drafts.draft_tokens, drafts.acceptance, workload(speculative="none").strategy) == (2, 0.9, None)
+
+
 @pytest.mark.parametrize(
-    ("cells", "prompt_tokens"),
+    ("system", "fabric", "framing", "rate_Bps"),
     [
-        (",", 1000),
-        ("0.5,", {"min": 500, "max": 1000}),
-        (",dsr1_h200", {"min": 800, "max": 1000}),
-        ("1,dsr1_h200", 1000),
+        ("hgx-b200", "", "infiniband", 50e9),
+        ("hgx-b200", "nvlink+roce", "rocev2", 50e9),
+        ("hgx-b300", "NVLink+RoCE", "rocev2", 100e9),
+        ("mi355x", "xgmi+ib", "infiniband", 50e9),
     ],
 )
-def test_lengths_vary_as_the_benchmark_varied_them(write, tmp_path, cells, prompt_tokens):
-    header = "system,model,tpot_ms,isl,osl,concurrency,range_ratio,upstream_id\n"
-    write("s.csv", header + f"hgx-h200,llama-3.1-8b,1,1000,10,4,{cells}\n")
-    assert next(read_rows(tmp_path / "s.csv")).scenario()[1]["requests"]["prompt_tokens"] == prompt_tokens
+def test_servers_are_joined_as_the_row_says(write, tmp_path, system, fabric, framing, rate_Bps):
+    scale_out = scenario(write, tmp_path, system=system, fabric=fabric, workers=16).topology.scale_out
+    assert (scale_out.framing.name, scale_out.link.rate_Bps) == (framing, rate_Bps)
+
+
+def test_statistics_weigh_the_steady_round_eight_times():
+    times_s = np.array([30, 20, 2, 4, 1, np.nan])
+    assert over_rounds(times_s) == pytest.approx((30 + 20 + 8 * 2 + 8 * 4 + 1) / 19)
+    assert (over_rounds(times_s, "median"), over_rounds(times_s, "p99")) == pytest.approx((4, 28.2))
+
+
+def test_medians_tails_and_speculation_are_scored(write):
+    """One user's requests are all alike, so the ratio of the tail to the median is 1; every draft is accepted."""
+    header = (
+        "system,model,isl,osl,concurrency,framework,tpot_stat,tpot_ms,tpot_p50_ms,tpot_p99_ms,speculative,acceptance\n"
+    )
+    row = "hgx-h100,llama-3.1-8b,64,33,1,sglang,median,1000,10,13,{}\n"
+    score = score_serving(write("s.csv", header + row.format("none,") + row.format("mtp,1") + row.format("mtp,")))
+    drafted, plain = score.groups
+    assert (plain["tpot_tail_gap"], plain["tpot_bias"]) == pytest.approx((0.3, -1), abs=0.02)
+    assert (drafted["speculative"], drafted["rows"]) == ("mtp", 2)
+    assert 2 < score.rows[0]["predicted_tpot_s"] / score.rows[1]["predicted_tpot_s"] < 4
+    assert "s.csv:4: 1 speculative rows give no `acceptance`" in score.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "message"),
+    [("speculative", "eagle", "is not a choice"), ("acceptance", 80, "is above 1"), ("set", "fp8", "is not such as")],
+)
+def test_cells_that_would_be_misread_are_refused(write, tmp_path, column, cell, message):
+    with pytest.raises(InputError, match=f"s.csv:2: {column}: '{cell}' {message}"):
+        scenario(write, tmp_path, **{column: cell})
 
 
 @pytest.mark.parametrize(
