@@ -54,6 +54,9 @@ def _outdated(name: str | int, old: dict[str, Any], new: dict[str, Any]) -> list
     if name in _LENGTHS and {"min", "max"} <= new.keys():
         return list(old)
     stale = [dropped for given, dropped in _REPLACES if new.get(given) is not None and dropped in old]
+    # Whoever gives both rates describes another accelerator.
+    if name == "accelerator" and {"memory_bandwidth", "bf16"} <= new.keys() and "like" in old:
+        stale.append("like")
     if name in KINDED and new.get("kind", old.get("kind")) != old.get("kind"):
         for model in models_in(KINDED[str(name)]):
             if new["kind"] in kinds_of(model):

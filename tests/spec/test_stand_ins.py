@@ -37,6 +37,7 @@ def test_a_presets_numbers_alone_lead_to_its_own_stand_in(name):
 def test_like_outweighs_the_numbers_and_stays_through_a_sweep():
     assert _like(GB200 | {"like": "H100-SXM"}) == "h100-sxm"
     assert _like({"extends": "h100-sxm"} | GB200) == "h100-sxm"
+    assert (_like({"name": "mine", "memory_bandwidth": "8 TB/s"}), _like(GB200)) == ("h100-sxm", "gb200")
     assert _like(GB200 | {"like": "b300"}) == "gb300"
     with pytest.raises(fs.InputError, match=r"accelerator\.like: 'gb20' is not .* did you mean 'gb200'"):
         _like(GB200 | {"like": "gb20"})
