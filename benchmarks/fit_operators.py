@@ -48,11 +48,16 @@ def annotated(name: str, table: pd.DataFrame) -> pd.DataFrame:
         # The FP8 tuner gave one time to whole ranges of tokens, where it had not timed each.
         shape = ["gpu", "dtype", "hidden", "width", "topk", "experts"]
         return table[~table.duplicated([*shape, "time_us"], keep=False)]
+    if name == "gemm":
+        # TensorRT-LLM's rows first search the input for its scale, in about 10 us. Served checkpoints bring theirs.
+        return table[(table.framework != "trtllm") | (table.dtype != "fp8")]
     if name == "moe":
-        # TensorRT-LLM's low-latency NVFP4 kernel was timed on a GB300 only through SGLang, which also runs it.
-        nvfp4 = (table.gpu == "GB300") & (table.dtype == "nvfp4")
-        borrowed = table[nvfp4 & (table.framework == "sglang")].assign(framework="trtllm")
-        return pd.concat([table[~(nvfp4 & (table.distribution == "balanced"))], borrowed])
+        # Its low-latency NVFP4 kernel is slower on the "balanced" load than on a skewed one, so that was not balanced.
+        table = table[(table.dtype != "nvfp4") | (table.distribution != "balanced")]
+        # All three engines can run FlashInfer's kernels. These two were timed only through SGLang.
+        sglang = table[table.framework == "sglang"]
+        nvfp4 = sglang[(sglang.gpu == "GB300") & (sglang.dtype == "nvfp4")].assign(framework="trtllm")
+        return pd.concat([table, nvfp4, sglang[sglang.dtype == "w4a8_mxfp4_mxfp8"].assign(framework="vllm")])
     return table
 
 

@@ -24,6 +24,7 @@ _PARTS |= {"fabric": "network", "scale_out": "network"}
 _PATHS = {"trace": True, "file": True, "expert_load": True, "workload": False}
 # Keys that hold a preset's name or a path, of a file that is read when the run starts.
 _FILES = {"model": "model", "draft_model": "model", "verifier_model": "model", "calibration": "calibration"}
+_FILES["recorded_on"] = "accelerator"
 
 Source = str | Path | Mapping[str, Any]
 

@@ -39,6 +39,9 @@ class Replay(ExpertSettings):
     trace: Path
     library: Library
     algorithm: RequestedAlgorithm = "auto"
+    # Scale kernel times to the topology's accelerator, from the preset or file `recorded_on` or else the trace's own.
+    scale_kernels: bool = False
+    recorded_on: str | None = None
     # The ranks whose ops go into the `timeline` table.
     timeline_ranks: Ranks = (0,)
 

@@ -8,6 +8,7 @@ from math import ceil
 from pathlib import Path
 from typing import Any
 
+from fabricsim.compute.model import load_model
 from fabricsim.files.csv_files import plain_title, read_csv
 from fabricsim.files.paths import is_file
 from fabricsim.files.text import read_text
@@ -22,8 +23,8 @@ ROUND_WEIGHTS = (1, 8, 1)
 # Real clients drift out of step, as outputs that vary by this share do. Where prefill pauses decoding they never do.
 _SPREAD = 0.1
 _PHASE_STEP_TOKENS = 16384
-# The only model whose expert load we have seen measured; see docs/experts.md.
-_SKEWS = {"deepseek-v3": 0.8}
+# DeepSeek-V3's, the only expert load that we have seen measured; see docs/experts.md.
+_SKEW = 0.8
 _SCALE_OUT = {"roce": "roce-400", "ib": "infiniband-400", "infiniband": "infiniband-400"}
 
 _TEXTS = ("system", "model", "precision", "framework", "tok_s_of", "fabric")
@@ -107,9 +108,9 @@ class Row:
 
     def _expert_load(self) -> dict[str, Any]:
         """Engines balance only when told to, as the large one-phase deployments were."""
-        if self.model not in _SKEWS:
+        if not load_model(self.model).experts:
             return {}
-        return {"skew": _SKEWS[self.model]} | ({"redundant_experts": "auto"} if self.mode.endswith("_only") else {})
+        return {"skew": _SKEW} | ({"redundant_experts": "auto"} if self.mode.endswith("_only") else {})
 
     @property
     def engine(self) -> str:

@@ -19,9 +19,15 @@ from fabricsim.program.runner import Runner
 from fabricsim.program.size import rough_totals
 from fabricsim.results.result import Columns, Result
 from fabricsim.runtime.audit import Sampled, audited
+from fabricsim.runtime.replay.scaling import scaled
 from fabricsim.runtime.timelines import op_table
+from fabricsim.spec import presets
+from fabricsim.spec.accelerator import Accelerator
+from fabricsim.spec.base import validate
 from fabricsim.spec.options import RunOptions
+from fabricsim.spec.resolve import resolve
 from fabricsim.spec.scenario import Scenario
+from fabricsim.spec.stand_ins import preset
 from fabricsim.spec.topology import Topology
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.spec.workload import Replay
@@ -95,13 +101,28 @@ def check(scenario: Scenario, workload: Replay) -> dict[str, Trace]:
     return {"trace": trace}
 
 
-def _warnings(topology: Topology, trace: Trace, runner: Runner) -> list[str]:
+def _on_accelerator(scenario: Scenario, workload: Replay, trace: Trace) -> tuple[Trace, list[str]]:
+    """The trace with the kernel times that this run takes, and what a reader must know of them."""
+    target, source = scenario.topology.accelerator, trace.source
+    if not workload.scale_kernels:
+        if workload.recorded_on:
+            raise scenario.workload_document.error("recorded_on", "goes with `scale_kernels: true`; add that")
+        if (source.accelerator or source.gpu) in (None, "", target.name):
+            return trace, []
+        note = f"kernel times are those of {source.gpu or source.accelerator}, not of {target.name}"
+        return trace, [f"{note}; `scale_kernels: true` scales them"]
+    if workload.recorded_on:
+        recorded_on = validate(Accelerator, resolve("accelerator", workload.recorded_on))
+    elif source.accelerator in presets.preset_names("accelerator"):
+        recorded_on = preset(source.accelerator)
+    else:
+        problem = "the trace names no accelerator preset; give its preset or file as `recorded_on`"
+        raise scenario.workload_document.error("scale_kernels", problem)
+    return (trace, []) if recorded_on == target else scaled(trace, recorded_on, target)
+
+
+def _warnings(trace: Trace, runner: Runner) -> list[str]:
     warnings = [f"the trace: {note}" for note in trace.source.assumed]
-    recorded_on = trace.source.accelerator or trace.source.gpu
-    if recorded_on and recorded_on != topology.accelerator.name:
-        warnings.append(
-            f"kernel times are those of {trace.source.gpu or recorded_on}, not of {topology.accelerator.name}"
-        )
     if runner.execution and (unlike := [each for each in runner.execution.instances if each.sizes_differ]):
         warnings.append(
             f"ranks give different sizes to {len(unlike):,} of the trace's operations, first to {unlike[0].name}; "
@@ -111,6 +132,7 @@ def _warnings(topology: Topology, trace: Trace, runner: Runner) -> list[str]:
 
 
 def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOptions, trace: Trace) -> Result:
+    trace, kernel_warnings = _on_accelerator(scenario, workload, trace)
     routers = _Routers(workload, scenario.topology, options.seed)
     program = program_of(trace, str(workload.trace), workload.algorithm, routers.rows_of, options.seed)
     operations = [each for op, _ in program.collectives for each in op.operations]
@@ -134,7 +156,8 @@ def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOp
             breakdown_s={part: parts_ps[part] / PS_PER_S for part in PARTS if part != "host" or parts_ps[part]},
             network=totals,
             warnings=[
-                *_warnings(scenario.topology, trace, runner),
+                *_warnings(trace, runner),
+                *kernel_warnings,
                 *dict.fromkeys(routers.warnings),
                 *unused_algorithm(workload.algorithm, operations, scenario.topology),
                 *network_warnings,

@@ -187,7 +187,8 @@ def test_collectives_in_different_orders_are_refused(replay):
 def test_an_empty_trace_takes_no_time_and_keeps_its_notes(replay):
     result = replay(trace({"0-3": []}, source={"gpu": "A100", "details": {"assumed": ["bf16"]}}))
     assert result.time_s == 0
-    assert result.warnings == ["the trace: bf16", "kernel times are those of A100, not of h100-sxm"]
+    unscaled = "kernel times are those of A100, not of h100-sxm; `scale_kernels: true` scales them"
+    assert result.warnings == ["the trace: bf16", unscaled]
 
 
 @pytest.mark.parametrize(

@@ -105,10 +105,11 @@ def test_cells_that_would_be_misread_are_refused(write, tmp_path, column, cell, 
     [
         ("deepseek-ai/DeepSeek-R1", "aggregated", (0.8, None)),
         ("deepseek-ai/DeepSeek-V3", "prefill_only", (0.8, "auto")),
+        ("mixtral-8x7b", "aggregated", (0.8, None)),
         ("meta-llama/Llama-3.1-8B", "prefill_only", (None, None)),
     ],
 )
-def test_deepseek_is_skewed_and_only_its_large_deployments_balance(write, tmp_path, model, mode, load):
+def test_experts_are_skewed_and_only_large_deployments_balance(write, tmp_path, model, mode, load):
     write("s.csv", HEADER + f"hgx-h200,{model},fp8,sglang,{mode},1,8,1,8,10,10,4,1,1\n")
     workload = next(read_rows(tmp_path / "s.csv")).scenario()[1]
     assert (workload.get("skew"), workload.get("redundant_experts")) == load
