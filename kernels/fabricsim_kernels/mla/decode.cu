@@ -26,19 +26,7 @@ struct Shared {
 static_assert(sizeof(Shared) <= 227 * 1024);
 extern __shared__ __align__(1024) Shared shared[];
 
-// Every role steps through every tile, so each barrier changes phase once a lap.
-struct Ring {
-  uint32_t stage = 0, parity = 0;
-
-  DEVICE uint32_t chunk(int index) const { return shared_address(shared->tiles[stage]) + index * CHUNK_BYTES; }
-  DEVICE uint32_t loaded() const { return shared_address(shared->loaded + stage); }
-  DEVICE uint32_t scored() const { return shared_address(shared->scored + stage); }
-  DEVICE uint32_t freed() const { return shared_address(shared->freed + stage); }
-
-  DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-};
+#include "ring.cuh"
 
 DEVICE uint64_t now_ns() {
   uint64_t time;

@@ -15,7 +15,7 @@ constexpr uint32_t CHUNK_BYTES = PAGE_TOKENS * 128, STAGE_BYTES = CHUNKS * CHUNK
 constexpr int WARPGROUP = 128, THREADS = 3 * WARPGROUP, SCORER_SYNC = 1;
 
 struct Shared {
-  uint8_t pages[STAGES][STAGE_BYTES];
+  uint8_t tiles[STAGES][STAGE_BYTES];
   float rescale[STAGES][ROWS], finish[STAGES][ROWS];  // factors of each row's sum: before a page, and at the end
   uint64_t loaded[STAGES], scored[STAGES], freed[STAGES];
 };
@@ -29,18 +29,7 @@ struct Inputs {
   float cache_scale;
 };
 
-struct Ring {
-  uint32_t stage = 0, parity = 0;
-
-  DEVICE uint32_t chunk(int index) const { return shared_address(shared->pages[stage]) + index * CHUNK_BYTES; }
-  DEVICE uint32_t loaded() const { return shared_address(shared->loaded + stage); }
-  DEVICE uint32_t scored() const { return shared_address(shared->scored + stage); }
-  DEVICE uint32_t freed() const { return shared_address(shared->freed + stage); }
-
-  DEVICE void advance() {
-    if (++stage == STAGES) stage = 0, parity ^= 1;
-  }
-};
+#include "ring.cuh"
 
 // Runs AHEAD pages before the scorer, on into the next partial. It reads the table a page early, so never waits for it.
 struct Loader {
@@ -158,7 +147,7 @@ DEVICE void clear_values(uint32_t stage, int from_token, int thread) {
   for (int offset = from_token * 128 + thread * 16; offset < CHUNK_BYTES; offset += WARPGROUP * 16)
 #pragma unroll
     for (int chunk = 0; chunk < ROPE_CHUNK; ++chunk)
-      *reinterpret_cast<uint4*>(shared->pages[stage] + chunk * CHUNK_BYTES + offset) = {};
+      *reinterpret_cast<uint4*>(shared->tiles[stage] + chunk * CHUNK_BYTES + offset) = {};
 }
 
 // A thread holds rows `row` and `row + 8`: score[4 * j + 2 * half + i] is token 8 * j + 2 * (lane % 4) + i.
