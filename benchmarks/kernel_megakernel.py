@@ -22,8 +22,9 @@ from fabricsim.compute.step import Batch, step_blocks
 from fabricsim_kernels.capture.steps import Chooser, Step
 from fabricsim_kernels.capture.trials import TOLERANCE, reference, relative_error, try_op
 from fabricsim_kernels.layer import plain
-from fabricsim_kernels.megakernel.blocks import Matrix, Requests, Stream, add_attention, add_mlp
+from fabricsim_kernels.megakernel.blocks import Requests, add_attention, add_mlp
 from fabricsim_kernels.megakernel.program import Program
+from fabricsim_kernels.megakernel.projections import Matrix, Stream
 from fabricsim_kernels.operands import make_operands, with_own_weights
 from fabricsim_kernels.registry import IMPLEMENTATIONS
 

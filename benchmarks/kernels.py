@@ -2,7 +2,7 @@
 a calibration's error on whole steps.
 
     pip install flashinfer-python==0.6.6
-    python benchmarks/kernels.py [mla] [prefill] [megakernel] [layer] [steps]
+    python benchmarks/kernels.py [mla] [prefill] [megakernel] [deepseek] [layer] [steps]
 """
 
 import sys
@@ -52,6 +52,7 @@ PARTS = {
     "mla": lambda: import_module("kernel_mla").main(),
     "prefill": lambda: import_module("kernel_prefill").main(),
     "megakernel": lambda: import_module("kernel_megakernel").main(),
+    "deepseek": lambda: import_module("kernel_megakernel_deepseek").main(),
     "layer": layer,
     "steps": steps,
 }

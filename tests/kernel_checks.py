@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fabricsim_kernels import hopper
+from fabricsim_kernels.operands import PAGE
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -35,3 +36,39 @@ def assert_replays_agree(run):
         for out, expected in zip(outs, first, strict=True):
             differing |= (out != expected).any()
     assert not differing
+
+
+def decode(decoder, tokens, new_tokens, cache_dtype=torch.bfloat16):
+    requests, length = tokens.shape
+    table = torch.randperm(requests * -(-length // PAGE), dtype=torch.int32, device=DEVICE).view(requests, -1)
+    cache = decoder.empty_cache(table.numel(), cache_dtype)
+    cache.view(torch.uint8).fill_(0xFF)
+    steps = [
+        decoder(tokens[:, end - new_tokens : end], cache, table, table.new_full((requests,), end))
+        for end in range(new_tokens, length + 1, new_tokens)
+    ]
+    return torch.cat(steps, dim=1)
+
+
+def in_bf16(model):
+    """`model.bfloat16()` would also round RoPE's frequencies, which loading a model in BF16 does not."""
+    for weight in model.parameters():
+        weight.data = weight.bfloat16()
+    return model
+
+
+def assert_decoder_replays_agree(decoder, dtype, requests):
+    """Two inputs take turns, so that a read which came too early finds the other's values."""
+    table = torch.arange(requests * 12, dtype=torch.int32, device=DEVICE).view(requests, -1)
+    cache = decoder.empty_cache(table.numel()).normal_().to(dtype)
+    inputs, lengths = torch.randint(1000, (2, requests, 1), device=DEVICE), table.new_full((requests,), 750)
+    expected = [decoder(tokens, cache, table, lengths) for tokens in inputs]
+    assert not torch.equal(*expected)
+    graph, tokens, differences = torch.cuda.CUDAGraph(), inputs[0].clone(), 0
+    with torch.cuda.graph(graph):
+        logits = decoder(tokens, cache, table, lengths)
+    for replay in range(1000):
+        tokens.copy_(inputs[replay % 2])
+        graph.replay()
+        differences += (logits != expected[replay % 2]).sum()
+    assert differences == 0

@@ -24,6 +24,7 @@ from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import KeyProblem, Spec, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError
+from fabricsim.spec.experts import ExpertSettings
 from fabricsim.spec.resolve import resolve
 from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.spec.units import Count
@@ -132,11 +133,22 @@ def capture(
     mode: str = "graph",
     layers: int | None = None,
     use: Mapping[str, str] | None = None,
+    skew: float | None = None,
+    expert_load: str | Path | None = None,
+    redundant_experts: int | str | None = None,
 ) -> Capture:
-    """Time one rank's part of a step on this GPU, and write the trace of all ranks. `use`: op to implementation."""
-    given = {key: value for key, value in locals().items() if key in _Request.model_fields}
+    """Time one rank's part of a step on this GPU, and write the trace of all ranks. `use`: op to implementation.
+
+    With any of the last three, which are as in a workload, the experts get the load of each layer's busiest GPU.
+    """
+    arguments = dict(locals())
+    given = {key: value for key, value in arguments.items() if key in _Request.model_fields}
     request = validate(_Request, Document("capture", given))
     shape = load_model(model)
+    load = {key: value for key, value in arguments.items() if key in ExpertSettings.model_fields and value is not None}
+    experts = validate(ExpertSettings, Document("capture", load)) if load else None
+    if load and shape.dense_layers == shape.layers:
+        raise InputError(f"capture: {min(load)}: {shape.name} has no experts; drop it")
     precisions = request.precision, request.cache or request.precision, request.traffic or request.precision
     try:
         shard = Shard(
@@ -148,7 +160,7 @@ def capture(
     from fabricsim_kernels.capture.model import capture_step
 
     path = check_output(output or f"{Path(shape.name).name}-{phase}.trace.json")
-    trace = capture_step(gpu, shard, request.as_batch(), request.kernels, request.mode == "graph", use)
+    trace = capture_step(gpu, shard, request.as_batch(), request.kernels, request.mode == "graph", use, experts)
     save_trace(trace, path)
     return Capture(trace, path)
 

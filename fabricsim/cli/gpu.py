@@ -46,6 +46,9 @@ def capture(
     mode: Annotated[str, typer.Option(metavar="graph|eager", help="Eager records the host's gaps.")] = "graph",
     layers: Annotated[int | None, typer.Option(metavar="N", help="Another depth than the model's.")] = None,
     use: Annotated[list[str] | None, typer.Option(metavar="OP=NAME", help="Force an implementation.")] = None,
+    skew: Annotated[float | None, typer.Option(metavar="X", help="Of expert popularity: time the busiest GPU.")] = None,
+    expert_load: Annotated[Path | None, typer.Option(metavar="FILE", help="Recorded counts in its place.")] = None,
+    redundant_experts: Annotated[str | None, typer.Option(metavar="N|auto", help="Balance with spare slots.")] = None,
     plugins: PluginOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -53,6 +56,8 @@ def capture(
     options = {key: value for key, value in locals().items() if key not in ("use", "plugins", "as_json")}
     from fabricsim.api import gpu
 
+    if redundant_experts and redundant_experts.isdecimal():
+        options["redundant_experts"] = int(redundant_experts)
     forced = parse_settings(use, "--use")
     _run_plugins(plugins)
     deliver(lambda: gpu.capture(**options, use=forced), None, as_json)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from fabricsim.compute.block_scales import with_block_scales
 from fabricsim.compute.calibration import Calibration
-from fabricsim.compute.fusion import FUSED_KINDS, MAX_TOKENS, experts_block, fuse
+from fabricsim.compute.fusion import MAX_TOKENS, MEGAKERNEL_KINDS, experts_block, fuse, with_rope
 from fabricsim.compute.operators.times import KernelChoice
 from fabricsim.compute.ops import KernelSet, Op
 from fabricsim.compute.shard import LayerKind, Shard
 from fabricsim.compute.sources import op_times
 from fabricsim.compute.step import SHARED_EXPERT, Batch, Block, Counts, Exchange, attention_ops, expert_ops, step_blocks
-from fabricsim.compute.timing import Routing
+from fabricsim.compute.timing import OpTimes, Routing
 from fabricsim.spec.accelerator import Accelerator
 
 
@@ -53,7 +53,10 @@ class StepCosts:
         choice = KernelChoice(engine, "mxfp4" if shard.model.quantized == "experts" else "nvfp4")
         self._times = op_times(accelerator, kernels, calibration, choice)
         self._routing = Routing(shard.dp > 1, shard.ep / moe.top_k if moe else 0)
-        self._fusable = self._times.measured_kinds.intersection(FUSED_KINDS if kernels == "megakernel" else ())
+        self._fusable = self._times.measured_kinds.intersection(MEGAKERNEL_KINDS if kernels == "megakernel" else ())
+        # An engine's fitted attention is not ours to replace.
+        is_ours = isinstance(self._times, OpTimes) and kernels != "unfused"
+        self._folds_rope = is_ours and "rope_attention" in self._times.measured_kinds
         self.without_attention = lru_cache(maxsize=2**14)(self._cost_blocks)
 
     @property
@@ -87,9 +90,16 @@ class StepCosts:
         blocks = step_blocks(self.shard, Batch(), stage, counts)
         return tuple(self._cost_block(self._as_run(block, counts.tokens)) for block in blocks)
 
+    def _added_ps(self, op: Op) -> int:
+        """Attention that takes in RoPE adds only what it takes beyond that."""
+        time_ps = self._times.time_ps(op)
+        if self._folds_rope and (folded := with_rope(op)):
+            return min(time_ps, max(0, self._times.time_ps(folded[0]) - self._times.time_ps(folded[1])))
+        return time_ps
+
     def attention_ps(self, batch: Batch, window: int | None = None) -> int:
         """In one layer. It belongs to the layer's first phase."""
-        return sum(map(self._times.time_ps, self._with_scales(attention_ops(self.shard, batch, window))))
+        return sum(map(self._added_ps, self._with_scales(attention_ops(self.shard, batch, window))))
 
     def experts_ps(self, experts_read: int, rows: int) -> int:
         """In one layer."""

@@ -41,6 +41,9 @@ def _features(kind: str, shape: tuple[int, ...]) -> tuple[float, ...]:
     if kind == "prefill_attention":
         requests, new_tokens, context, heads, _, key_size, _ = shape
         return requests * heads * max(1, new_tokens / 128), new_tokens, context, key_size**2
+    if kind == "rope_attention":
+        requests, tokens, heads, kv_heads, _ = shape
+        return requests * heads * max(1, tokens / 128), tokens, heads / kv_heads
     if kind == "latent_block":
         requests, new_tokens, context, hidden, heads, query_rank, _, _, cache_bytes = shape
         return requests, new_tokens, context, hidden, heads**2, query_rank, cache_bytes

@@ -1,4 +1,4 @@
-"""Runs of ops that a megakernel does in one launch, for a few tokens. None reaches across a collective."""
+"""Runs of ops that a megakernel does in one launch, and RoPE folded into attention. None spans a collective."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +8,8 @@ from fabricsim.compute.ops import ELEMENT_BYTES, Op
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Block
 
-FUSED_KINDS = ("attention_block", "mlp_block", "latent_block", "experts_block")
+MEGAKERNEL_KINDS = ("attention_block", "mlp_block", "latent_block", "experts_block")
+FUSED_KINDS = (*MEGAKERNEL_KINDS, "rope_attention")
 MAX_TOKENS = 16
 MAX_NEW_TOKENS = 8
 MAX_HIDDEN = 16384
@@ -68,13 +69,27 @@ def _fused(shard: Shard, norm: Op, ops: Sequence[Op]) -> Op | None:
     return _latent_block(ops, hidden) if kinds == _LATENT else None
 
 
+def with_rope(attention: Op) -> tuple[Op, Op] | None:
+    """For whole prompts in FP8: the op whose RoPE also rounds for attention, and the RoPE that it takes in."""
+    if attention.kind != "prefill_attention" or attention.precision != "fp8":
+        return None
+    requests, new_tokens, context, heads, kv_heads, *sizes = attention.shape
+    if new_tokens != context or sizes != [128, 128]:
+        return None
+    rope = Op("rope", (requests * context, heads, kv_heads, 128), "fp8")
+    return Op("rope_attention", (requests, context, heads, kv_heads, 128), "fp8"), rope
+
+
 def fuse(shard: Shard, block: Block, choice: Choice) -> Block:
-    """A run starts with a norm, and lasts until the next norm or collective."""
+    """A megakernel's run starts with a norm, and lasts until the next norm or collective."""
     items = list(block.items)
     end = len(items)
     for start in reversed(range(len(items))):
         if not isinstance(first := items[start][1], Op):
             end = start
+        elif start + 1 < end and isinstance(second := items[start + 1][1], Op) and (folded := with_rope(second)):
+            if first == folded[1] and choice(folded[0], (first, second)):
+                items[start : start + 2], end = [("rope and attention", folded[0])], end - 1
         elif first.kind == "add_norm":
             parts = [op for _, op in items[start:end] if isinstance(op, Op)]
             if (op := _fused(shard, first, parts[1:])) and choice(op, parts):

@@ -110,6 +110,8 @@ class HeldOut(NamedTuple):
     precision: Precision
     batch: Batch
     kernels: KernelSet = "fused"
+    # By default a latent cache is BF16, and any other has the weights' precision.
+    cache: Precision | None = None
 
 
 def _decode(requests: int, context: int, new_tokens: int = 1) -> Batch:

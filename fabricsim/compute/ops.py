@@ -56,6 +56,12 @@ def _rope(size: float, tokens: int, heads: int, kv_heads: int, head_size: int) -
     return 0, tokens * head_size * (4 * heads + 2 * kv_heads * (2 + size))
 
 
+def _rope_attention(size: float, requests: int, tokens: int, heads: int, kv_heads: int, head_size: int) -> Work:
+    """RoPE and prefill attention of whole prompts."""
+    flops, traffic_bytes = _prefill_attention(size, requests, tokens, tokens, heads, kv_heads, head_size, head_size)
+    return flops, traffic_bytes + _rope(size, requests * tokens, heads, kv_heads, head_size)[1]
+
+
 def _rowwise(other_bytes: int) -> Callable[[float, int, int], Work]:
     def work(size: float, tokens: int, width: int) -> Work:
         return 0, tokens * width * (other_bytes + size)
@@ -125,6 +131,7 @@ _WORK: dict[str, Callable[..., Work]] = {
     "mlp_block": _mlp_block,
     "latent_block": _latent_block,
     "experts_block": _experts_block,
+    "rope_attention": _rope_attention,
 }
 DIMENSIONS = {kind: tuple(signature(work).parameters)[1:] for kind, work in _WORK.items()}
 

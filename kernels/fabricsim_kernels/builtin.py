@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fabricsim.compute.fusion import FUSED_KINDS
+from fabricsim.compute.fusion import FUSED_KINDS, MEGAKERNEL_KINDS
 from fabricsim.compute.ops import DIMENSIONS
-from fabricsim_kernels import hopper, prefill
+from fabricsim_kernels import blockscaled, hopper, prefill
 from fabricsim_kernels.layer import decode, experts, plain, rowwise
 from fabricsim_kernels.layer.plain import FP8
 from fabricsim_kernels.megakernel import ops as megakernel
 from fabricsim_kernels.mla.decode import MlaDecode
+from fabricsim_kernels.mla.fp8 import Fp8MlaDecode
 from fabricsim_kernels.registry import Unsupported, register
 
 for _kind in (kind for kind in DIMENSIONS if kind not in FUSED_KINDS):
@@ -33,8 +34,26 @@ def _block(kind: str, x: Tensor, *others: Any) -> Any:
     return getattr(megakernel, kind)(x, *others)
 
 
-for _kind in FUSED_KINDS[:2]:
-    register(_kind, "decode-megakernel", "megakernel")(partial(_block, _kind))
+for _kind in MEGAKERNEL_KINDS:
+    register(_kind, "decode-megakernel", "megakernel", scales="both")(partial(_block, _kind))
+
+
+def _rounding_in_blocks(kind: str, x: Tensor, *others: Any) -> Any:
+    """The last operand is the result's type, which here is always FP8."""
+    _need_hopper(x)
+    return getattr(blockscaled, kind)(x, *others[:-1])
+
+
+def _product_in_blocks(kind: str, x: Tensor, weight: Tensor, x_scales: Tensor, scales: Tensor, *groups: Any) -> Any:
+    _need_hopper(x)
+    operands = blockscaled.Activations(x, x_scales), blockscaled.Weights(weight, scales)
+    return getattr(blockscaled, kind)(*operands, *groups[:1])
+
+
+for _kind in ("norm", "add_norm", "swiglu", "quantize", "gather"):
+    register(_kind, "block-scaled", scales="block")(partial(_rounding_in_blocks, _kind))
+for _kind in ("gemm", "grouped_gemm"):
+    register(_kind, "block-scaled", scales="block")(partial(_product_in_blocks, _kind))
 
 
 @register("grouped_gemm", "torch-grouped", "unfused")
@@ -49,20 +68,26 @@ def _torch_grouped(
 
 # A plan is made once for all layers. CUDA graphs hold its buffers, so it must outlive a step's few plans.
 _mla_plan = lru_cache(maxsize=64)(MlaDecode)
+_fp8_mla_plan = lru_cache(maxsize=64)(Fp8MlaDecode)
 
 
 def _mla(
     scheduler: str, q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, host_lengths: tuple[int, ...], rank: int
 ) -> Tensor:
     _, new_tokens, heads, size = q.shape
-    if (rank, size, cache.dtype) != (512, 576, torch.bfloat16) or new_tokens > 4:
-        raise Unsupported("it takes a BF16 cache of 512 + 64 values, and up to 4 new tokens")
+    if (cache.dtype == FP8) != (scheduler == "fp8"):
+        raise Unsupported
+    if (rank, size) != (512, 576) or new_tokens > 4:
+        raise Unsupported("it takes a cache of 512 + 64 values, and up to 4 new tokens")
     if scheduler != "split":
         _need_hopper(q)
+    if scheduler == "fp8":
+        return _fp8_mla_plan(host_lengths, heads, new_tokens, q.device)(q, cache, table, size**-0.5)
     return _mla_plan(host_lengths, heads, new_tokens, scheduler, q.device)(q, cache, table, size**-0.5)
 
 
 register("mla_decode", "mla-split")(partial(_mla, "split"))
+register("mla_decode", "mla-fp8")(partial(_mla, "fp8"))
 register("mla_decode", "mla-megakernel", "megakernel")(partial(_mla, "backward"))
 
 
@@ -97,3 +122,9 @@ def _prefill_fp8(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
         raise Unsupported
     _need_hopper(q)
     return prefill.attention_fp8(prefill.quantize(q, k, v))
+
+
+@register("rope_attention", "prefill-fp8")
+def _rope_attention(qkv: Tensor, rotation: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
+    _need_hopper(qkv)
+    return prefill.attention_fp8(prefill.rope_and_quantize(qkv, rotation, slots, keys, values)), keys, values

@@ -16,7 +16,7 @@ from fabricsim.compute.ops import Op
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch, step_blocks
 from fabricsim.traces.files import load_trace
-from fabricsim_kernels.capture import block_grid, calibrate, trials
+from fabricsim_kernels.capture import calibrate, fused_grid, trials
 from fabricsim_kernels.layer import plain
 from fabricsim_kernels.registry import IMPLEMENTATIONS, Unsupported, register
 
@@ -141,10 +141,10 @@ def test_calibration_predicts_steps_with_megakernels(gpu, cli, write, tmp_path, 
     blocks = [block for n in (1, 2, 8) for block in step_blocks(shard, Batch(n, n * 40))]
     fused = [op for block in blocks for _, op in fuse(shard, block, lambda *_: True).items if op.kind in FUSED_KINDS]
     monkeypatch.setattr(grid, "grid", lambda: list(dict.fromkeys(op for block in blocks for _, op in block.items)))
-    monkeypatch.setattr(block_grid, "block_grid", lambda: fused)
+    monkeypatch.setattr(fused_grid, "extended", lambda ops: ops + fused)
     monkeypatch.setattr(grid, "loads", list)
     monkeypatch.setattr(grid, "HELD_OUT", [HeldOut(model, 1, 1, "bf16", Batch(5, 250))])
-    monkeypatch.setattr(block_grid, "HELD_OUT", [HeldOut(model, 1, 1, "bf16", Batch(5, 250), "megakernel")])
+    monkeypatch.setattr(fused_grid, "HELD_OUT", [HeldOut(model, 1, 1, "bf16", Batch(5, 250), "megakernel")])
     steps = json.loads(cli("calibrate", "-o", tmp_path / "c.json", "--json")[1])["steps"]
     for step, layer_kernels in zip(steps, (9, 5), strict=True):
         assert step["measured_s"] == pytest.approx((1 + 16 * layer_kernels + 3) * KERNEL_NS / 1e9)
@@ -206,8 +206,8 @@ def test_calibration_skips_what_does_not_fit_resumes_and_scores(gpu, cli, write,
     monkeypatch.setattr(grid, "grid", lambda: [huge, *ops])
     monkeypatch.setattr(grid, "loads", lambda: [(Shard(load_model(model)), batches[0], "fused")])
     monkeypatch.setattr(grid, "HELD_OUT", [HeldOut(model, 1, 1, "bf16", Batch(5, 250))])
-    monkeypatch.setattr(block_grid, "block_grid", list)
-    monkeypatch.setattr(block_grid, "HELD_OUT", [])
+    monkeypatch.setattr(fused_grid, "extended", list)
+    monkeypatch.setattr(fused_grid, "HELD_OUT", [])
     path = tmp_path / "c.json"
     assert cli("calibrate", "-o", path)[0] != 0
     assert len(load_calibration(path).measurements) == 9

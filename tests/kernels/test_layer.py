@@ -44,8 +44,15 @@ CASES = [
     for precision in ("bf16", "fp8")[: 1 if kind in ("route", "sample", "weighted_sum", "batched_gemm") else 2]
     for name in IMPLEMENTATIONS[kind]
     if ON_GPU or name == "triton" or (name == "torch" and precision == "bf16")
-    if name != "torch-flash" or shape[-1] == shape[-2]
+    if (name != "torch-flash" or shape[-1] == shape[-2]) and name != "block-scaled"
 ]
+IN_BLOCKS = [(kind, (3, 384)) for kind in ("norm", "add_norm", "swiglu", "quantize", "gather")]
+IN_BLOCKS += [("gemm", (5, 144, 384)), ("grouped_gemm", (3, 150, 272, 256))]
+CASES += [
+    pytest.param(Op(kind, shape, "fp8-block"), "block-scaled", id=f"block-scaled-{kind}")
+    for kind, shape in (IN_BLOCKS if ON_GPU else [])
+]
+CASES += [pytest.param(Op("rope_attention", (2, 150, 4, 2, 128), "fp8"), "prefill-fp8", id="rope_attention")] * ON_GPU
 
 
 def for_device(operands):

@@ -4,15 +4,17 @@ from itertools import pairwise
 
 import pytest
 import torch
+from kernel_checks import assert_decoder_replays_agree, decode, in_bf16
 
 from fabricsim.compute.ops import Op
 from fabricsim_kernels import hopper
 from fabricsim_kernels.capture.trials import reference, relative_error
 from fabricsim_kernels.layer.plain import FP8
 from fabricsim_kernels.megakernel import ops
-from fabricsim_kernels.megakernel.blocks import Matrix, Stream, add_head, add_mlp
+from fabricsim_kernels.megakernel.blocks import add_head, add_mlp
 from fabricsim_kernels.megakernel.decoder import Decoder
 from fabricsim_kernels.megakernel.program import Program
+from fabricsim_kernels.megakernel.projections import Matrix, Stream
 from fabricsim_kernels.operands import PAGE, make_operands, with_own_weights
 
 pytestmark = pytest.mark.skipif(bool(hopper.missing()), reason=str(hopper.missing()))
@@ -106,18 +108,6 @@ def llama(**sizes):
     return model.eval()
 
 
-def decode(decoder, tokens, new_tokens, cache_dtype=torch.bfloat16):
-    requests, length = tokens.shape
-    table = torch.randperm(requests * -(-length // PAGE), dtype=torch.int32, device=DEVICE).view(requests, -1)
-    cache = decoder.empty_cache(table.numel(), cache_dtype)
-    cache.view(torch.uint8).fill_(0xFF)
-    steps = [
-        decoder(tokens[:, end - new_tokens : end], cache, table, table.new_full((requests,), end))
-        for end in range(new_tokens, length + 1, new_tokens)
-    ]
-    return torch.cat(steps, dim=1)
-
-
 @pytest.mark.parametrize(
     ("sizes", "requests", "new_tokens", "length"),
     [
@@ -130,10 +120,7 @@ def test_logits_are_as_near_to_float32_as_those_of_transformers_in_bf16(sizes, r
     model = llama(**sizes)
     tokens = torch.randint(model.config.vocab_size, (requests, length), device=DEVICE)
     expected, logits = model(tokens).logits, decode(Decoder.from_transformers(model), tokens, new_tokens)
-    # `model.bfloat16()` would also round RoPE's frequencies, which loading a model in BF16 does not.
-    for weight in model.parameters():
-        weight.data = weight.bfloat16()
-    ours, theirs = relative_error(logits, expected), relative_error(model(tokens).logits, expected)
+    ours, theirs = relative_error(logits, expected), relative_error(in_bf16(model)(tokens).logits, expected)
     print(f"error of the logits: {ours:.4f}, and {theirs:.4f} by transformers in BF16")
     assert ours < 1.2 * theirs < 0.15
 
@@ -156,18 +143,5 @@ def test_fp8_weights_give_the_logits_of_the_same_weights_in_float32():
 
 @pytest.mark.parametrize(("dtype", "requests"), [(torch.bfloat16, 1), (FP8, 1), (torch.bfloat16, 5), (FP8, 16)])
 def test_a_thousand_replays_give_the_same_bits(dtype, requests):
-    """Two inputs take turns, so that a read which came too early finds the other's values."""
     decoder = Decoder.from_transformers(llama(num_hidden_layers=4, hidden_size=2304, head_dim=128), dtype)
-    table = torch.arange(requests * 12, dtype=torch.int32, device=DEVICE).view(requests, -1)
-    cache = decoder.empty_cache(table.numel()).normal_().to(dtype)
-    inputs, lengths = torch.randint(1000, (2, requests, 1), device=DEVICE), table.new_full((requests,), 750)
-    expected = [decoder(tokens, cache, table, lengths) for tokens in inputs]
-    assert not torch.equal(*expected)
-    graph, tokens, differences = torch.cuda.CUDAGraph(), inputs[0].clone(), 0
-    with torch.cuda.graph(graph):
-        logits = decoder(tokens, cache, table, lengths)
-    for replay in range(1000):
-        tokens.copy_(inputs[replay % 2])
-        graph.replay()
-        differences += (logits != expected[replay % 2]).sum()
-    assert differences == 0
+    assert_decoder_replays_agree(decoder, dtype, requests)

@@ -25,12 +25,16 @@ def _store(blocks, values, scales, inside):
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _quantize(x, values, scales, tokens, stride, width, GATED: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr):
+def _quantize(
+    x, sources, values, scales, tokens, stride, width, GATED: tl.constexpr, ROWS: tl.constexpr, EARLY: tl.constexpr
+):
     if EARLY:
         gdc_launch_dependents()  # the GEMM sets itself up meanwhile
     block = tl.program_id(0) % (width // _BLOCK)
     rows = (tl.program_id(0) // (width // _BLOCK)).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    inside, source = rows < tokens, x + rows[:, None] * stride + block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+    inside = rows < tokens
+    taken = rows if sources is None else tl.load(sources + rows, inside, 0).to(tl.int64)
+    source = x + taken[:, None] * stride + block * _BLOCK + tl.arange(0, _BLOCK)[None, :]
     blocks = tl.load(source, inside[:, None], 0).to(tl.float32)
     if GATED:
         blocks *= tl.sigmoid(blocks) * tl.load(source + width, inside[:, None], 0).to(tl.float32)
@@ -54,27 +58,32 @@ def _norm(
     _store(row, values + token * width + block * _BLOCK, scales + block * tokens + token, inside)
 
 
-def _empty(x: Tensor, parts: int = 1) -> Activations:
+def _empty(x: Tensor, parts: int = 1, sources: Tensor | None = None) -> Activations:
     if x.ndim != 2 or x.shape[1] % parts or x.stride(1) != 1:
         found = f"got {list(x.shape)} with strides {x.stride()}"
         raise ValueError(f"x must be [tokens, {parts} x width] with each row contiguous; {found}")
-    tokens, width = len(x), x.shape[1] // parts
+    tokens, width = len(x if sources is None else sources), x.shape[1] // parts
     check_width(width)
     scales = x.new_empty((width // BLOCK, tokens), dtype=torch.float32)
     return Activations(x.new_empty((tokens, width), dtype=FP8), scales)
 
 
-def _launch_quantize(x: Tensor, gated: bool) -> Activations:
-    out = _empty(x, 1 + gated)
+def _launch_quantize(x: Tensor, gated: bool, sources: Tensor | None = None) -> Activations:
+    out = _empty(x, 1 + gated, sources)
     tokens, width = out.values.shape
     grid, early = (triton.cdiv(tokens, _ROWS) * len(out.scales),), not hopper.missing(x.device)
     with torch.cuda.device_of(x):
-        _quantize[grid](x, *out, tokens, x.stride(0), width, gated, _ROWS, early, num_warps=2)
+        _quantize[grid](x, sources, *out, tokens, x.stride(0), width, gated, _ROWS, early, num_warps=2)
     return out
 
 
 def quantize(x: Tensor) -> Activations:
     return _launch_quantize(x, gated=False)
+
+
+def gather(x: Tensor, sources: Tensor) -> Activations:
+    """The rows `sources` of x."""
+    return _launch_quantize(x, gated=False, sources=sources.contiguous())
 
 
 def swiglu(x: Tensor) -> Activations:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fabricsim_kernels.layer.plain import FP8, FP8_MAX
+from fabricsim.compute.block_scales import BLOCK as BLOCK
+from fabricsim_kernels.layer.plain import FP8, FP8_MAX, widened
 
-BLOCK = 128
 LEAST_PEAK = 1e-12  # so that a block of zeros has a scale
 
 
@@ -27,8 +27,7 @@ class Weights(NamedTuple):
     scales: Tensor  # [n / 128 rounded up, k / 128], float32
 
     def widened(self) -> Tensor:
-        scales = self.scales.repeat_interleave(BLOCK, -2)[..., : self.values.shape[-2], :]
-        return self.values.float() * scales.repeat_interleave(BLOCK, -1)
+        return widened(*self)
 
 
 def check_width(width: int) -> None:

@@ -28,7 +28,7 @@ from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch, step_blocks
 from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.errors import InputError
-from fabricsim_kernels.capture import block_grid
+from fabricsim_kernels.capture import fused_grid
 from fabricsim_kernels.capture.gpu import Gpu
 from fabricsim_kernels.capture.steps import Chooser, Step
 from fabricsim_kernels.capture.trials import try_op
@@ -88,7 +88,7 @@ def _runnable(gpu: Gpu, shard: Shard) -> Shard:
 
 def _check_step(gpu: Gpu, case: HeldOut, sheet: Datasheet) -> StepCheck:
     model, batch, precision = load_model(case.model), case.batch, case.precision
-    cache = "bf16" if model.latent else precision
+    cache = case.cache or ("bf16" if model.latent else precision)
     shard = _runnable(gpu, Shard(model, case.tp, 1, case.ep, precision, cache, precision))
     load = _time_step(gpu, shard, batch, case.kernels, sheet)
     log.debug("%s", load)
@@ -129,7 +129,7 @@ def calibrate_gpu(gpu: Gpu, accelerator: Accelerator, path: Path, limit_s: float
     if not gpu.has_fp8:
         log.warning("note: %s has no FP8 kernels; FP8 times will be scaled from BF16", gpu.name)
     done = {measurement.key for measurement in measurements}
-    shapes = [*grid.grid(), *block_grid.block_grid()]
+    shapes = fused_grid.extended(grid.grid())
     waiting = [op for op in shapes if op not in done and (gpu.has_fp8 or op.precision == "bf16")]
     try:
         for number, op in enumerate(waiting):
@@ -149,7 +149,7 @@ def calibrate_gpu(gpu: Gpu, accelerator: Accelerator, path: Path, limit_s: float
         )
         save()
         whole["steps"] = earlier.steps or _each_that_fits(
-            "held-out step", [*grid.HELD_OUT, *block_grid.HELD_OUT], lambda case: _check_step(gpu, case, sheet)
+            "held-out step", [*grid.HELD_OUT, *fused_grid.HELD_OUT], lambda case: _check_step(gpu, case, sheet)
         )
     finally:
         calibration = save()

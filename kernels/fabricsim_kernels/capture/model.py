@@ -11,8 +11,10 @@ from fabricsim.compute.ops import KernelSet, Op, Precision
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch, Block, Exchange, step_blocks
 from fabricsim.spec.errors import InputError
+from fabricsim.spec.experts import ExpertSettings
 from fabricsim.spec.units import format_bytes, format_time
 from fabricsim.traces.format import FORMAT, Trace
+from fabricsim_kernels.capture.expert_load import busiest_load
 from fabricsim_kernels.capture.gpu import Gpu
 from fabricsim_kernels.capture.steps import Chooser, OpTime, Step
 
@@ -91,12 +93,26 @@ def _details(shard: Shard, batch: Batch) -> dict[str, Any]:
 
 
 def capture_step(
-    gpu: Gpu, shard: Shard, batch: Batch, kernels: KernelSet, graph: bool = True, use: Mapping[str, str] | None = None
+    gpu: Gpu,
+    shard: Shard,
+    batch: Batch,
+    kernels: KernelSet,
+    graph: bool = True,
+    use: Mapping[str, str] | None = None,
+    experts: ExpertSettings | None = None,
 ) -> Trace:
+    """Without `experts`, every GPU's experts get the mean number of rows."""
     chooser = Chooser(gpu, kernels, use)
     shard = _runnable(shard, chooser)
+    stages, details = [step_blocks(shard, batch, stage) for stage in range(shard.pp)], _details(shard, batch)
+    if experts:
+        load = busiest_load(shard, experts, batch.tokens * shard.dp)
+        stages, chooser.expert_shares = [[load.put_into(shard, b) for b in blocks] for blocks in stages], load.shares
+        chooser.notes += load.warnings
+        details["experts"] = experts.model_dump(mode="json", exclude_defaults=True)
+        details["busiest_gpu"] = {"rows": load.rows, "experts_read": load.experts_read}
     try:
-        stages = [chooser.fuse(shard, step_blocks(shard, batch, stage)) for stage in range(shard.pp)]
+        stages = [chooser.fuse(shard, blocks) for blocks in stages]
         eager_ns = [None] * shard.pp if graph else _eager_times_ns(stages, chooser)
         programs = [_program(shard, batch, n, blocks, chooser, eager_ns[n]) for n, blocks in enumerate(stages)]
     except torch.OutOfMemoryError:
@@ -104,7 +120,7 @@ def capture_step(
         raise InputError(f"a layer and its check do not fit in {memory}; lower --batch or --context") from None
     for note in chooser.notes:
         log.warning("note: %s", note)
-    details = _details(shard, batch) | {"kernels": kernels} | ({"notes": chooser.notes} if chooser.notes else {})
+    details |= {"kernels": kernels} | ({"notes": chooser.notes} if chooser.notes else {})
     source = {"gpu": gpu.name, "accelerator": gpu.accelerator, "software": gpu.software, "details": details}
     sizes = {"tp": shard.tp} if shard.tp > 1 else {}
     sizes |= {"ep": shard.stage_gpus} if shard.dp > 1 else {}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, get_args
 
 import torch
 
+from fabricsim.compute.block_scales import with_block_scales
 from fabricsim.compute.fusion import FUSED_KINDS, fuse
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op
 from fabricsim.compute.shard import Shard
@@ -41,6 +42,11 @@ class _Launch(NamedTuple):
     shape: torch.Size | None
 
 
+def _first(result: Any) -> Any:
+    """An op's main output, without its scales."""
+    return _first(result[0]) if isinstance(result, tuple) else result
+
+
 class Chooser:
     """Picks each op's fastest correct implementation in a kernel set, or the one that `use` names for its kind."""
 
@@ -48,6 +54,9 @@ class Chooser:
         self.gpu, self.use = gpu, dict(use or {})
         self._sets = get_args(KernelSet)[: get_args(KernelSet).index(kernels) + 1]
         self._chosen: dict[Op, Implementation] = {}
+        self._failures: dict[Op, list[str]] = {}
+        # Of the routed experts' rows.
+        self.expert_shares: tuple[float, ...] = ()
         # What each chosen implementation took alone.
         self.alone_ns: dict[Op, float] = {}
         # What fell back, and why.
@@ -64,33 +73,38 @@ class Chooser:
         if text not in self.notes:
             self.notes.append(text)
 
-    def _try(self, op: Op) -> list[str]:
-        """Chooses for `op` if anything can run it, and returns what failed."""
-        known = IMPLEMENTATIONS[op.kind]
-        in_sets = [implementation for implementation in known.values() if implementation.kernels in self._sets]
-        trial = try_op(self.gpu, op, [known[self.use[op.kind]]] if op.kind in self.use else in_sets)
-        if trial.time_ns:
-            self.alone_ns[op], name = min((time_ns, name) for name, time_ns in trial.time_ns.items())
-            self._chosen[op] = known[name]
-        failures = [f"{op.kind} cannot use '{name}': {reason}" for name, reason in trial.failures.items()]
-        for failure in failures:
-            self.note(failure)
-        return failures
+    def _can_run(self, op: Op) -> bool:
+        """Chooses for `op`, if anything can run it."""
+        if op not in self._failures:
+            known = IMPLEMENTATIONS[op.kind]
+            in_sets = [implementation for implementation in known.values() if implementation.kernels in self._sets]
+            allowed = [known[self.use[op.kind]]] if op.kind in self.use else in_sets
+            trial = try_op(self.gpu, op, allowed, self.expert_shares)
+            if trial.time_ns:
+                self.alone_ns[op], name = min((time_ns, name) for name, time_ns in trial.time_ns.items())
+                self._chosen[op] = known[name]
+            self._failures[op] = [f"{op.kind} cannot use '{name}': {reason}" for name, reason in trial.failures.items()]
+            for failure in self._failures[op]:
+                self.note(failure)
+        return op in self._chosen
 
     def choose(self, op: Op) -> Implementation:
-        failures = [] if op in self._chosen else self._try(op)
-        if op not in self._chosen:
-            raise InputError(f"nothing can run {op}: " + ("; ".join(failures) or "drop --use"))
+        if not self._can_run(op):
+            raise InputError(f"nothing can run {op}: " + ("; ".join(self._failures[op]) or "drop --use"))
         return self._chosen[op]
+
+    def _with_block_scales(self, block: Block) -> Block:
+        """All of a layer's ops or none, since each product must get the scales that it expects."""
+        scaled = tuple(with_block_scales(block.items))
+        ops = [op for _, op in scaled if isinstance(op, Op) and op.precision == "fp8-block"]
+        if missing := next((op for op in ops if not self._can_run(op)), None):
+            self.note(f"no allowed {missing.kind} takes block scales, so FP8 has one scale for each tensor")
+        return block if missing else block._replace(items=scaled)
 
     def _may_fuse(self, kinds: Collection[str], op: Op, parts: Sequence[Op]) -> bool:
         if op.kind in self.use:
             return True
-        if op.kind not in kinds or "megakernel" not in self._sets or any(part.kind in self.use for part in parts):
-            return False
-        if op not in self._chosen and IMPLEMENTATIONS[op.kind]:
-            self._try(op)
-        return op in self._chosen
+        return op.kind in kinds and not any(part.kind in self.use for part in parts) and self._can_run(op)
 
     def _fastest_form(self, shard: Shard, block: Block) -> Block:
         """Forms are timed as a few layers, since ops that are timed alone hide what it costs to change kernels."""
@@ -100,9 +114,12 @@ class Chooser:
             return forms[0]
         return min(forms, key=lambda form: Step([form._replace(repeat=_TRIAL_LAYERS)], self).time_ns(_TRIAL_S))
 
+    def scale(self, shard: Shard, block: Block) -> Block:
+        return self._with_block_scales(block) if shard.model.block_scales else block
+
     def fuse(self, shard: Shard, blocks: Iterable[Block]) -> list[Block]:
-        """With a megakernel in place of a run of ops wherever that makes the layer faster."""
-        return [self._fastest_form(shard, block) for block in blocks]
+        """With the model's scales, and one op in place of a run of them wherever that makes the layer faster."""
+        return [self._fastest_form(shard, self.scale(shard, block)) for block in blocks]
 
 
 class Step:
@@ -112,7 +129,7 @@ class Step:
         for number, block in enumerate(blocks):
             ops = {(number, index): op for index, (_, op) in enumerate(block.items) if isinstance(op, Op)}
             chosen = {place: chooser.choose(op) for place, op in ops.items()}
-            first = {place: make_operands(op, gpu.device) for place, op in ops.items()}
+            first = {place: make_operands(op, gpu.device, chooser.expert_shares) for place, op in ops.items()}
             # Layers take turns on enough sets of weights that none is still in L2 when its turn comes again.
             sets = ceil(8 * gpu.cache_bytes / max(1, sum(map(weight_bytes, first.values()))))
             layers = [first]
@@ -131,7 +148,7 @@ class Step:
             shape = None if source is None or recent[source].shape == x.shape else x.shape
             yield _Launch(implementation.run, x, others, source, shape)
             result = implementation.run(x, *others)
-            recent.appendleft(result[0] if isinstance(result, tuple) else result)
+            recent.appendleft(_first(result))
 
     def run(self, after_each: Run | None = None) -> None:
         """In eager mode this loop's own time counts as the host's, so all searching is done beforehand."""
@@ -140,7 +157,7 @@ class Step:
             if source is not None:
                 x = recent[source] if shape is None else recent[source].view(shape)
             result = run(x, *others)
-            recent.appendleft(result[0] if isinstance(result, tuple) else result)
+            recent.appendleft(_first(result))
             if after_each:
                 after_each()
 

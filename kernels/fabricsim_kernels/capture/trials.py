@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 from fabricsim.compute.ops import Op
 from fabricsim_kernels import builtin  # noqa: F401  # registers the kernels that ship
+from fabricsim_kernels.blockscaled import Activations
 from fabricsim_kernels.capture.gpu import Gpu
 from fabricsim_kernels.layer import plain
 from fabricsim_kernels.operands import Operands, in_float32, make_operands, weight_bytes, with_own_weights
 from fabricsim_kernels.registry import Implementation, Unsupported
 
 # Of the error's norm over the result's. Rounding to FP8 alone costs 0.027.
-TOLERANCE = {"bf16": 0.02, "fp8": 0.08}
+TOLERANCE = {"bf16": 0.02, "fp8": 0.08, "fp8-block": 0.08}
 # A timed graph calls the op often enough to move this much, within these limits, and each time on other weights.
 _GRAPH_BYTES = 2**29
 _CALLS = (2, 16)
@@ -28,9 +29,14 @@ def reference(op: Op, operands: Operands) -> Any:
     return getattr(plain, op.kind)(*in_float32(operands))
 
 
+def _outputs(result: Any) -> list[Any]:
+    parts = result if isinstance(result, tuple) and not isinstance(result, Activations) else (result,)
+    return [part.widened() if isinstance(part, Activations) else part for part in parts]
+
+
 def relative_error(result: Any, expected: Any) -> float:
     """The worst over an op's outputs. Indices must be exact, and NaN counts as infinite."""
-    results, references = ((value if isinstance(value, tuple) else (value,)) for value in (result, expected))
+    results, references = _outputs(result), _outputs(expected)
     if [getattr(value, "shape", None) for value in results] != [value.shape for value in references]:
         return inf
     worst = 0.0
@@ -51,9 +57,11 @@ def _time_ns(gpu: Gpu, implementation: Implementation, copies: list[Operands]) -
     return gpu.cold_time_ns(gpu.graph(run)) / len(copies)
 
 
-def try_op(gpu: Gpu, op: Op, implementations: Iterable[Implementation]) -> Trial:
+def try_op(gpu: Gpu, op: Op, implementations: Iterable[Implementation], shares: tuple[float, ...] = ()) -> Trial:
     """Raises torch.OutOfMemoryError if the operands or the reference do not fit."""
-    operands = make_operands(op, gpu.device)
+    if not (implementations := [each for each in implementations if each.serves(op)]):
+        return Trial({}, {})
+    operands = make_operands(op, gpu.device, shares)
     expected = reference(op, operands)
     flops, traffic_bytes = op.work()
     calls = max(_CALLS[0], min(_CALLS[1], int(_GRAPH_BYTES / max(traffic_bytes, flops / 300))))

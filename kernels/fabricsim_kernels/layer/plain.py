@@ -6,6 +6,8 @@ Their signatures are the ones that any other implementation of the op must have.
 import torch
 from torch import Tensor
 
+from fabricsim.compute.block_scales import BLOCK
+
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 NORM_EPSILON = 1e-5
@@ -18,8 +20,20 @@ def quantize(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.clamp(-FP8_MAX, FP8_MAX) if dtype == FP8 else x).to(dtype)
 
 
+def widened(weight: Tensor, scales: Tensor) -> Tensor:
+    """In float32, from a scale for each 128 x 128."""
+    scales = scales.repeat_interleave(BLOCK, -2)[..., : weight.shape[-2], :]
+    return weight.float() * scales.repeat_interleave(BLOCK, -1)
+
+
 def gemm(x: Tensor, weight: Tensor, x_scale: Tensor | None, weight_scale: Tensor | None) -> Tensor:
-    """x [m, k], weight [n, k]. FP8 operands come with one scale each, and give BF16."""
+    """x [m, k], weight [n, k]. FP8 operands give BF16.
+
+    They come with one scale each, or with block scales: [k / 128, m] and [n / 128 rounded up, k / 128].
+    """
+    if x_scale is not None and weight_scale is not None and weight_scale.dim():
+        out = (x.float() * x_scale.T.repeat_interleave(BLOCK, 1)) @ widened(weight, weight_scale).T
+        return out.bfloat16() if x.dtype == FP8 else out
     if x.dtype == FP8:
         return torch._scaled_mm(x, weight.T, x_scale, weight_scale, out_dtype=torch.bfloat16, use_fast_accum=True)
     out = x @ weight.T
@@ -35,6 +49,8 @@ def grouped_gemm(
     x: Tensor, weight: Tensor, x_scale: Tensor | None, weight_scale: Tensor | None, ends: Tensor, rows: tuple[int, ...]
 ) -> Tensor:
     """x [m, k] sorted by group, weight [groups, n, k]. `ends` on the device is the running sum of `rows`."""
+    if x_scale is not None and weight_scale is not None and weight_scale.dim():
+        return torch.cat(list(map(gemm, x.split(rows), weight, x_scale.split(rows, dim=1), weight_scale)))
     return torch.cat([gemm(part, weight[group], x_scale, weight_scale) for group, part in enumerate(x.split(rows))])
 
 
@@ -55,6 +71,11 @@ def swiglu(x: Tensor, dtype: torch.dtype) -> Tensor:
     return quantize(torch.nn.functional.silu(gate) * up, dtype)
 
 
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    (cos, sin), (low, high) = rotation.to(heads)[:, None].chunk(2, dim=-1), heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+
 def rope(qkv: Tensor, rotation: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the rotated queries and both caches, to which it has added the tokens at `slots`.
 
@@ -62,9 +83,7 @@ def rope(qkv: Tensor, rotation: Tensor, slots: Tensor, keys: Tensor, values: Ten
     keys and values [pages, kv_heads, page, size].
     """
     _, kv_heads, page, _ = keys.shape
-    cos, sin = rotation.to(qkv)[:, None].chunk(2, dim=-1)
-    low, high = qkv[:, :-kv_heads].chunk(2, dim=-1)
-    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    rotated = _rotate(qkv[:, :-kv_heads], rotation)
     for cache, new in ((keys, rotated[:, -kv_heads:]), (values, qkv[:, -kv_heads:])):
         # As bytes, since PyTorch cannot index FP8 tensors everywhere.
         cache.view(torch.uint8)[slots // page, :, slots % page] = quantize(new, cache.dtype).view(torch.uint8)
@@ -138,7 +157,26 @@ def prefill_attention(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> Te
     return torch.cat(parts, dim=1)
 
 
+def rope_attention(
+    qkv: Tensor, rotation: Tensor, slots: Tensor, keys: Tensor, values: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`rope` and `prefill_attention` of whole prompts, with qkv [requests, tokens, heads + 2 * kv_heads, size]."""
+    kv_heads = keys.shape[1]
+    q, keys, values = rope(qkv.flatten(0, 1), rotation, slots, keys, values)
+    k = _rotate(qkv.flatten(0, 1)[:, -2 * kv_heads : -kv_heads], rotation)
+    q, k = (heads.unflatten(0, qkv.shape[:2]) for heads in (q, k))
+    return prefill_attention(q, k, qkv[:, :, -kv_heads:], keys.dtype), keys, values
+
+
+def _new_slots(tokens: int, page: int, page_table: Tensor, lengths: Tensor) -> Tensor:
+    """[requests, new tokens]"""
+    positions = lengths[:, None] + torch.arange(-tokens // len(lengths), 0, device=lengths.device)
+    return page_table.gather(1, positions // page) * page + positions % page
+
+
 def _project(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
+    if scale is not None and scale.dim():
+        return x @ widened(weight, scale).to(x).T
     return gemm(quantize(x, weight.dtype), weight, None if scale is None else torch.ones_like(scale), scale)
 
 
@@ -148,12 +186,16 @@ def attention_block(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     """From the norm to the output projection. Returns that, the sum of x and the residual, and both caches."""
     normed, total = add_norm(x, residual, gain, x.dtype)
-    (tokens, size), page = rotation.shape, keys.shape[2]
-    positions = lengths[:, None] + torch.arange(-tokens // len(lengths), 0, device=x.device)
-    slots = (page_table.gather(1, positions // page) * page + positions % page).flatten()
-    q, keys, values = rope(_project(normed, qkv, qkv_scale).view(tokens, -1, size), rotation, slots, keys, values)
-    attended = decode_attention(q.unflatten(0, positions.shape), keys, values, page_table, lengths)
+    tokens, size = rotation.shape
+    slots = _new_slots(tokens, keys.shape[2], page_table, lengths)
+    heads = _project(normed, qkv, qkv_scale).view(tokens, -1, size)
+    q, keys, values = rope(heads, rotation, slots.flatten(), keys, values)
+    attended = decode_attention(q.unflatten(0, slots.shape), keys, values, page_table, lengths)
     return _project(attended.reshape(tokens, -1), out, out_scale), total, keys, values
+
+
+def _mlp(x: Tensor, up: Tensor, up_scale: Tensor | None, down: Tensor, down_scale: Tensor | None) -> Tensor:
+    return _project(swiglu(_project(x, up, up_scale), x.dtype), down, down_scale)
 
 
 def mlp_block(
@@ -162,4 +204,49 @@ def mlp_block(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """From the norm to the down projection. Returns that, and the sum of x and the residual."""
     normed, total = add_norm(x, residual, gain, x.dtype)
-    return _project(swiglu(_project(normed, up, up_scale), x.dtype), down, down_scale), total
+    return _mlp(normed, up, up_scale, down, down_scale), total
+
+
+def latent_block(
+    x: Tensor, residual: Tensor, gain: Tensor, latents: Tensor, latents_scale: Tensor | None, query_gain: Tensor,
+    queries: Tensor, queries_scale: Tensor | None, kv_gain: Tensor, keys: Tensor, values: Tensor, out: Tensor,
+    out_scale: Tensor | None, rotation: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """MLA from the norm to the output projection. Returns that, the sum of x and the residual, and the cache.
+
+    `latents` gives the queries' latent and then a cache entry. keys is [heads, rank, head size], and values
+    [heads, value size, rank].
+    """
+    normed, total = add_norm(x, residual, gain, x.dtype)
+    (tokens, rope_size), (heads, rank, head_size) = rotation.shape, keys.shape
+    query, latent, position = _project(normed, latents, latents_scale).split([len(query_gain), rank, rope_size], dim=1)
+    entries = torch.cat([norm(latent, kv_gain, x.dtype), _rotate(position[:, None], rotation)[:, 0]], dim=1)
+    slots = _new_slots(tokens, cache.shape[1], page_table, lengths)
+    cache.view(torch.uint8).flatten(0, 1)[slots.flatten()] = quantize(entries, cache.dtype).view(torch.uint8)
+    q = _project(norm(query, query_gain, x.dtype), queries, queries_scale).view(tokens, heads, -1)
+    q = torch.cat([torch.einsum("thd,hrd->thr", q[..., :head_size], keys), _rotate(q[..., head_size:], rotation)], -1)
+    q, cached = q.unflatten(0, slots.shape), _read_pages(cache[:, None], page_table, x.dtype)
+    attended = _attend(q, cached, cached[..., :rank], _visible(q, lengths), (head_size + rope_size) ** -0.5)
+    return (
+        _project(torch.einsum("thr,hvr->thv", attended.flatten(0, 1), values).flatten(1), out, out_scale),
+        total,
+        cache,
+    )
+
+
+def experts_block(
+    x: Tensor, residual: Tensor, gain: Tensor, router: Tensor, top_k: int, up: Tensor, up_scale: Tensor | None,
+    down: Tensor, down_scale: Tensor | None, shared_up: Tensor | None, shared_up_scale: Tensor | None,
+    shared_down: Tensor | None, shared_down_scale: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """From the norm to the weighted sum, on the GPU that has the router's first experts. Returns as `mlp_block`."""
+    normed, total = add_norm(x, residual, gain, x.dtype)
+    logits = normed.float() @ router.float().T
+    best, picks = logits.topk(top_k)
+    gates, out = torch.zeros_like(logits).scatter(1, picks, best.softmax(-1)), torch.zeros_like(x, dtype=torch.float32)
+    for expert in range(len(up)):
+        scales = [scale if scale is None or not scale.dim() else scale[expert] for scale in (up_scale, down_scale)]
+        out += gates[:, expert, None] * _mlp(normed, up[expert], scales[0], down[expert], scales[1])
+    if shared_up is not None and shared_down is not None:
+        out += _mlp(normed, shared_up, shared_up_scale, shared_down, shared_down_scale)
+    return out.to(x), total

@@ -6,15 +6,15 @@
 // A stage has keys in its upper eight rows, and their values in the lower eight.
 constexpr int KEY_ROWS = STAGE_ROWS / 2, QUERY_ROWS = 8;
 
-// A unit of work: up to eight query rows of one request that share a key head, over one split of its context.
+// A unit of work: a tile of query rows of one request that share a key head, over one split of its context.
 struct Piece {
   int request, kv_head, first_row, split, group, length, first_key, end_key;
 
-  DEVICE Piece(const Attention& attention, unsigned unit, int stage_keys) {
+  DEVICE Piece(const Attention& attention, unsigned unit, int stage_keys, int tile_rows = QUERY_ROWS) {
     group = unsigned(attention.heads) / attention.kv_heads;
-    const unsigned tiles = ceil_div(attention.new_tokens * group, QUERY_ROWS);
+    const unsigned tiles = ceil_div(attention.new_tokens * group, tile_rows);
     split = unit % attention.splits, unit /= attention.splits;
-    first_row = unit % tiles * QUERY_ROWS, unit /= tiles;
+    first_row = unit % tiles * tile_rows, unit /= tiles;
     kv_head = unit % attention.kv_heads, request = unit / attention.kv_heads;
     length = __ldg(attention.lengths + request);
     const int keys = ceil_div(ceil_div(length, stage_keys), attention.splits) * stage_keys;
@@ -75,6 +75,18 @@ template <int SIZE> struct HeadPart {
   }
 };
 
+// Sixteen output columns of four columns of a stage, as the operands of two products.
+template <bool E4M3> DEVICE void load_values(uint32_t (&v)[2][4], uint32_t from) {
+  load_matrices_transposed(v[0], from);
+  if constexpr (!E4M3) load_matrices_transposed(v[1], from + 16);
+#pragma unroll
+  for (int i = 0; E4M3 && i < 4; ++i) {
+    // The load transposed pairs of bytes. This parts them into the even and the odd output column.
+    const uint32_t parted = __byte_perm(v[0][i], 0, 0x3120);
+    v[0][i] = widen_fp8(parted), v[1][i] = widen_fp8(parted >> 16);
+  }
+}
+
 // The running softmax of lane 4g + t: query row g, and four of the warp's 16 output columns.
 // A "column" of a stage is the eight keys at one place in their rows, which one matrix load reads without conflicts.
 template <int SIZE, bool E4M3> struct Softmax {
@@ -93,7 +105,7 @@ template <int SIZE, bool E4M3> struct Softmax {
 
   // Each warp scores an eighth of the keys. A row sees the stage's first `visible`.
   DEVICE void score(float* scores, uint32_t stage, int warp, int lane, int visible) const {
-    constexpr float SCALE = 1.44269504f * (SIZE == 64 ? 0.125f : 0.0883883476f);
+    constexpr float SCALE = LOG2_E * (SIZE == 64 ? 0.125f : 0.0883883476f);
 #pragma unroll
     for (int turn = 0; turn < COLUMNS / WARPS; ++turn) {
       const int column = turn * WARPS + warp;
@@ -135,18 +147,12 @@ template <int SIZE, bool E4M3> struct Softmax {
 #pragma unroll
     for (int first = 0; first < COLUMNS; first += 4) {
       uint32_t shares[4], v[2][4];
-      load_matrices_transposed(v[0], values + first * KEY_BYTES);
-      if constexpr (!E4M3) load_matrices_transposed(v[1], values + first * KEY_BYTES + 16);
+      load_values<E4M3>(v, values + first * KEY_BYTES);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float low = fast_exp2(own[first + i].x - peak), high = fast_exp2(own[first + i].y - peak);
         total += low + high;
         shares[i] = pack(E4M3, low, high);
-        if constexpr (E4M3) {
-          // The load transposed pairs of bytes. This parts them into the even and the odd output column.
-          const uint32_t parted = __byte_perm(v[0][i], 0, 0x3120);
-          v[0][i] = widen_fp8(parted), v[1][i] = widen_fp8(parted >> 16);
-        }
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i)

@@ -1,98 +1,84 @@
-"""A whole dense model on one GPU: its layers and its head in one launch."""
+"""A whole model on one GPU: its layers and its head in one launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from fabricsim.spec.errors import InputError
 from fabricsim_kernels import hopper
-from fabricsim_kernels.layer.plain import FP8, FP8_MAX
-from fabricsim_kernels.megakernel.blocks import Matrix, Requests, Stream, add_attention, add_head, add_mlp
+from fabricsim_kernels.layer.plain import FP8
+from fabricsim_kernels.megakernel.blocks import Requests, add_head
+from fabricsim_kernels.megakernel.layers import LatentLayer, Layer, deepseek_layer, llama_layer, weight_of
 from fabricsim_kernels.megakernel.program import CAPACITIES, Program
-from fabricsim_kernels.megakernel.schedule import PAGE
+from fabricsim_kernels.megakernel.projections import Matrix, Stream
 
-# A layer has up to eight instructions, and the head two.
-_LAYERS_PER_LAUNCH = (CAPACITIES[-1] - 2) // 8
-
-
-class Layer(NamedTuple):
-    attention_gain: Tensor
-    qkv: Matrix
-    out: Matrix
-    mlp_gain: Tensor
-    up: Matrix
-    down: Matrix
-
-
-def _matrix(dtype: torch.dtype, *linears: Any) -> Matrix:
-    if any(linear.bias is not None for linear in linears):
-        raise InputError("the megakernel has no biases; use a model without attention_bias and mlp_bias")
-    weight = linears[0].weight.detach() if len(linears) == 1 else torch.cat([each.weight.detach() for each in linears])
-    if dtype != FP8:
-        return Matrix(weight.bfloat16())
-    scale = weight.abs().max().float().clamp(min=1e-30) / FP8_MAX
-    return Matrix((weight.float() / scale).to(FP8), scale)
+_LAYERS: dict[str, Callable[[Any, torch.dtype], Layer | LatentLayer]] = {
+    "llama": llama_layer,
+    "deepseek_v3": deepseek_layer,
+}
+_HEAD_INSTRUCTIONS = 2
 
 
 @dataclass(frozen=True)
 class Decoder:
     embedding: Tensor
-    layers: Sequence[Layer]
+    layers: Sequence[Layer | LatentLayer]
     final_gain: Tensor
     head: Matrix
-    # RoPE's angles for each position, [head size / 2].
+    # RoPE's angles for each position, one for each pair of values.
     frequencies: Tensor
     epsilon: float
+    # YaRN may lengthen what it rotates.
+    rotation_scale: float = 1.0
 
     @classmethod
     def from_transformers(cls, model: Any, dtype: torch.dtype = torch.bfloat16) -> Self:
-        """From a `LlamaForCausalLM`, on its device. `dtype` is that of the layers' matrices."""
+        """From a `LlamaForCausalLM` or a `DeepseekV3ForCausalLM`, on its device.
+
+        `dtype` is that of the layers' matrices. In FP8, Llama's get one scale each, and DeepSeek's block scales.
+        """
         config = model.config
-        if (config.model_type, getattr(config, "hidden_act", None)) != ("llama", "silu"):
-            raise InputError(f"the megakernel runs Llama models with SiLU, which this '{config.model_type}' is not")
-        if (rope := model.model.rotary_emb).rope_type not in ("default", "linear", "llama3"):
-            raise InputError(f"rope_type: '{rope.rope_type}' is not served; use default, linear or llama3")
+        if config.model_type not in _LAYERS or config.hidden_act != "silu":
+            served = "Llama and DeepSeek-V3 models with SiLU"
+            raise InputError(f"the megakernel runs {served}, which this '{config.model_type}' is not")
+        if (rope := model.model.rotary_emb).rope_type not in ("default", "linear", "llama3", "yarn"):
+            raise InputError(f"rope_type: '{rope.rope_type}' is not served; use default, linear, llama3 or yarn")
         if dtype not in (torch.bfloat16, FP8):
             raise InputError(f"dtype: {dtype} is not served; use {torch.bfloat16} or {FP8}")
-        layers = [
-            Layer(
-                layer.input_layernorm.weight.detach().bfloat16(),
-                _matrix(dtype, layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj),
-                _matrix(dtype, layer.self_attn.o_proj),
-                layer.post_attention_layernorm.weight.detach().bfloat16(),
-                _matrix(dtype, layer.mlp.gate_proj, layer.mlp.up_proj),
-                _matrix(dtype, layer.mlp.down_proj),
-            )
-            for layer in model.model.layers
-        ]
-        embedding, gain = (part.weight.detach().bfloat16() for part in (model.model.embed_tokens, model.model.norm))
-        head = _matrix(torch.bfloat16, model.lm_head)
-        return cls(embedding, layers, gain, head, rope.inv_freq.float(), config.rms_norm_eps)
+        epsilons = {part.variance_epsilon for part in model.modules() if hasattr(part, "variance_epsilon")}
+        if epsilons != {config.rms_norm_eps}:
+            raise InputError(f"rms_norm_eps: all norms must have the same, not {sorted(epsilons)}")
+        layers = [_LAYERS[config.model_type](layer, dtype) for layer in model.model.layers]
+        parts = model.model.embed_tokens, model.model.norm, model.lm_head
+        embedding, gain, head = (weight_of(part).bfloat16() for part in parts)
+        rotations = rope.inv_freq.float(), config.rms_norm_eps, rope.attention_scaling
+        return cls(embedding, layers, gain, Matrix(head), *rotations)
+
+    def _cache_shape(self, pages: int) -> tuple[int, ...]:
+        return len(self.layers), *self.layers[0].cache_shape(pages, 2 * len(self.frequencies))
 
     def empty_cache(self, pages: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        """[layers, keys and values, pages, key heads, 64, head size]."""
-        size, first = 2 * len(self.frequencies), self.layers[0]
-        kv_heads = (len(first.qkv.weight) - first.out.weight.shape[1]) // (2 * size)
-        return self.embedding.new_empty((len(self.layers), 2, pages, kv_heads, PAGE, size), dtype=dtype)
+        """[layers, keys and values, pages, key heads, 64, head size]; or for MLA, [layers, pages, 64, 576]."""
+        return self.embedding.new_empty(self._cache_shape(pages), dtype=dtype)
 
     def requests(self, new_tokens: int, page_table: Tensor, lengths: Tensor) -> Requests:
         positions = lengths[:, None] + torch.arange(-new_tokens, 0, device=lengths.device)
         angles = positions.view(-1, 1) * self.frequencies
-        return Requests(torch.cat([angles.cos(), angles.sin()], dim=1), page_table, lengths)
+        return Requests(torch.cat([angles.cos(), angles.sin()], dim=1) * self.rotation_scale, page_table, lengths)
 
     def programs(self, x: Tensor, cache: Tensor, requests: Requests) -> tuple[list[Program], Tensor]:
         """The launches that take embedded tokens to their logits, and where those will be."""
-        if cache.shape[:2] != (len(self.layers), 2):
+        if cache.shape not in map(self._cache_shape, cache.shape[1:3]):
             raise InputError(f"cache is {list(cache.shape)}, not that of {len(self.layers)} layers; use empty_cache")
         programs, stream = [], Stream(x)
-        for number, (layer, (keys, values)) in enumerate(zip(self.layers, cache, strict=True)):
-            if number % _LAYERS_PER_LAUNCH == 0:
+        launch_layers = (CAPACITIES[-1] - _HEAD_INSTRUCTIONS) // self.layers[0].most_instructions
+        for number, (layer, own_cache) in enumerate(zip(self.layers, cache, strict=True)):
+            if number % launch_layers == 0:
                 programs.append(Program(len(x), x.device, self.epsilon))
-            stream = add_attention(programs[-1], stream, *layer[:3], keys, values, requests)
-            stream = add_mlp(programs[-1], stream, *layer[3:])
+            stream = layer.add(programs[-1], stream, own_cache, requests)
         return programs, add_head(programs[-1], stream, self.final_gain, self.head)
 
     def __call__(self, tokens: Tensor, cache: Tensor, page_table: Tensor, lengths: Tensor) -> Tensor:

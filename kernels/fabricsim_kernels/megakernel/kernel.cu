@@ -1,11 +1,14 @@
 // The decode megakernel: one block on each SM runs a program of instructions.
 // Built for OCTETS of tokens (1 or 2) and for a CAPACITY of instructions.
+// The FULL build adds MLA, experts and block scales, which dense models then do not pay for.
 #include <string.h>
 
 #include "attend.cuh"
+#include "latent.cuh"
 #include "merge.cuh"
 #include "norm.cuh"
 #include "project.cuh"
+#include "route.cuh"
 
 DEVICE void run_loader(Shared& shared, const Program& program) {
   Loader loader{shared};
@@ -13,8 +16,9 @@ DEVICE void run_loader(Shared& shared, const Program& program) {
   for (int index = 0; index < program.count; ++index) {
     const Instruction& op = program.instructions[index];
     if (blockIdx.x >= op.workers) continue;
-    if (op.kind == PROJECT) load_weights(loader, op);
+    if (op.kind == PROJECT) load_weights(loader, program, op);
     else if (op.kind == ATTEND) load_cache(loader, op, program.attention);
+    else if (FULL && op.kind == ATTEND_LATENTS) load_latents(loader, op, program.attention);
     else if (op.kind == NORM && blockIdx.x == 0 && loader.row == 0) prefetch_to_l2(op.norm.gain, 2 * op.columns);
   }
 }
@@ -39,10 +43,16 @@ DEVICE void run_worker(Shared& shared, const Program& program) {
       if (op.columns <= 4 * 8 * THREADS) norm<4>(worker, op);
       else norm<8>(worker, op);
     } else if (op.kind == PROJECT) {
-      if (op.has(FP8)) project<true>(worker, op);
+      if (op.has(BLOCK_SCALES)) project<true, true>(worker, op);
+      else if (op.has(FP8)) project<true>(worker, op);
       else project<false>(worker, op);
     } else if (op.kind == MERGE) {
       merge(worker, op);
+    } else if (FULL && op.kind == ROUTE) {
+      route(worker, op);
+    } else if (FULL && op.kind == ATTEND_LATENTS) {
+      if (op.has(FP8)) attend_latents<true>(worker, op);
+      else attend_latents<false>(worker, op);
     } else if (program.attention.head_size == 128) {
       if (op.has(FP8)) attend<128, true>(worker, op);
       else attend<128, false>(worker, op);
@@ -64,11 +74,11 @@ __global__ void __launch_bounds__(THREADS + 128, 1) decode_megakernel(const __gr
   }
   __syncthreads();
   if (uniform(threadIdx.x / 32) >= WARPS) {
-    shed_registers<56>();
+    shed_registers<FULL ? 72 : 56>();
     if (threadIdx.x < THREADS + 32) run_loader(shared, program);
     if (threadIdx.x >= THREADS + 96) clear_counter(program);
   } else {
-    grow_registers<224>();
+    grow_registers<FULL ? 216 : 224>();
     run_worker(shared, program);
   }
 }

@@ -5,8 +5,8 @@
 // A thread keeps its part of a row in registers.
 template <int VECTORS> DEVICE void norm(Worker& worker, const Instruction& op) {
   const int row_vectors = op.columns / 8;
-  const auto load_row = [&](Vector (&to)[VECTORS], const void* rows, int token) {
-    const Vector* from = static_cast<const Vector*>(rows) + token * row_vectors + threadIdx.x;
+  const auto load_row = [&](Vector (&to)[VECTORS], const void* rows, int first) {
+    const Vector* from = static_cast<const Vector*>(rows) + first + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i)
       to[i] = load_vector(from + i * THREADS, rows && threadIdx.x + i * THREADS < row_vectors);
@@ -17,8 +17,8 @@ template <int VECTORS> DEVICE void norm(Worker& worker, const Instruction& op) {
   Vector* out = static_cast<Vector*>(op.out ? op.out : worker.panel());
 #pragma unroll 1
   for (int token = op.out ? blockIdx.x : 0; token < worker.program.tokens; token += op.out ? op.workers : 1) {
-    load_row(total, op.in, token);
-    load_row(residual, op.norm.residual, token);
+    load_row(total, op.in, token * (FULL ? op.units / 8 : row_vectors));
+    load_row(residual, op.norm.residual, token * row_vectors);
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < VECTORS * 4; ++i) {
@@ -26,8 +26,7 @@ template <int VECTORS> DEVICE void norm(Worker& worker, const Instruction& op) {
       pair = pack_bf16(low_bf16(pair) + low_bf16(other), high_bf16(pair) + high_bf16(other));
       squares += low_bf16(pair) * low_bf16(pair) + high_bf16(pair) * high_bf16(pair);
     }
-#pragma unroll
-    for (int step = 1; step < 32; step *= 2) squares += __shfl_xor_sync(~0u, squares, step);
+    squares = warp_sum(squares);
     float* all = worker.shared.squares[(op.out ? token / op.workers : token) % 2];
     if (worker.lane == 0) all[worker.warp] = squares;
     worker.sync();
@@ -35,7 +34,7 @@ template <int VECTORS> DEVICE void norm(Worker& worker, const Instruction& op) {
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) squares += all[warp];
     const float scale = rsqrtf(squares * reciprocal(op.columns) + worker.program.epsilon);
-    const bool keeps_total = op.out || blockIdx.x == op.workers - 1;
+    const bool keeps_total = op.norm.total && (op.out || blockIdx.x == op.workers - 1);
 #pragma unroll
     for (int i = 0; i < VECTORS; ++i) {
       if (threadIdx.x + i * THREADS >= row_vectors) break;

@@ -1,43 +1,10 @@
 // A projection of up to 16 tokens. Each SM takes a run of the weights' rows, as they lie in memory, and each warp an
 // eighth of their columns. Sums are added in a fixed order, so every run gives the same bits.
 #pragma once
-#include "worker.cuh"
+#include "walk.cuh"
 
 // A warp's columns of a stage are four pieces of 64 bytes, of which a lane reads 16.
 constexpr int PIECES = 4, PIECE_STRIDE = ROW_BYTES / PIECES;
-
-// Copies are quicker to addresses that are multiples of 64, so only every fourth row of weights is padded.
-DEVICE int row_offset(int row) { return row * ROW_BYTES + row / 4 * 64; }
-
-// The order of an SM's stages, on which its loader and its worker must agree: passes, then chunks, then tiles.
-struct Walk {
-  int row_bytes, chunks, first_chunk, first, end, tile_units;
-
-  DEVICE explicit Walk(const Instruction& op)
-      : row_bytes(op.columns * (op.has(FP8) ? 1 : 2)), chunks(ceil_div(row_bytes, ROW_BYTES)),
-        first_chunk(blockIdx.x % chunks), first(blockIdx.x * op.share),
-        end(min(op.units, first + op.share)), tile_units(op.has(GATED) ? STAGE_ROWS / 2 : STAGE_ROWS) {}
-
-  // SMs start at different columns, so that they do not all ask for the same input at once.
-  DEVICE int offset(int chunk) const {
-    chunk += first_chunk;
-    return (chunk < chunks ? chunk : chunk - chunks) * ROW_BYTES;
-  }
-};
-
-DEVICE void load_weights(Loader& loader, const Instruction& op) {
-  const Walk walk(op);
-  // A gated tile is eight gates above their eight ups.
-  const int unit = loader.row & (walk.tile_units - 1), row = unit + (loader.row < walk.tile_units ? 0 : op.units);
-  for (int pass = walk.first; pass < walk.end; pass += TILES * walk.tile_units)
-    for (int chunk = 0; chunk < walk.chunks; ++chunk) {
-      const int offset = walk.offset(chunk), bytes = min(ROW_BYTES, walk.row_bytes - offset);
-#pragma unroll 1
-      for (int tile = pass; tile < min(walk.end, pass + TILES * walk.tile_units); tile += walk.tile_units)
-        loader.load(row_offset(loader.row), op.project.weights + int64_t(tile + row) * walk.row_bytes + offset,
-                    tile + unit < walk.end ? bytes : 0);
-    }
-}
 
 // A lane's part of the input for one chunk. Lane 4g + t has token g of each octet of tokens.
 template <bool E4M3> struct Inputs {
@@ -45,10 +12,10 @@ template <bool E4M3> struct Inputs {
   Vector parts[OCTETS][PIECES][VECTORS];
 
   // `column` and `row_bytes` count bytes of weights.
-  DEVICE void load(const uint8_t* in, int tokens, int token, int column, int row_bytes) {
+  DEVICE void load(const uint8_t* in, int token_bytes, int tokens, int token, int column, int row_bytes) {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
-      const uint8_t* from = in + ((token + 8 * octet) * row_bytes + column) * VECTORS;
+      const uint8_t* from = in + (token + 8 * octet) * token_bytes + column * VECTORS;
 #pragma unroll
       for (int i = 0; i < PIECES * VECTORS; ++i) {
         const int piece = i / VECTORS, vector = i % VECTORS;
@@ -56,6 +23,12 @@ template <bool E4M3> struct Inputs {
         parts[octet][piece][vector] = load_vector(from + piece * PIECE_STRIDE * VECTORS + 16 * vector, inside);
       }
     }
+  }
+
+  DEVICE void to_bf16() {
+#pragma unroll
+    for (int i = 0; i < OCTETS * PIECES; ++i)
+      for (uint32_t& pair : parts[i / PIECES][i % PIECES][0].words) pair = fp16_to_bf16(pair);
   }
 
   // The product does not care which columns a lane has, as long as weights and inputs agree.
@@ -78,9 +51,20 @@ template <bool E4M3> struct Inputs {
   }
 };
 
+// Zero if the token did not pick that expert.
+DEVICE float gate_of(const Worker& worker, int token, int expert) {
+  const Picks& picks = worker.shared.picks;
+  float gate = 0;
+#pragma unroll
+  for (int turn = 0; turn < MAX_TOP_K; ++turn)
+    if (turn < worker.program.routing.top_k && picks.experts[token][turn] == expert) gate = picks.gates[token][turn];
+  return gate;
+}
+
 // Adds up the warps' sums of one pass, and writes its units.
-DEVICE void write_pass(Worker& worker, const Instruction& op, const float (&sums)[TILES][2][4], int row, int first,
+DEVICE void write_pass(Worker& worker, const Walk& walk, const float (&sums)[TILES][2][4], int row, int pass,
                        int units, float scale) {
+  const Instruction& op = walk.op;
   const int tokens = worker.program.tokens;
   float* all = reinterpret_cast<float*>(worker.shared.scratch);
 #pragma unroll
@@ -105,51 +89,82 @@ DEVICE void write_pass(Worker& worker, const Instruction& op, const float (&sums
     };
     const int place = op.has(GATED) ? unit / 8 * STAGE_ROWS + unit % 8 : unit;
     float value = total(place);
-    if (op.has(GATED)) value *= reciprocal(1 + fast_exp2(-1.44269504f * value)) * total(place + 8);
-    static_cast<uint16_t*>(op.out)[token * op.units + first + unit] = pack(op.has(FP16_OUT), value, 0);
+    if (op.has(GATED)) value *= reciprocal(1 + fast_exp2(-LOG2_E * value)) * total(place + 8);
+    int at = token * op.units + walk.unit(pass) + unit;
+    if (op.has(EACH_EXPERT)) {
+      value *= gate_of(worker, token, walk.expert(pass, 0));
+      at += walk.group(pass) * tokens * op.units;
+    }
+    if (op.has(ADDS)) value += low_bf16(static_cast<uint16_t*>(op.out)[at]);
+    if (op.has(FLOAT_OUT)) static_cast<float*>(op.out)[at] = value;
+    else static_cast<uint16_t*>(op.out)[at] = pack(op.has(FP16_OUT), value, 0);
   }
 }
 
-template <bool E4M3> DEVICE void project(Worker& worker, const Instruction& op) {
-  const Walk walk(op);
-  const int token = worker.lane / 4, column = worker.warp * 64 + worker.lane % 4 * 16;
+// A block's products start from zero, since the next block has other scales.
+DEVICE void multiply_block(const Inputs<true>& inputs, float (&sums)[2][4], int piece, const Vector& upper,
+                           const Vector& lower, const Vector (&scales)[2]) {
+  float block[2][4] = {};
+  inputs.multiply(block, piece, upper, lower);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) sums[i / 4][i % 4] += block[i / 4][i % 4] * __uint_as_float(scales[i % 4 / 2].words[piece]);
+}
+
+template <bool E4M3, bool IN_BLOCKS = false> DEVICE void project(Worker& worker, const Instruction& op) {
+  const Walk walk(worker.program, op, worker.shared.picks);
+  const int tokens = worker.program.tokens, token = worker.lane / 4, column = worker.warp * 64 + worker.lane % 4 * 16;
   // Eight lanes read at a time, and rows four apart share no bank.
-  const int row = token / 2 + token % 2 * 4, pass_units = TILES * walk.tile_units;
+  const int row = token / 2 + token % 2 * 4;
   const uint8_t* in = op.in ? static_cast<const uint8_t*>(op.in) : worker.panel();
-  const float scale = op.project.scale ? __ldg(op.project.scale) : 1;
-  worker.await_input();
+  const float scale = !IN_BLOCKS && op.project.scale ? __ldg(op.project.scale) : 1;
+  const int head_bytes = 2 * (op.columns + op.has(SKIPS_ROPE) * LATENT_ROPE);
+  const int token_bytes = op.has(BY_HEAD) ? worker.program.attention.heads * head_bytes : 2 * op.columns;
   Inputs<E4M3> next;
-  next.load(in, worker.program.tokens, token, walk.offset(0) + column, walk.row_bytes);
+  const auto load_next = [&](int pass, int term, int chunk) {
+    const int start = op.has(BY_HEAD) ? walk.group(pass) * head_bytes : term * tokens * token_bytes;
+    next.load(in + start, token_bytes, tokens, token, walk.offset(chunk) + column, walk.row_bytes);
+  };
+  worker.await_input();
+  load_next(walk.first, 0, 0);
 #pragma unroll 1
-  for (int pass = walk.first; pass < walk.end; pass += pass_units) {
+  for (int pass = walk.first, pass_end; pass < walk.end; pass = pass_end) {
+    pass_end = walk.pass_end(pass);
     float sums[TILES][2][4] = {};
 #pragma unroll 1
-    for (int chunk = 0; chunk < walk.chunks; ++chunk) {
-      const Inputs<E4M3> inputs = next;
-      const int bytes = walk.row_bytes - walk.offset(chunk);
-      if (chunk + 1 < walk.chunks || pass + pass_units < walk.end)
-        next.load(in, worker.program.tokens, token, walk.offset(chunk + 1) + column, walk.row_bytes);
+    for (int term = 0; term < walk.terms; ++term)
+#pragma unroll 1
+      for (int chunk = 0; chunk < walk.chunks; ++chunk) {
+        Inputs<E4M3> inputs = next;
+        if (!E4M3 && op.has(FP16_IN)) inputs.to_bf16();
+        const int bytes = walk.row_bytes - walk.offset(chunk), next_term = term + (chunk + 1 == walk.chunks);
+        const bool goes_on = next_term < walk.terms;
+        if (goes_on || pass_end < walk.end) load_next(goes_on ? pass : pass_end, FULL && goes_on ? next_term : 0, chunk + 1);
 #pragma unroll
-      for (int tile = 0; tile < TILES; ++tile) {
-        if (pass + tile * walk.tile_units >= walk.end) break;
-        // Rows that were not loaded hold anything, but only spoil sums that are never written.
-        const uint8_t* from = worker.take_stage() + row_offset(row) + column;
-        Vector upper[PIECES], lower[PIECES];
+        for (int tile = 0; tile < TILES; ++tile) {
+          if (pass + tile * walk.tile_units >= pass_end) break;
+          // Rows that were not loaded hold anything, but only spoil sums that are never written.
+          const uint8_t *stage = worker.take_stage(), *from = stage + row_offset(row) + column;
+          Vector upper[PIECES], lower[PIECES], scales[2];
 #pragma unroll
-        for (int piece = 0; piece < PIECES; ++piece) {
-          const bool inside = column + piece * PIECE_STRIDE < bytes;
-          upper[piece] = load_vector(from + piece * PIECE_STRIDE, inside);
-          lower[piece] = load_vector(from + piece * PIECE_STRIDE + row_offset(8), inside);
-        }
-        worker.release_stage();
+          for (int piece = 0; piece < PIECES; ++piece) {
+            const bool inside = column + piece * PIECE_STRIDE < bytes;
+            upper[piece] = load_vector(from + piece * PIECE_STRIDE, inside);
+            lower[piece] = load_vector(from + piece * PIECE_STRIDE + row_offset(8), inside);
+          }
 #pragma unroll
-        for (int piece = 0; piece < PIECES; ++piece) {
-          if (piece == PIECES / 2 && bytes <= ROW_BYTES / 2) break;
-          inputs.multiply(sums[tile], piece, upper[piece], lower[piece]);
+          for (int half = 0; half < 2; ++half)
+            scales[half] = load_vector(stage + scales_offset(half) + worker.warp / 2 * 16, IN_BLOCKS);
+          worker.release_stage();
+#pragma unroll
+          for (int piece = 0; piece < PIECES; ++piece) {
+            if (piece == PIECES / 2 && bytes <= ROW_BYTES / 2) break;
+            if constexpr (IN_BLOCKS) multiply_block(inputs, sums[tile], piece, upper[piece], lower[piece], scales);
+            else inputs.multiply(sums[tile], piece, upper[piece], lower[piece]);
+          }
         }
       }
-    }
     if (pass > walk.first) worker.sync();
-    write_pass(worker, op, sums, row, pass, min(pass_units, walk.end - pass), scale);
+    write_pass(worker, walk, sums, row, pass, pass_end - pass, scale);
   }
+  if (op.has(ALL_EXPERTS) && worker.warp == 0) named_sync(PICKS_READ_BARRIER, 64);
 }

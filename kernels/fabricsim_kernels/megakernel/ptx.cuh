@@ -12,6 +12,12 @@ DEVICE void stream_load(uint32_t to, const void* from, uint32_t barrier, int byt
                ::"r"(to), "l"(from), "r"(barrier), "r"(bytes) : "memory");
 }
 
+// Holds the barrier's phase open until the word has landed.
+DEVICE void copy_word(uint32_t to, const void* from, uint32_t barrier) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4; cp.async.mbarrier.arrive.shared::cta.b64 [%2];"
+               ::"r"(to), "l"(from), "r"(barrier) : "memory");
+}
+
 DEVICE void prefetch_to_l2(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
@@ -69,6 +75,12 @@ DEVICE uint16_t pack_fp8(float low, float high) {
   uint16_t packed;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(packed) : "f"(low), "f"(high));
   return packed;
+}
+
+DEVICE uint32_t fp16_to_bf16(uint32_t pair) {
+  asm("{.reg .f16 a, b; .reg .f32 x, y; mov.b32 {a, b}, %0; cvt.f32.f16 x, a; cvt.f32.f16 y, b;"
+      " cvt.rn.bf16x2.f32 %0, y, x;}" : "+r"(pair));
+  return pair;
 }
 
 DEVICE uint32_t pack_fp16(float low, float high) {

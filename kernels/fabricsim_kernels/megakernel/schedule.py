@@ -3,13 +3,17 @@
 from math import ceil
 from typing import NamedTuple
 
-from fabricsim.compute.fusion import MAX_TOKENS
+from fabricsim.compute.fusion import LATENT_RANK, MAX_TOKENS
 
 PAGE = 64
+# The rows of weights that have the same block scales, and the units of a gated tile.
+HALF_TILE = 8
 
 # These follow the kernel's constants.
 _STAGE_KEY_BYTES = 16384
 _QUERY_ROWS = 8
+_LATENT_STAGE_KEYS = 64
+_LATENT_QUERY_ROWS = 16
 _MERGE_SPLITS = 8
 _SUMS_BYTES = 8 * 66 * 4
 _SCRATCH_BYTES = MAX_TOKENS * _SUMS_BYTES
@@ -19,6 +23,8 @@ _REPEATED_NORM_TOKENS = 2
 _REPEATED_MERGE_BYTES = 2**14
 # Attention's stages on one SM that the loader has ready before the queries are.
 _EARLY_STAGES = 2
+# A split of latents writes as much as 14 of its keys hold, so shorter ones cost more in the merge than they save.
+_LEAST_LATENT_KEYS = 64
 
 
 class Shares(NamedTuple):
@@ -29,8 +35,8 @@ class Shares(NamedTuple):
     share: int
 
 
-def deal(units: int, sms: int) -> Shares:
-    share = ceil(units / sms)
+def deal(units: int, sms: int, multiple: int = 1) -> Shares:
+    share = ceil(units / sms / multiple) * multiple
     return Shares(ceil(units / share), units, share)
 
 
@@ -52,6 +58,12 @@ class AttentionPlan(NamedTuple):
     merge: Shares
 
 
+def _merge(splits: int, values: int, sms: int) -> Shares:
+    lanes = 1 << (ceil(splits / _MERGE_SPLITS) - 1).bit_length()
+    items = values // 8 * lanes
+    return Shares(min(sms, ceil(items / 32)), items, lanes)
+
+
 def plan_attention(
     requests: int, new_tokens: int, context: int, heads: int, kv_heads: int, head_size: int, cache_bytes: int, sms: int
 ) -> AttentionPlan:
@@ -66,7 +78,15 @@ def plan_attention(
     elif stages <= _EARLY_STAGES * few:
         splits = min(splits, few)
     splits = ceil(stages / ceil(stages / splits))
-    lanes = 1 << (ceil(splits / _MERGE_SPLITS) - 1).bit_length()
-    items = tokens * columns // 8 * lanes
-    merge = Shares(min(sms, ceil(items / 32)), items, lanes)
-    return AttentionPlan(splits, deal(tiles * splits, sms), splits <= few, merge)
+    return AttentionPlan(splits, deal(tiles * splits, sms), splits <= few, _merge(splits, tokens * columns, sms))
+
+
+def plan_latent_attention(
+    requests: int, new_tokens: int, context: int, heads: int, cache_bytes: int, sms: int
+) -> AttentionPlan:
+    tiles = requests * ceil(new_tokens * heads / _LATENT_QUERY_ROWS)
+    stages = ceil(context * cache_bytes / _LATENT_STAGE_KEYS)
+    splits = max(1, min(context // _LEAST_LATENT_KEYS, stages, sms // tiles, 32 * _MERGE_SPLITS))
+    splits = ceil(stages / ceil(stages / splits))
+    merge = _merge(splits, requests * new_tokens * heads * LATENT_RANK, sms)
+    return AttentionPlan(splits, deal(tiles * splits, sms), False, merge)
