@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fabricsim.compute.kernel_times import Chunks
+from fabricsim.compute.attention.base import Chunks
 from fabricsim.program.program import Block, Kernel
 from fabricsim.topology.plane import Floats, Ints
 

@@ -1,7 +1,7 @@
 """The time of a step between its collectives. Serving asks at every step, so most of the answer is cached."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +9,8 @@ from fabricsim.compute.block_scales import with_block_scales
 from fabricsim.compute.calibration import Calibration
 from fabricsim.compute.fusion import MAX_TOKENS, MEGAKERNEL_KINDS, experts_block, fuse, with_rope
 from fabricsim.compute.operators.times import KernelChoice
-from fabricsim.compute.ops import KernelSet, Op
-from fabricsim.compute.shard import LayerKind, Shard
+from fabricsim.compute.ops import KernelSet, Op, Precision
+from fabricsim.compute.shard import LayerKind, Shard, ShardedAttention
 from fabricsim.compute.sources import op_times
 from fabricsim.compute.step import SHARED_EXPERT, Batch, Block, Counts, Exchange, attention_ops, expert_ops, step_blocks
 from fabricsim.compute.timing import OpTimes, Routing
@@ -50,7 +50,7 @@ class StepCosts:
         engine: str | None = None,
     ) -> None:
         self.shard, self._block_scales, moe = shard, shard.model.block_scales, shard.model.experts
-        choice = KernelChoice(engine, "mxfp4" if shard.model.quantized == "experts" else "nvfp4")
+        choice = KernelChoice(engine, shard.model.fp4_format)
         self._times = op_times(accelerator, kernels, calibration, choice)
         self._routing = Routing(shard.dp > 1, shard.ep / moe.top_k if moe else 0)
         self._fusable = self._times.measured_kinds.intersection(MEGAKERNEL_KINDS if kernels == "megakernel" else ())
@@ -58,11 +58,18 @@ class StepCosts:
         is_ours = isinstance(self._times, OpTimes) and kernels != "unfused"
         self._folds_rope = is_ours and "rope_attention" in self._times.measured_kinds
         self.without_attention = lru_cache(maxsize=2**14)(self._cost_blocks)
+        # Those that see the context, for decoding and again for prompts.
+        self.attention_kernels = cache(lambda attention: len(list(attention_ops(attention, Batch(1, 1)))))
 
     @property
     def warnings(self) -> list[str]:
         """About the steps asked for so far."""
-        return list(self._times.notes.values())
+        model = self.shard.model
+        notes = [
+            f"calibrations do not time the {kind} attention of {model.name}: it is costed as ops of the same work"
+            for kind in sorted({each.kind for each in model.attention if not each.measured})
+        ]
+        return [*notes, *self._times.notes.values()]
 
     def _with_scales(self, ops: Iterable[tuple[str, Op]]) -> list[Op]:
         return [op for _, op in (with_block_scales(ops) if self._block_scales else ops)]
@@ -97,13 +104,14 @@ class StepCosts:
             return min(time_ps, max(0, self._times.time_ps(folded[0]) - self._times.time_ps(folded[1])))
         return time_ps
 
-    def attention_ps(self, batch: Batch, window: int | None = None) -> int:
+    def attention_ps(self, batch: Batch, attention: ShardedAttention) -> int:
         """In one layer. It belongs to the layer's first phase."""
-        return sum(map(self._added_ps, self._with_scales(attention_ops(self.shard, batch, window))))
+        return sum(map(self._added_ps, self._with_scales(attention_ops(attention, batch))))
 
-    def experts_ps(self, experts_read: int, rows: int) -> int:
+    def experts_ps(self, weights: Precision, experts_read: int, rows: int) -> int:
         """In one layer."""
-        return self._times.experts_ps(self._with_scales(expert_ops(self.shard, rows, experts_read)), self._routing)
+        ops = self._with_scales(expert_ops(self.shard, weights, rows, experts_read))
+        return self._times.experts_ps(ops, self._routing)
 
     def fused_experts_ps(self, tokens: int) -> list[int]:
         """What reading 0, 1, 2... routed experts adds to the megakernel that runs their layer. Empty if none does."""
@@ -123,16 +131,18 @@ class StepCosts:
         """Whether a megakernel may run parts of so small a batch."""
         return bool(self._fusable) and tokens <= MAX_TOKENS
 
-    def decode_attention(self, batch: Batch, window: int | None) -> tuple[int, int]:
+    def decode_attention(self, batch: Batch, attention: ShardedAttention) -> tuple[int, int]:
         """The time and the kernels that attention adds to a layer of a batch without prompts.
 
         A megakernel that takes in the projections around it can make either negative.
         """
         if not self.fuses(batch.tokens):
-            return self.attention_ps(batch, window), 1
-        stage = next(n for n, kinds in enumerate(self.shard.stages) if any(kind.window == window for kind in kinds))
+            return self.attention_ps(batch, attention), self.attention_kernels(attention)
+        stage = next(
+            n for n, kinds in enumerate(self.shard.stages) if any(kind.attention == attention for kind in kinds)
+        )
         whole, bare = (
-            next(layer for layer in layers if layer.kind and layer.kind.window == window).phases[0]
+            next(layer for layer in layers if layer.kind and layer.kind.attention == attention).phases[0]
             for layers in (self.step(batch, stage), self.without_attention(Counts.of(self.shard, batch), stage))
         )
         return whole.time_ps - bare.time_ps, whole.kernels - bare.kernels
@@ -143,9 +153,10 @@ class StepCosts:
             return [self._cost_block(self._as_run(b, batch.tokens)) for b in step_blocks(self.shard, batch, stage)]
         layers = []
         for name, repeat, (first, *others), kind in self.without_attention(Counts.of(self.shard, batch), stage):
-            if kind:
-                kernels = first.kernels + bool(batch.decode_requests) + bool(batch.chunks)
-                first = first._replace(time_ps=first.time_ps + self.attention_ps(batch, kind.window), kernels=kernels)
+            if kind and (attention := kind.attention):
+                kernels = self.attention_kernels(attention) * (bool(batch.decode_requests) + bool(batch.chunks))
+                time_ps = self.attention_ps(batch, attention)
+                first = first._replace(time_ps=first.time_ps + time_ps, kernels=first.kernels + kernels)
             layers.append(Layer(name, repeat, (first, *others), kind))
         return layers
 

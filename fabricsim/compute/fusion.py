@@ -46,7 +46,9 @@ def experts_block(shard: Shard, tokens: int, experts_read: int) -> Op | None:
     moe, hidden, widths = shard.model.experts, shard.model.hidden, (shard.shared_width, shard.expert_width)
     if not moe or shard.dp > 1 or moe.count > MAX_EXPERTS or moe.top_k > MAX_TOP_K or hidden > MAX_HIDDEN:
         return None
-    if shard.weights == "fp4" or (shard.shared_width and shard.dense_weights != shard.weights):
+    kinds = [kind for kinds in shard.stages for kind in kinds if kind.experts]
+    used = {kind.experts for kind in kinds} | {kind.weights for kind in kinds if shard.shared_width}
+    if shard.weights == "fp4" or used != {shard.weights} or moe.hidden or not shard.model.gated:
         return None
     has_blocks = shard.weights == "fp8" and shard.model.block_scales and not any(n % BLOCK for n in (hidden, *widths))
     shape = (tokens, hidden, moe.count, moe.top_k, *widths, experts_read)

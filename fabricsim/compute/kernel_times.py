@@ -1,20 +1,18 @@
 """A sharded model's kernel times for many ranks and steps at once. The replicas of a pool share them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fabricsim.compute.costs import Phase, StepCosts
-from fabricsim.compute.shard import LayerKind
+from fabricsim.compute.ops import Precision
+from fabricsim.compute.shard import LayerKind, ShardedAttention
 from fabricsim.compute.step import Batch, Counts, Exchange
 from fabricsim.loops import knots
 from fabricsim.packet.native.loops import compiled
 from fabricsim.topology.plane import Floats, Ints
-
-# For each prompt, the tokens already cached and those to add.
-Chunks = Sequence[tuple[int, int]]
 
 # Whether a megakernel takes in attention hardly depends on the context, so its launches are counted at this one.
 _USUAL_CONTEXT = 1024
@@ -66,10 +64,10 @@ class KernelTimes:
     def __init__(self, costs: StepCosts) -> None:
         self.costs, self.shard = costs, costs.shard
         self.phases, self.layers = lru_cache(2**15)(self._phases), cache(self._layers)
-        self.experts_ps = _Interpolated(costs.experts_ps)
+        self.experts_ps = cache(lambda weights: _Interpolated(partial(costs.experts_ps, weights)))
         self.fused_experts_ps = lru_cache(2**10)(lambda tokens: np.array(costs.fused_experts_ps(tokens), float))
         self.prefill_attention_ps = lru_cache(2**14)(
-            lambda chunks, window: costs.attention_ps(Batch(chunks=chunks), window)
+            lambda chunks, attention: costs.attention_ps(Batch(chunks=chunks), attention)
         )
         self._decode_ps = cache(lambda *kind: _Interpolated(partial(self._decode_attention_ps, *kind)))
         self.decode_kernels = cache(self._decode_kernels)
@@ -94,7 +92,7 @@ class KernelTimes:
             experts = ends.index("combine") if "combine" in ends else len(phases) - 1
             shapes = []
             for place, phase in enumerate(phases):
-                holds = {"attention": bool(layer.kind) and place == 0}
+                holds = {"attention": bool(layer.kind and layer.kind.attention) and place == 0}
                 holds["experts"] = bool(layer.kind and layer.kind.experts) and place == experts
                 name = " and ".join(key for key, held in holds.items() if held) or ("mlp" if layer.kind else layer.name)
                 shapes.append(PhaseShape(name, row + place, phase.exchange, **holds))
@@ -111,17 +109,21 @@ class KernelTimes:
         phases = (phase for layer in self._cut(Counts(tokens, decode_tokens, sampled, 0), stage) for phase in layer)
         return np.array([(*phase[:3], phase.exchange.size_bytes if phase.exchange else 0) for phase in phases])
 
-    def routed_ps(self, tokens: int, experts_read: Ints, rows: Ints) -> Floats:
+    def routed_ps(self, weights: Precision, tokens: int, experts_read: Ints, rows: Ints) -> Floats:
         """What the routed experts add to a layer of the fullest rank's `tokens`."""
         table: Floats = self.fused_experts_ps(tokens)
-        return table.take(experts_read, mode="clip") if len(table) else self.experts_ps(experts_read, rows)
+        return table.take(experts_read, mode="clip") if len(table) else self.experts_ps(weights)(experts_read, rows)
 
-    def _decode_attention_ps(self, window: int | None, new: int, mixed: bool, sequences: int, context: int) -> int:
+    def _decode_attention_ps(
+        self, attention: ShardedAttention, new: int, mixed: bool, sequences: int, context: int
+    ) -> int:
         batch = Batch(sequences, sequences * context, new)
-        return self.costs.attention_ps(batch, window) if mixed else self.costs.decode_attention(batch, window)[0]
+        if mixed:
+            return self.costs.attention_ps(batch, attention)
+        return self.costs.decode_attention(batch, attention)[0]
 
     def decode_attention_ps(
-        self, window: int | None, sequences: Ints, new: Ints, mixed: Ints, contexts: Floats
+        self, attention: ShardedAttention, sequences: Ints, new: Ints, mixed: Ints, contexts: Floats
     ) -> Floats:
         """In one layer. Each rank's sequences add `new` tokens, and `mixed` is 1 where it has prompts too.
 
@@ -129,11 +131,11 @@ class KernelTimes:
         """
         times_ps, kinds = np.zeros(contexts.shape), 2 * new + (mixed if self.costs.fuses(1) else 1)
         for kind in set(kinds.tolist()) - {0, 1}:
-            table = self._decode_ps(window, kind // 2, bool(kind % 2))
+            table = self._decode_ps(attention, kind // 2, bool(kind % 2))
             times_ps += table(np.where(kinds == kind, sequences, 0), contexts)
         return times_ps
 
-    def _decode_kernels(self, window: int | None, sequences: int, new: int) -> int:
+    def _decode_kernels(self, attention: ShardedAttention, sequences: int, new: int) -> int:
         """That attention adds to a layer of a batch without prompts."""
         batch = Batch(sequences, sequences * _USUAL_CONTEXT, new)
-        return self.costs.decode_attention(batch, window)[1] if sequences else 0
+        return self.costs.decode_attention(batch, attention)[1] if sequences else 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from inspect import signature
+from math import ceil
 from typing import Literal, NamedTuple
 
 Precision = Literal["bf16", "fp8", "fp4"]
@@ -9,9 +10,11 @@ Precision = Literal["bf16", "fp8", "fp4"]
 OpPrecision = Literal[Precision, "fp8-block"]
 # Each set may also use the kernels of those before it.
 KernelSet = Literal["unfused", "fused", "megakernel"]
+Fp4Format = Literal["nvfp4", "mxfp4"]
 
-# FP4 carries an 8-bit scale for every 32 values.
-ELEMENT_BYTES: dict[OpPrecision, float] = {"bf16": 2, "fp8": 1, "fp8-block": 1, "fp4": 17 / 32}
+# A scale byte goes with every 16 values, or every 32. Ops count the latter.
+FP4_BYTES: dict[Fp4Format, float] = {"nvfp4": 9 / 16, "mxfp4": 17 / 32}
+ELEMENT_BYTES: dict[OpPrecision, float] = {"bf16": 2, "fp8": 1, "fp8-block": 1, "fp4": FP4_BYTES["mxfp4"]}
 
 # FLOPs, and bytes read and written.
 Work = tuple[float, float]
@@ -151,3 +154,19 @@ class Op(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.precision} {self.kind}({', '.join(f'{name}={size}' for name, size in self.sizes.items())})"
+
+
+def activations(weights: Precision) -> Precision:
+    """The precision of the rows that such weights multiply."""
+    return "bf16" if weights == "bf16" else "fp8"
+
+
+def elementwise(rows: int, width: int, precision: Precision = "bf16") -> Op:
+    """Stands for a kernel that reads BF16 rows and writes them at that precision."""
+    return Op("gather", (rows, width), precision)
+
+
+def copy_of(traffic_bytes: int) -> Op:
+    """Stands for a kernel that is bound by memory, and reads and writes so many bytes in all."""
+    width = 16384
+    return elementwise(ceil(traffic_bytes / (4 * width)), width)

@@ -3,21 +3,37 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from math import ceil
+from math import ceil, gcd
+from statistics import fmean
 from typing import NamedTuple
 
+from fabricsim.compute.attention.base import Attention, Kept, Share, shared_heads
+from fabricsim.compute.layers import Layer, Matrices
 from fabricsim.compute.model import Model
-from fabricsim.compute.ops import ELEMENT_BYTES, Precision
+from fabricsim.compute.ops import ELEMENT_BYTES, FP4_BYTES, Precision
 from fabricsim.spec.base import KeyProblem
 
 
+class ShardedAttention(NamedTuple):
+    kind: Attention
+    share: Share
+
+
 class LayerKind(NamedTuple):
-    experts: bool
-    window: int | None
+    """A layer on one GPU."""
+
+    attention: ShardedAttention | None
+    # Of its dense MLP, or 0.
+    width: int
+    # Of the dense MLP or the shared expert.
+    weights: Precision
+    # Of the routed experts, if it has any.
+    experts: Precision | None
 
     @property
     def name(self) -> str:
-        return f"{'windowed ' if self.window else ''}{'moe' if self.experts else 'dense'} layer"
+        words = self.attention and self.attention.kind.label, "moe" if self.experts else self.width and "dense"
+        return f"{' '.join(word for word in words if word) or 'attention'} layer"
 
 
 def _split(size: int, ways: int) -> int:
@@ -39,9 +55,10 @@ class Shard:
 
     def __post_init__(self) -> None:
         model = self.model
-        if model.heads % self.tp:
-            fits = ", ".join(str(tp) for tp in range(1, model.heads + 1) if model.heads % tp == 0)
-            raise KeyProblem("tp", f"{self.tp} does not divide the {model.heads} heads of {model.name}; use {fits}")
+        if (heads := gcd(*model.head_counts)) % self.tp:
+            fits = ", ".join(str(tp) for tp in range(1, heads + 1) if heads % tp == 0)
+            counts = " and ".join(map(str, model.head_counts))
+            raise KeyProblem("tp", f"{self.tp} does not divide the {counts} heads of {model.name}; use {fits}")
         if self.pp > model.layers:
             raise KeyProblem("pp", f"{self.pp} stages are more than the {model.layers} layers; lower it")
         if self.ep > 1 and model.experts is None:
@@ -69,7 +86,7 @@ class Shard:
     @cached_property
     def kv_heads(self) -> int:
         """Replicated when there are fewer than `tp`."""
-        return next(n for n in range(ceil(self.model.kv_heads / self.tp), self.heads + 1) if self.heads % n == 0)
+        return shared_heads(self.model.kv_heads, self.model.heads, self.tp)
 
     @cached_property
     def vocabulary(self) -> int:
@@ -85,9 +102,15 @@ class Shard:
         return ceil((self.model.experts.count + self.redundant_experts) / self.ep) if self.model.experts else 0
 
     @property
-    def expert_bytes(self) -> int:
+    def expert_parameters(self) -> int:
         """One GPU's part of one expert in one layer."""
-        return round(3 * self.expert_width * self.model.hidden * ELEMENT_BYTES[self.weights])
+        return self.model.mlp_matrices * self.expert_width * self.model.expert_hidden
+
+    @cached_property
+    def expert_bytes(self) -> int:
+        """The same, as a mean over the layers."""
+        sizes = [self._size(kind.experts) for kinds in self.stages for kind in kinds.elements() if kind.experts]
+        return round(self.expert_parameters * fmean(sizes or [0]))
 
     @cached_property
     def expert_width(self) -> int:
@@ -98,47 +121,71 @@ class Shard:
         """With data-parallel attention each GPU runs the whole shared expert on its share of the tokens."""
         return _split(self.model.experts.shared_width, self.tp if self.dp == 1 else 1) if self.model.experts else 0
 
-    @cached_property
-    def dense_weights(self) -> Precision:
-        """The precision of the matrices outside routed experts."""
-        return self.weights if self.model.quantized == "all" else "bf16"
+    def _size(self, precision: Precision) -> float:
+        return FP4_BYTES[self.model.fp4_format] if precision == "fp4" else ELEMENT_BYTES[precision]
+
+    def _kind(self, layer: Layer) -> LayerKind:
+        def weights(matrices: Matrices) -> Precision:
+            return max(self.weights, dict(layer.narrowest).get(matrices, "fp4"), key=self._size)
+
+        share = Share(self.model.hidden, self.tp, weights("attention_in"), weights("attention_out"), self.cache)
+        attention = ShardedAttention(layer.attention, share) if layer.attention else None
+        if layer.experts:
+            return LayerKind(attention, 0, weights("shared_expert"), weights("experts"))
+        return LayerKind(attention, _split(layer.width, self.tp), weights("mlp"), None)
 
     @cached_property
-    def stages(self) -> tuple[dict[LayerKind, int], ...]:
-        """How many layers of each kind each pipeline stage has."""
+    def stages(self) -> tuple[Counter[LayerKind], ...]:
+        """How many layers of each kind each pipeline stage has.
+
+        Attention alone and then an MLP alone count as one layer, so that they overlap as they do in any other.
+        """
+        stages: list[list[LayerKind]] = [[] for _ in range(self.pp)]
+        for number, layer in enumerate(self.model.stack):
+            kinds, kind = stages[number * self.pp // self.model.layers], self._kind(layer)
+            if not kind.attention and kinds and not (kinds[-1].width or kinds[-1].experts):
+                kind = kind._replace(attention=kinds.pop().attention)
+            if kind.attention or kind.width or kind.experts:
+                kinds.append(kind)
+        return tuple(map(Counter, stages))
+
+    def _layer_bytes(self, kind: LayerKind) -> float:
         model = self.model
-        stages: tuple[Counter[LayerKind], ...] = tuple(Counter() for _ in range(self.pp))
-        for layer in range(model.layers):
-            windowed = layer * model.window_layers % model.layers < model.window_layers
-            kind = LayerKind(layer >= model.dense_layers, model.window if windowed else None)
-            stages[layer * self.pp // model.layers][kind] += 1
-        return stages
+        total = model.mlp_matrices * kind.width * model.hidden * self._size(kind.weights)
+        if kind.attention:
+            share = kind.attention.share
+            before, after = kind.attention.kind.parameters(share)
+            total += before * self._size(share.weights) + after * self._size(share.out_weights)
+        if kind.experts and (moe := model.experts):
+            columns = model.mlp_matrices * self.shared_width + 2 * (moe.hidden or 0)
+            total += model.hidden * (columns * self._size(kind.weights) + 2 * moe.count)
+            total += self.experts * self.expert_parameters * self._size(kind.experts)
+        return total
 
     def weight_bytes(self, stage: int = 0) -> int:
-        model, dense_size = self.model, ELEMENT_BYTES[self.dense_weights]
-        embeddings = (stage == 0) + (stage == self.pp - 1)
-        total = 2.0 * min(embeddings, 2 - model.tied_embeddings) * self.vocabulary * model.hidden
-        for kind, layers in self.stages[stage].items():
-            column_bytes = 3 * self.width * dense_size
-            if kind.experts and model.experts:
-                column_bytes = 3 * self.experts * self.expert_width * ELEMENT_BYTES[self.weights]
-                column_bytes += 3 * self.shared_width * dense_size + 2 * model.experts.count
-            attention_bytes = model.attention_parameters(self.heads, self.kv_heads) * dense_size
-            total += layers * (attention_bytes + column_bytes * model.hidden)
-        return round(total)
+        embeddings = min((stage == 0) + (stage == self.pp - 1), 2 - self.model.tied_embeddings)
+        layers_bytes = sum(layers * self._layer_bytes(kind) for kind, layers in self.stages[stage].items())
+        return round(2 * embeddings * self.vocabulary * self.model.hidden + layers_bytes)
 
     @cached_property
-    def _entry_bytes(self) -> int:
-        """One token in one layer's cache. A latent is shared by all heads, so `tp` does not shrink it."""
-        latent = self.model.latent
-        elements = latent.kv_rank + latent.rope_size if latent else 2 * self.kv_heads * self.model.head_size
-        return ceil(elements * ELEMENT_BYTES[self.cache])
+    def kept(self) -> tuple[list[tuple[Kept, int]], ...]:
+        """For each stage: what a request keeps in a layer, and in how many."""
+        return tuple(
+            [(each.kind.kept(each.share), layers) for kind, layers in kinds.items() if (each := kind.attention)]
+            for kinds in self.stages
+        )
 
-    def cache_bytes(self, tokens: int, stage: int = 0) -> int:
-        """Of one request."""
-        kinds = self.stages[stage].items()
-        return self._entry_bytes * sum(layers * min(tokens, kind.window or tokens) for kind, layers in kinds)
+    def cache_bytes(self, tokens: int, stage: int = 0, held: int = 0) -> int:
+        """Of one request, without its state and the cache of its first `held` tokens."""
+        return ceil(sum(layers * kept.cache_bytes(tokens, held) for kept, layers in self.kept[stage]))
 
-    def handover_bytes(self, tokens: int) -> int:
-        """What each GPU sends to its peer in the next pipeline stage."""
-        return 2 * tokens * self.model.hidden
+    def state_bytes(self, stage: int = 0) -> int:
+        """Of one request, whatever its length."""
+        return sum(layers * kept.state_bytes for kept, layers in self.kept[stage])
+
+    def handover_bytes(self, tokens: int, stage: int = 0) -> int:
+        """What each GPU sends to its peer in the next pipeline stage: every residual that later layers read."""
+        model = self.model
+        layers = ceil((stage + 1) * model.layers / self.pp)
+        blocks = ceil(layers / model.residual_block) if model.residual_block else 0
+        return 2 * tokens * model.hidden * (model.residual_streams + blocks)

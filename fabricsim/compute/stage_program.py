@@ -10,8 +10,10 @@ import numpy as np
 from fabricsim.collectives.operation import ExpertRouting, Operation
 from fabricsim.compute.batch import Draws, Step, StepBlocks
 from fabricsim.compute.kernel_times import LayerShape, PhaseShape
+from fabricsim.compute.ops import Precision
 from fabricsim.compute.overlap import PhaseOps, Streams
 from fabricsim.compute.routing.router import ExpertLoad
+from fabricsim.compute.shard import ShardedAttention
 from fabricsim.compute.step import expert_ops
 from fabricsim.network.interface import Usage
 from fabricsim.program.program import HOST, Block, Collective, Kernel, Times
@@ -25,6 +27,7 @@ _TILES = (1, 2, 4, 8)
 _TIME, _KERNELS, _SHARED, _BYTES = range(4)
 # Of a collective that nothing follows until the step is over.
 _LAST = Usage(exact=False)
+_NO_ATTENTION = np.zeros(1)
 
 
 class _Slice(NamedTuple):
@@ -55,7 +58,7 @@ class StageBuilder:
         self._prompts[list(step.chunks)] = [len(chunks) for chunks in step.chunks.values()]
         # A rank with prompts runs the framework's prefill kernels, and so do the experts that all ranks share.
         self._scale, self._factors = scale, np.where(self._prompts, self._engine.prefill_factor * scale, scale)
-        self._expert_factor = builder.expert_factor * scale * (self._engine.prefill_factor if step.chunks else 1)
+        self._expert_factor = scale * (self._engine.prefill_factor if step.chunks else 1)
         self._randoms = []
         if builder.workload.stragglers.jitter:
             steps = range(draws.first, draws.first + draws.steps)
@@ -78,14 +81,14 @@ class StageBuilder:
         if not (layer.kind and layer.kind.experts and (moe := self._shard.model.experts)):
             return 0.0
         rows = ceil_div(int(self._tokens.sum()) * moe.top_k, self._shard.ep)
-        return self._times.costs.experts_ps(min(rows, self._shard.experts), rows)
+        return self._times.costs.experts_ps(layer.kind.experts, min(rows, self._shard.experts), rows)
 
     def _steady_ps(self, layer: LayerShape, slices: list[_Slice]) -> float:
         """Roughly a layer's kernels, from what stays the same from step to step."""
         rows = [phase.row for phase in layer.phases]
         time_ps = float(sum(part.phases[self._fullest, rows, _TIME].sum() * part.share for part in slices))
-        if layer.kind and (chunks := self._step.chunks.get(self._fullest)):
-            time_ps += self._times.prefill_attention_ps(tuple(chunks), layer.kind.window)
+        if layer.kind and layer.kind.attention and (chunks := self._step.chunks.get(self._fullest)):
+            time_ps += self._times.prefill_attention_ps(tuple(chunks), layer.kind.attention)
         return time_ps + self._even_experts_ps(layer)
 
     def _tiles(self, whole: _Slice, count: int) -> list[_Slice]:
@@ -144,12 +147,15 @@ class StageBuilder:
         whole = self._slice(self._tokens, step.decode_tokens, step.decode_tokens + self._prompts, 0)
         slices, first = self._slices(whole), builder.first_expert_layers[self._stage]
         silence_ps = self._steady_ps(self._main_layer, [whole]) / len(self._main_layer.phases) / len(slices)
-        streams, windows = Streams(self._gpu_share), {layer.kind.window for layer in self._layers if layer.kind}
-        attentions_ps = {window: self._attention_ps(window) for window in windows}
+        streams, attentions_ps = Streams(self._gpu_share), dict[ShardedAttention, Floats]()
         for layer in self._layers:
             experts = slice(first, first + (layer.repeat if layer.kind and layer.kind.experts else 0))
             usage = _LAST if layer is self._layers[-1] and not layer.kind else Usage(False, int(silence_ps))
-            attention_ps = attentions_ps[layer.kind.window] if layer.kind else np.zeros(1)
+            attention_ps = _NO_ATTENTION
+            if layer.kind and (attention := layer.kind.attention):
+                if attention not in attentions_ps:
+                    attentions_ps[attention] = self._attention_ps(attention)
+                attention_ps = attentions_ps[attention]
             own = slices if layer.kind else [whole]
             phases = [
                 [self._phase(layer, phase, each, attention_ps, experts, usage) for each in own]
@@ -158,7 +164,7 @@ class StageBuilder:
             built.blocks.append(streams.block(phases, layer.repeat))
             first = experts.stop
         if self._stage + 1 < len(builder.stages):
-            sizes_bytes = tuple((self._tokens * self._shard.handover_bytes(1)).tolist())
+            sizes_bytes = tuple((self._tokens * self._shard.handover_bytes(1, self._stage)).tolist())
             operations, groups = builder.among_tp(self._stage, "send_recv", sizes_bytes)
             send = Collective(operations=operations, groups=groups, usage=_LAST, after=streams.unawaited, channel="pp")
             built.blocks.append(Block([send]))
@@ -177,7 +183,8 @@ class StageBuilder:
         if dispatches and part.share and self._shard.shared_width and engine.overlap_shared_experts:
             shared_ps: np.ndarray = columns[..., _SHARED] * self._factors * part.share
             time_ps, beside = time_ps - shared_ps, self._kernel("shared expert", layer, shared_ps, None)
-        kernel = self._kernel(phase.name, layer, time_ps, self._experts_ps(part, experts) if phase.experts else None)
+        routed = layer.kind.experts if phase.experts and layer.kind else None
+        kernel = self._kernel(phase.name, layer, time_ps, self._experts_ps(routed, part, experts) if routed else None)
         launch = None
         if part.launches:
             counts = self._count_kernels(layer, phase, part)
@@ -198,26 +205,26 @@ class StageBuilder:
             return choice.protocol.gpu_share
         return 0.0 if choice.algorithm == "low-latency" else self._engine.collective_share
 
-    def _attention_ps(self, window: int | None) -> Floats:
+    def _attention_ps(self, attention: ShardedAttention) -> Floats:
         """[draws, data-parallel ranks]"""
         step, sequences = self._step, np.maximum(1, self._step.sequences)
         contexts = (step.context + np.arange(self._draws.steps)[:, None] * sequences) / sequences
         mixed = np.sign(self._prompts)
-        times_ps = self._times.decode_attention_ps(window, step.sequences, self._new, mixed, contexts) * self._scale
+        times_ps = self._times.decode_attention_ps(attention, step.sequences, self._new, mixed, contexts) * self._scale
         if step.chunks:
             prompts_ps = np.zeros(len(sequences))
             for rank, chunks in step.chunks.items():
-                prompts_ps[rank] = self._times.prefill_attention_ps(tuple(chunks), window)
+                prompts_ps[rank] = self._times.prefill_attention_ps(tuple(chunks), attention)
             times_ps += prompts_ps * self._factors
         return times_ps
 
-    def _experts_ps(self, part: _Slice, layers: slice) -> Floats:
+    def _experts_ps(self, weights: Precision, part: _Slice, layers: slice) -> Floats:
         """[draws, layers, GPUs]"""
         assert part.load
         rows, built = part.load.rows[:, layers], self._built
-        times_ps = self._times.routed_ps(int(part.tokens[self._fullest]), part.load.experts_read[:, layers], rows) * (
-            self._expert_factor * part.experts_share
-        )
+        times_ps = self._times.routed_ps(
+            weights, int(part.tokens[self._fullest]), part.load.experts_read[:, layers], rows
+        ) * (self._builder.expert_factors[weights] * self._expert_factor * part.experts_share)
         busiest_ps = times_ps.max(axis=2).sum(axis=1)
         built.experts_ps += busiest_ps
         built.hot_ps += busiest_ps - times_ps.sum(axis=(1, 2)) / rows.shape[2]
@@ -241,14 +248,15 @@ class StageBuilder:
     def _count_kernels(self, layer: LayerShape, phase: PhaseShape, part: _Slice) -> Ints:
         """On each data-parallel rank, in one repeat."""
         counts: Ints = part.phases[:, phase.row, _KERNELS]
-        if phase.attention and layer.kind:
-            decoding = np.sign(self._step.sequences)
+        if phase.attention and layer.kind and (attention := layer.kind.attention):
+            kernels = self._times.costs.attention_kernels(attention)
+            decoding = kernels * np.sign(self._step.sequences)
             for rank in np.flatnonzero(self._prompts == 0).tolist() if self._times.costs.fuses(1) else ():
                 sizes = int(self._step.sequences[rank]), int(self._new[rank])
-                decoding[rank] = self._times.decode_kernels(layer.kind.window, *sizes)
-            counts = counts + decoding + np.sign(self._prompts)
+                decoding[rank] = self._times.decode_kernels(attention, *sizes)
+            counts = counts + decoding + kernels * np.sign(self._prompts)
         if phase.experts and not len(self._times.fused_experts_ps(int(part.tokens[self._fullest]))):
-            counts = counts + len(list(expert_ops(self._shard, 1, 1)))
+            counts = counts + len(list(expert_ops(self._shard, "bf16", 1, 1)))
         self._built.kernels += layer.repeat * int(counts[self._fullest])
         return counts
 

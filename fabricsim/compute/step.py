@@ -5,9 +5,10 @@ from math import ceil
 from typing import Literal, NamedTuple
 
 from fabricsim.collectives.experts import token_bytes
-from fabricsim.compute.model import Experts, Latent
-from fabricsim.compute.ops import Op, Precision
-from fabricsim.compute.shard import LayerKind, Shard
+from fabricsim.compute.attention.base import Ops
+from fabricsim.compute.model import Experts
+from fabricsim.compute.ops import Op, Precision, activations, copy_of, elementwise
+from fabricsim.compute.shard import LayerKind, Shard, ShardedAttention
 
 # The names of its ops start with this.
 SHARED_EXPERT = "shared expert"
@@ -64,124 +65,101 @@ class Block(NamedTuple):
     layer: LayerKind | None = None
 
 
-def _activations(weights: Precision) -> Precision:
-    return "bf16" if weights == "bf16" else "fp8"
-
-
 def _sum_over_tp(shard: Shard, name: str, tokens: int) -> Items:
     if shard.tp > 1 and tokens:
         yield name, Exchange("all_reduce", "tp", 2 * tokens * shard.model.hidden)
 
 
-def _mlp(
-    shard: Shard, name: str, weights: Precision, rows: int, width: int, groups: int = 1
-) -> Iterator[tuple[str, Op]]:
+def _mlp(shard: Shard, name: str, weights: Precision, rows: int, hidden: int, width: int, groups: int = 1) -> Ops:
     kind, first = ("gemm", (rows,)) if groups == 1 else ("grouped_gemm", (groups, rows))
-    yield f"{name} up", Op(kind, (*first, 2 * width, shard.model.hidden), weights)
-    yield f"{name} swiglu", Op("swiglu", (rows, width), _activations(weights))
-    yield f"{name} down", Op(kind, (*first, shard.model.hidden, width), weights)
-
-
-def attention_ops(shard: Shard, batch: Batch, window: int | None) -> Iterator[tuple[str, Op]]:
-    """The ops whose cost depends on the context. Requests of unequal length count as equal ones of the same work."""
-    latent, size, heads = shard.model.latent, shard.model.head_size, shard.heads
-    if requests := batch.decode_requests:
-        context = max(batch.new_tokens, min(batch.decode_context // requests, window or batch.decode_context))
-        shape = (requests, batch.new_tokens, context, heads)
-        if latent:
-            yield "attention", Op("mla_decode", (*shape, latent.kv_rank, latent.rope_size), shard.cache)
-        else:
-            yield "attention", Op("decode_attention", (*shape, shard.kv_heads, size), shard.cache)
-    if tokens := sum(new for _, new in batch.chunks):
-        requests = len(batch.chunks)
-        seen = sum(new * (past + (new + 1) / 2) for past, new in batch.chunks) / tokens
-        if window and seen > window:
-            # Cut into pieces that each see one window.
-            requests, seen = max(requests, tokens // window), window
-        new = ceil(tokens / requests)
-        shape = (requests, new, max(new, round(seen + (new - 1) / 2)), heads)
-        sizes = (shard.kv_heads, size, size)
-        if latent:
-            rows, columns = sum(map(sum, batch.chunks)), heads * (size + latent.value_size)
-            yield "expand cache", Op("gemm", (rows, columns, latent.kv_rank), shard.dense_weights)
-            sizes = (heads, size + latent.rope_size, latent.value_size)
-        yield "prefill attention", Op("prefill_attention", (*shape, *sizes), shard.cache)
-
-
-def _latent_attention(shard: Shard, latent: Latent, counts: Counts, core: Items) -> Items:
-    """Decoding absorbs the key and value projections into the query and the output, and attends over the latent."""
-    model, weights, tokens, heads = shard.model, shard.dense_weights, counts.tokens, shard.heads
-    down = latent.query_rank + latent.kv_rank + latent.rope_size
-    yield "latents", Op("gemm", (tokens, down, model.hidden), weights)
-    yield "query norm", Op("norm", (tokens, latent.query_rank), _activations(weights))
-    yield "kv norm", Op("norm", (tokens, latent.kv_rank), _activations(shard.cache))
-    columns = heads * (model.head_size + latent.rope_size)
-    yield "queries", Op("gemm", (tokens, columns, latent.query_rank or model.hidden), weights)
-    yield "rope", Op("rope", (tokens, heads, 1, latent.rope_size), shard.cache)
-    yield "absorb keys", Op("batched_gemm", (heads, counts.decode_tokens, latent.kv_rank, model.head_size))
-    yield from core
-    yield "absorb values", Op("batched_gemm", (heads, counts.decode_tokens, latent.value_size, latent.kv_rank))
-
-
-def _attention(shard: Shard, counts: Counts, core: Items) -> Items:
-    model, weights, tokens = shard.model, shard.dense_weights, counts.tokens
-    yield "attention norm", Op("add_norm", (tokens, model.hidden), _activations(weights))
-    if model.latent:
-        yield from _latent_attention(shard, model.latent, counts, core)
+    if shard.model.gated:
+        yield f"{name} up", Op(kind, (*first, 2 * width, hidden), weights)
+        yield f"{name} swiglu", Op("swiglu", (rows, width), activations(weights))
     else:
-        yield "qkv", Op("gemm", (tokens, (shard.heads + 2 * shard.kv_heads) * model.head_size, model.hidden), weights)
-        yield "rope", Op("rope", (tokens, shard.heads, shard.kv_heads, model.head_size), shard.cache)
-        yield from core
-    columns = shard.heads * (model.latent.value_size if model.latent else model.head_size)
-    if weights != "bf16":
-        yield "quantize", Op("quantize", (tokens, columns), "fp8")
-    yield "attention out", Op("gemm", (tokens, model.hidden, columns), weights)
-    yield from _sum_over_tp(shard, "attention sum", tokens)
+        yield f"{name} up", Op(kind, (*first, width, hidden), weights)
+        yield f"{name} activation", elementwise(rows, width, activations(weights))
+    yield f"{name} down", Op(kind, (*first, hidden, width), weights)
 
 
-def expert_ops(shard: Shard, rows: int, experts_read: int) -> Iterator[tuple[str, Op]]:
+def _norm(shard: Shard, name: str, tokens: int, precision: Precision = "bf16") -> Ops:
+    """From the residual stream to the input of attention or an MLP."""
+    model = shard.model
+    if (streams := model.residual_streams) > 1:
+        yield "update streams", copy_of(2 * tokens * model.hidden * (2 * streams + 1))
+        yield "weigh streams", Op("gemm", (tokens, ceil(streams * (streams + 2) / 16) * 16, streams * model.hidden))
+        yield "mix streams", Op("weighted_sum", (tokens, streams, model.hidden))
+    if model.residual_block:
+        # The mean layer comes after half of the blocks.
+        blocks = ceil(model.layers / model.residual_block / 2)
+        yield "mix blocks", Op("weighted_sum", (tokens, blocks + 1, model.hidden))
+    yield name, Op("add_norm", (tokens, model.hidden), precision)
+
+
+def attention_ops(attention: ShardedAttention, batch: Batch) -> Ops:
+    """The ops whose cost depends on the context. Requests of unequal length count as equal ones of the same work."""
+    kind, share = attention
+    if requests := batch.decode_requests:
+        context = max(batch.new_tokens, batch.decode_context // requests)
+        yield from kind.decode(share, requests, batch.new_tokens, context)
+    if any(new for _, new in batch.chunks):
+        yield from kind.prefill(share, batch.chunks)
+
+
+def _attention(shard: Shard, attention: ShardedAttention, counts: Counts, batch: Batch) -> Items:
+    kind, share = attention
+    yield from _norm(shard, "attention norm", counts.tokens, activations(share.weights))
+    yield from kind.ops(share, counts.tokens, counts.decode_tokens, attention_ops(attention, batch))
+    yield from _sum_over_tp(shard, "attention sum", counts.tokens)
+
+
+def expert_ops(shard: Shard, weights: Precision, rows: int, experts_read: int) -> Ops:
     """The ops whose cost depends on the router's draw."""
+    hidden = shard.model.expert_hidden
     if shard.dp == 1:
-        yield "gather", Op("gather", (rows, shard.model.hidden), _activations(shard.weights))
-    yield from _mlp(shard, "experts", shard.weights, rows, shard.expert_width, experts_read)
+        yield "gather", Op("gather", (rows, hidden), activations(weights))
+    yield from _mlp(shard, "experts", weights, rows, hidden, shard.expert_width, experts_read)
 
 
-def _experts(shard: Shard, moe: Experts, counts: Counts) -> Items:
-    hidden, dispatches = shard.model.hidden, shard.dp > 1
+def _experts(shard: Shard, moe: Experts, shared: Precision, routed: Precision, counts: Counts) -> Items:
+    hidden, narrow, dispatches = shard.model.hidden, moe.hidden or 0, shard.dp > 1
     tokens = ceil(counts.tokens / shard.tp) if dispatches else counts.tokens
     rows = ceil(counts.expert_tokens * moe.top_k / shard.ep)
     # Only the experts that get a token are read.
     chance = 1 - (1 - moe.top_k / moe.count) ** (rows * moe.count / (moe.top_k * shard.experts))
     groups = min(rows, max(1, round(shard.experts * chance)))
-    yield "mlp norm", Op("add_norm", (counts.tokens, hidden))
+    yield from _norm(shard, "mlp norm", counts.tokens)
     yield "router", Op("gemm", (tokens, ceil(moe.count / 16) * 16, hidden))
     yield "route", Op("route", (tokens, moe.count, moe.top_k))
-    if (moe.shared_width and shard.dense_weights != "bf16") or (dispatches and shard.traffic != "bf16"):
+    if (moe.shared_width and shared != "bf16") or (dispatches and shard.traffic != "bf16"):
         yield "quantize", Op("quantize", (tokens, hidden), "fp8")
-    yield from _mlp(shard, SHARED_EXPERT, shard.dense_weights, tokens, shard.shared_width)
-    if not dispatches:
-        yield from expert_ops(shard, rows, groups)
-        copies = ceil(moe.top_k / shard.ep) + bool(moe.shared_width)
-        yield "weighted sum", Op("weighted_sum", (tokens, copies, hidden))
-        yield from _sum_over_tp(shard, "mlp sum", tokens)
-        return
-    # The library's dispatch and combine kernels pack and sum the rows themselves.
-    yield "dispatch", Exchange("dispatch", "ep", token_bytes(hidden, shard.traffic), tokens)
-    yield from expert_ops(shard, rows, groups)
-    yield "combine", Exchange("combine", "ep", 2 * hidden, tokens)
-    if moe.shared_width:
+    yield from _mlp(shard, SHARED_EXPERT, shared, tokens, hidden, shard.shared_width)
+    yield "narrow", Op("gemm", (tokens, narrow, hidden), shared)
+    if dispatches:
+        # The library's dispatch and combine kernels pack and sum the rows themselves.
+        yield "dispatch", Exchange("dispatch", "ep", token_bytes(narrow or hidden, shard.traffic), tokens)
+        yield from expert_ops(shard, routed, rows, groups)
+        yield "combine", Exchange("combine", "ep", 2 * (narrow or hidden), tokens)
+    else:
+        yield from expert_ops(shard, routed, rows, groups)
+        copies = ceil(moe.top_k / shard.ep) + bool(moe.shared_width and not narrow)
+        yield "weighted sum", Op("weighted_sum", (tokens, copies, narrow or hidden))
+    yield "widen", Op("gemm", (tokens, hidden, narrow), shared)
+    if moe.shared_width and (dispatches or narrow):
         yield "add shared", Op("weighted_sum", (tokens, 2, hidden))
-    if shard.tp > 1 and tokens:
+    if not dispatches:
+        yield from _sum_over_tp(shard, "mlp sum", tokens)
+    elif shard.tp > 1 and tokens:
         yield "gather tokens", Exchange("all_gather", "tp", 2 * tokens * shard.tp * hidden)
 
 
 def _layer(shard: Shard, kind: LayerKind, counts: Counts, batch: Batch) -> Items:
-    yield from _attention(shard, counts, attention_ops(shard, batch, kind.window))
+    if kind.attention:
+        yield from _attention(shard, kind.attention, counts, batch)
     if kind.experts and shard.model.experts:
-        yield from _experts(shard, shard.model.experts, counts)
-    else:
-        yield "mlp norm", Op("add_norm", (counts.tokens, shard.model.hidden), _activations(shard.dense_weights))
-        yield from _mlp(shard, "mlp", shard.dense_weights, counts.tokens, shard.width)
+        yield from _experts(shard, shard.model.experts, kind.weights, kind.experts, counts)
+    elif kind.width:
+        yield from _norm(shard, "mlp norm", counts.tokens, activations(kind.weights))
+        yield from _mlp(shard, "mlp", kind.weights, counts.tokens, shard.model.hidden, kind.width)
         yield from _sum_over_tp(shard, "mlp sum", counts.tokens)
 
 

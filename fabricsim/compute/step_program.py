@@ -1,6 +1,6 @@
 """One model on one replica's GPUs, which turns a batch into the blocks of a Program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -9,6 +9,7 @@ from fabricsim.collectives.choice import Choice
 from fabricsim.collectives.operation import Operation
 from fabricsim.compute.batch import Draws, Step, StepBlocks
 from fabricsim.compute.kernel_times import KernelTimes
+from fabricsim.compute.ops import Precision
 from fabricsim.compute.routing.router import Router
 from fabricsim.compute.stage_program import StageBuilder
 from fabricsim.network.interface import Usage
@@ -28,12 +29,12 @@ class StepBuilder:
         stages: Sequence[tuple[int, ...]],
         router: Router | None,
         choose: Callable[[Operation], Choice],
-        expert_factor: float,
+        expert_factors: Mapping[Precision, float],
         seed: Sequence[int],
     ) -> None:
         self.times, self.shard, self.workload, self.engine = times, times.shard, workload, workload.engine
         self.pool, self.stages, self.router, self.choose = pool, stages, router, choose
-        self.expert_factor, self.seed = expert_factor, seed
+        self.expert_factors, self.seed = expert_factors, seed
         slow = np.isin(stages, workload.stragglers.gpus)
         self.slowdowns = [np.where(each, workload.stragglers.slowdown, 1.0) if each.any() else None for each in slow]
         counts = [sum(count for kind, count in kinds.items() if kind.experts) for kinds in self.shard.stages]

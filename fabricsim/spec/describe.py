@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from fabricsim.spec.base import file_key
+from fabricsim.spec.ranks import format_runs
 from fabricsim.spec.units import format_bytes, format_rate, format_time
 
 
@@ -21,6 +22,8 @@ def format_value(attribute: str, value: Any) -> str:
         return format_rate(value)
     if attribute.endswith("_flops"):
         return f"{value / 1e12:g} TFLOP/s"
+    if attribute == "layers" and isinstance(value, tuple):
+        return format_runs(value)
     if isinstance(value, tuple):
         return "[" + ", ".join(format_value("", item) for item in value) + "]"
     return f"{value:g}" if isinstance(value, float) else str(value)

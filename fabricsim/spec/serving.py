@@ -33,7 +33,8 @@ Format = Literal["bf16", "fp8", "fp4"]
 
 
 class Precisions(Spec):
-    weights: Format = "bf16"
+    # `fp4` is the model's own kind of FP4.
+    weights: Literal[Format, "nvfp4", "mxfp4"] = "bf16"
     # By default as the weights, but no narrower than fp8.
     cache: Format | None = None
     # Tokens sent to experts. Sums always travel as bf16.

@@ -1,5 +1,6 @@
 """What `show` tells about a preset or file: its resolved values with their sources, and what follows from them."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 
 from fabricsim.compute.calibration import load_calibration
 from fabricsim.compute.model import Model, load_model
+from fabricsim.compute.shard import Shard
 from fabricsim.files.paths import home_expanded, is_file
 from fabricsim.packet.fec import frame_loss
 from fabricsim.packet.formats import make_format, message_wire_bytes
@@ -59,10 +61,12 @@ def _values(spec: BaseModel, document: Document) -> dict[str, dict[str, str]]:
     for key, text in flatten(spec).items():
         parent, _, last = key.rpartition(".")
         shorthand = parent if last in ("kind", "enabled", "name") else key
+        # A list has one source for all its entries.
+        listed = re.split(r"\.\d+\.", key)[0] if key in places else key
         rows[key] = {
             "value": text,
             "place": places.get(key) or places.get(shorthand, "default"),
-            "source": sources.get(key) or sources.get(shorthand, ""),
+            "source": sources.get(key) or sources.get(shorthand) or sources.get(listed, ""),
         }
     return rows
 
@@ -148,6 +152,9 @@ def _inspect_workload(source: Source, overrides: Overrides) -> Inspection:
 def _inspect_model(source: str | Path) -> Inspection:
     model = load_model(source)
     counts = {"parameters": model.parameters, "active_parameters": model.active_parameters}
+    shard = Shard(model)
+    counts["bf16_cache_bytes_per_token"] = round(sum(layers * kept.token_bytes for kept, layers in shard.kept[0]))
+    counts["state_bytes"] = shard.state_bytes()
     is_config = presets.find("model", source).suffix.lower() == ".json"
     values = _rows_of(flatten(model)) if is_config else _values(model, resolve("model", source))
     return Inspection(model.name, "model", values, {"size": counts}, [])

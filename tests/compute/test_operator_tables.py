@@ -93,7 +93,7 @@ def test_a_step_does_not_count_twice_what_a_table_includes(fit):
     rows = (f"B200,fp8_block,7168,2048,8,256,{ep},balanced,{n},{experts_us(n, ep):.2f}\n" for n, ep in layouts)
     result = fit("gpu,dtype,hidden,width,topk,experts,ep,distribution,tokens,time_us\n" + "".join(rows))
     times, shard = op_times(preset("b200"), "fused", result.path), Shard(load_model("deepseek-v3"), 8, 1, 8, "fp8")
-    routed_ps = times.experts_ps([op for _, op in expert_ops(shard, 8, 8)], Routing(False, 1))
+    routed_ps = times.experts_ps([op for _, op in expert_ops(shard, shard.weights, 8, 8)], Routing(False, 1))
     around_ps = times.time_ps(Op("route", (8, 256, 8))) + times.time_ps(Op("weighted_sum", (8, 1, 7168)))
     assert (routed_ps + around_ps) / times.in_step_ps(1000, 0) == pytest.approx(experts_us(8, 8), rel=0.03)
 

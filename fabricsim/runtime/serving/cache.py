@@ -1,14 +1,15 @@
 """A paged KV cache whose prefixes are shared, and kept while there is room.
 
-A last, partly filled block belongs to one sequence; copying it for another is taken to be free.
+A last, partly filled block belongs to one sequence; copying it for another, or copying a state, is taken to be free.
 """
 
 from collections import OrderedDict
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fabricsim.runtime.serving.paging import Paging
 from fabricsim.spec.units import ceil_div
 
 Ints = NDArray[np.int64]
@@ -40,45 +41,26 @@ class Context:
         return chain[::-1]
 
 
-@dataclass(frozen=True)
-class Paging:
-    """A block holds `block_tokens` tokens of one layer. Layers with a sliding window keep only their last blocks."""
+class _Snapshot(NamedTuple):
+    """A copy of the fixed state at the end of a context."""
 
-    block_tokens: int
-    full_layers: int
-    window_layers: int = 0
-    window_tokens: int = 0
-
-    @property
-    def _window_pages(self) -> int:
-        return ceil_div(self.window_tokens, self.block_tokens) + 1
-
-    def whole_blocks(self, tokens: int) -> int:
-        pages = tokens // self.block_tokens
-        return pages * self.full_layers + (self.window_layers and min(pages, self._window_pages) * self.window_layers)
-
-    def blocks(self, tokens: int) -> int:
-        return self.whole_blocks(tokens + self.block_tokens - 1)
-
-    def blocks_of_each(self, tokens: Ints) -> Ints:
-        pages = (tokens + (self.block_tokens - 1)) // self.block_tokens
-        blocks: Ints = pages * self.full_layers
-        if self.window_layers:
-            blocks += np.minimum(pages, self._window_pages) * self.window_layers
-        return blocks
+    context: Context
 
 
 class Cache:
     """The blocks of one data-parallel rank. Those of idle contexts count as free, and go oldest first.
 
     `free` is the replica's array of free blocks, in which a sequence's own blocks are booked for all ranks at once.
+
+    A fixed state cannot be cut back to a prefix, so a model with one resumes only where a snapshot was saved. Snapshots
+    are always idle, since a sequence runs on its own copy.
     """
 
     def __init__(self, paging: Paging, free: Ints, rank: int, keeps_idle: bool) -> None:
         self.paging, self.free, self.rank, self.keeps_idle = paging, free, rank, keeps_idle
         self.users: dict[Context, int] = {}
         # How far each is still there. Children come before their parents, and so go first.
-        self.idle: OrderedDict[Context, int] = OrderedDict()
+        self.idle: OrderedDict[Context | _Snapshot, int] = OrderedDict()
         self.idle_blocks = 0
 
     def _size(self, context: Context, end: int) -> int:
@@ -97,6 +79,21 @@ class Cache:
                 break
         return found, self.paging.whole_blocks(chain[-1].tokens) - self.paging.whole_blocks(used)
 
+    def resumable(self, chain: list[Context], found: int) -> int:
+        """How many of the `found` tokens need not be computed again."""
+        if not self.paging.state_blocks:
+            return found
+        return next(
+            (each.tokens for each in reversed(chain) if each.tokens <= found and _Snapshot(each) in self.idle), 0
+        )
+
+    def save_state(self, context: Context) -> None:
+        if self.paging.state_blocks and self.keeps_idle:
+            snapshot = _Snapshot(context)
+            if self.idle.pop(snapshot, None) is None:
+                self.idle_blocks += self.paging.state_blocks
+            self.idle[snapshot] = context.tokens
+
     def pin(self, chain: list[Context]) -> None:
         """Hold blocks for the whole chain. The caller fills what was not found."""
         taken = 0
@@ -112,6 +109,8 @@ class Cache:
         self.evict()
         freed = 0
         for context in reversed(chain):
+            if self.paging.state_blocks and _Snapshot(context) in self.idle:
+                self.idle.move_to_end(_Snapshot(context))
             self.users[context] -= 1
             if not self.users[context]:
                 del self.users[context]
@@ -126,12 +125,20 @@ class Cache:
         excess = self.idle_blocks - int(self.free[self.rank])
         while excess > 0 and self.idle:
             context, end = next(iter(self.idle.items()))
-            pages = ceil_div(excess, self.paging.full_layers) if self.paging.full_layers else end
-            kept = max(context.start, (end // self.paging.block_tokens - pages) * self.paging.block_tokens)
-            dropped = self._size(context, end) - self._size(context, kept)
-            if kept == context.start:
+            if isinstance(context, _Snapshot):
                 del self.idle[context]
+                dropped = self.paging.state_blocks
             else:
-                self.idle[context] = kept
+                dropped = self._trim(context, end, excess)
             self.idle_blocks -= dropped
             excess -= dropped
+
+    def _trim(self, context: Context, end: int, blocks: int) -> int:
+        """Drop that many blocks from its end, or all that it has. Returns how many went."""
+        pages = ceil_div(blocks, self.paging.page_blocks) if self.paging.page_blocks else end
+        kept = max(context.start, (end // self.paging.block_tokens - pages) * self.paging.block_tokens)
+        if kept == context.start:
+            del self.idle[context]
+        else:
+            self.idle[context] = kept
+        return self._size(context, end) - self._size(context, kept)

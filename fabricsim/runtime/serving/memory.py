@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil, gcd
+from pathlib import Path
+from typing import get_args
 
 from fabricsim.compute.model import Model, load_model
+from fabricsim.compute.ops import Fp4Format
 from fabricsim.compute.shard import Shard
-from fabricsim.runtime.serving.cache import Paging
+from fabricsim.runtime.serving.paging import Paging, common_paging
 from fabricsim.runtime.serving.requests import RequestLoad
 from fabricsim.spec.base import KeyProblem
 from fabricsim.spec.scenario import Scenario
@@ -38,12 +41,12 @@ def trained(shard: Shard, training: Training) -> Trained:
     if training.weights == "all":
         whole = Shard(model, shard.tp, shard.pp, shard.ep)
         routed = sum(count for kind, count in whole.stages[-1].items() if kind.experts)
-        experts = routed * 3 * whole.experts * whole.expert_width * model.hidden
+        experts = routed * whole.experts * whole.expert_parameters
         return Trained(0, whole.weight_bytes(shard.pp - 1) // 2 - experts, experts)
     # Two thin factors for each attention and dense MLP matrix. The one on the hidden side is not split.
     matrices, columns = 4, 2 * (shard.heads + shard.kv_heads) * model.head_size
     if not model.experts:
-        matrices, columns = 7, columns + 3 * shard.width
+        matrices, columns = matrices + model.mlp_matrices, columns + model.mlp_matrices * shard.width
     return Trained(layers * training.rank * matrices * model.hidden, layers * training.rank * columns, 0)
 
 
@@ -57,18 +60,19 @@ class Footprint:
     paging: Paging
     parts_bytes: dict[str, int]
     usable_bytes: int
-    block_bytes: float
+    block_bytes: int
 
     @property
     def blocks(self) -> int:
         """Of each data-parallel rank."""
-        return int((self.usable_bytes - sum(self.parts_bytes.values())) // self.block_bytes)
+        return (self.usable_bytes - sum(self.parts_bytes.values())) // self.block_bytes
 
     def holds(self, tokens: int) -> bool:
         return self.paging.blocks(tokens) <= self.blocks
 
     def shortfall(self, tokens: int) -> str:
-        parts = self.parts_bytes | {f"cache for {tokens:,} tokens": self.paging.blocks(tokens) * self.block_bytes}
+        kept = "state and cache" if self.paging.state_blocks else "cache"
+        parts = self.parts_bytes | {f"{kept} for {tokens:,} tokens": self.paging.blocks(tokens) * self.block_bytes}
         terms = " + ".join(f"{name} {size / 1e9:.2f} GB" for name, size in parts.items())
         return f"{terms} = {sum(parts.values()) / 1e9:.2f} GB a GPU, of {self.usable_bytes / 1e9:.2f} GB usable"
 
@@ -78,24 +82,29 @@ class Tenants:
 
     def __init__(self, scenario: Scenario, workload: Serving, load: RequestLoad) -> None:
         self.scenario, self.workload = scenario, workload
-        self.model = load_model(workload.model)
+        self.model = self._load(workload.model)
         strategies = [strategy for _, strategy in nested(workload.strategy)]
         self.speculation = next((each for each in strategies if isinstance(each, Speculative)), None)
         self.training = next((each for each in strategies if isinstance(each, Training)), None)
         self.draft = None
         if self.speculation:
             path = self.speculation.draft_model
-            self.draft = load_model(path) if path else self.model.draft()
+            self.draft = self._load(path) if path else self.model.draft()
         paths = [each.verifier_model for each in strategies if isinstance(each, BestOfN) and each.verifier_model]
-        self.verifiers = {path: load_model(path) for path in paths}
+        self.verifiers = {path: self._load(path) for path in paths}
         self.longest_prompt = max(request.prompt_tokens for request in load.requests)
         lengths = [request.prompt_tokens + request.answer_tokens for request in load.requests]
         self.shortest_tokens, self.longest_tokens = min(lengths), max(lengths)
 
+    def _load(self, path: Path) -> Model:
+        model, weights = load_model(path), self.workload.precision.weights
+        return model.model_copy(update={"fp4": weights}) if weights in get_args(Fp4Format) else model
+
     def _shard(self, model: Model, tp: int, pp: int, ep: int) -> Shard:
         precision = self.workload.precision
         narrow: Format = "bf16" if precision.weights == "bf16" else "fp8"
-        formats = precision.weights, precision.cache or narrow, precision.traffic or narrow
+        weights: Format = precision.weights if precision.weights in ("bf16", "fp8") else "fp4"
+        formats = weights, precision.cache or narrow, precision.traffic or narrow
         spare = (
             self.workload.spare_slots(model.experts.count, ep) if model.experts and self.shares_experts(model) else 0
         )
@@ -109,7 +118,7 @@ class Tenants:
         """A second model lives on the last stage's GPUs."""
         if model.experts:
             return self._shard(model, pool.tp, 1, pool.ep)
-        return self._shard(model, gcd(pool.tp, model.heads), 1, 1)
+        return self._shard(model, gcd(pool.tp, *model.head_counts), 1, 1)
 
     def footprint(self, pool: Pool, decodes: bool = True) -> Footprint:
         """Raises KeyProblem if the model cannot be split that way."""
@@ -117,26 +126,30 @@ class Tenants:
         shard = self._shard(model, pool.tp, pool.pp, pool.ep)
         draft = self._beside(self.draft, pool) if self.draft and decodes else None
         verifiers = {each: self._beside(each, pool) for each in self.verifiers.values() if decodes}
-        paging = Paging(engine.block_tokens, model.layers - model.window_layers, model.window_layers, model.window or 0)
         usable_bytes = int(self.scenario.topology.accelerator.memory_bytes * engine.memory_share)
         # A few BF16 copies of the residual stream, and the widest MLP's three intermediates.
-        width = max(shard.width, min(model.experts.top_k, shard.experts) * shard.expert_width if model.experts else 0)
-        stages = []
+        routed = min(model.experts.top_k, shard.experts) * shard.expert_width if model.experts else 0
+        width = max(shard.width, routed, *(kind.width for kinds in shard.stages for kind in kinds))
+        residuals = 4 * model.hidden + shard.handover_bytes(1, pool.pp - 1)
+        # Any draft token may be the last to stand, so each has a state of its own.
+        states = 1 + (self.speculation.draft_tokens if self.speculation and decodes else 0)
+        stages, pagings = [], []
         for stage in range(pool.pp):
             parts = {"weights": shard.weight_bytes(stage)}
-            parts["activations"] = 2 * engine.step_tokens * (6 * model.hidden + 3 * width)
-            token_bytes = shard.cache_bytes(1, stage)
+            parts["activations"] = 2 * engine.step_tokens * (residuals + 3 * width)
+            kept = shard.kept[stage]
             if stage == pool.pp - 1:
                 if draft:
-                    parts["draft model"] = draft.weight_bytes()
-                    token_bytes += draft.cache_bytes(1)
+                    parts["draft model"], kept = draft.weight_bytes(), kept + draft.kept[0]
                 if verifiers:
                     parts["verifier"] = sum(each.weight_bytes() for each in verifiers.values())
             if self.training and decodes:
                 parts["training"] = self._training_bytes(shard, self.training)
-            block_bytes = token_bytes * engine.block_tokens / model.layers
-            stages.append(Footprint(shard, draft, verifiers, paging, parts, usable_bytes, block_bytes))
-        return min(stages, key=lambda footprint: footprint.blocks)
+            stages.append(parts)
+            pagings.append(Paging.in_bytes(engine.block_tokens, kept, states))
+        rooms_bytes = [usable_bytes - sum(parts.values()) for parts in stages]
+        fullest, paging, block_bytes = common_paging(pagings, rooms_bytes, self.longest_tokens)
+        return Footprint(shard, draft, verifiers, paging, stages[fullest], usable_bytes, block_bytes)
 
     def _training_bytes(self, shard: Shard, training: Training) -> int:
         """Only each layer's input is kept; the backward pass computes the rest again."""

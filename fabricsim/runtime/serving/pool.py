@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from math import ceil
+from typing import get_args
 
 import numpy as np
 
 from fabricsim.collectives.choice import choose
 from fabricsim.compute.costs import StepCosts
 from fabricsim.compute.kernel_times import KernelTimes
+from fabricsim.compute.ops import Precision
 from fabricsim.compute.routing.router import Router
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step_program import StepBuilder
@@ -61,14 +63,12 @@ class ReplicaPool:
 
     def _make_router(self, shard: Shard, domains: tuple[int, ...]) -> Router | None:
         model, settings = shard.model, self.workload
-        if not (moe := model.experts) or model.layers == model.dense_layers:
+        if not (moe := model.experts) or not model.expert_layers:
             return None
         if not self._tenants.shares_experts(model):
             settings = settings.model_copy(update={"expert_load": None, "redundant_experts": 0})
         shape = {"experts": moe.count, "top_k": moe.top_k, "groups": moe.groups, "top_groups": moe.top_groups}
-        router = Router(
-            settings, layers=model.layers - model.dense_layers, domain_of_rank=domains, seed=self._seed, **shape
-        )
+        router = Router(settings, layers=model.expert_layers, domain_of_rank=domains, seed=self._seed, **shape)
         if shard is self.footprint.shard:
             self.warnings += router.warnings
         return router
@@ -78,10 +78,11 @@ class ReplicaPool:
         topology, first = self._tenants.scenario.topology, stages[0][0]
         firsts = np.array(stages[0][:: len(stages[0]) // shard.ep])
         router = self._router(shard, tuple(np.unique(firsts // topology.domain_gpus, return_inverse=True)[1].tolist()))
-        expert_factor = 1.0 if topology.accelerator.flops(shard.weights) else self.workload.engine.unpack_factor
+        unpack_factor = self.workload.engine.unpack_factor
+        factors = {each: 1.0 if topology.accelerator.flops(each) else unpack_factor for each in get_args(Precision)}
         own = router.with_stream(first) if router else None
         times, seed = self.kernel_times[shard], (self._seed, 2**32 - 2, first)
-        return StepBuilder(times, self.workload, self.pool, stages, own, self._choose, expert_factor, seed)
+        return StepBuilder(times, self.workload, self.pool, stages, own, self._choose, factors, seed)
 
     def _place(self, rank: Rank) -> int:
         return rank.number * len(self.replicas) + rank.replica.number

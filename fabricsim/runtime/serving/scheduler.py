@@ -70,6 +70,7 @@ class Rank:
         sequence, cache = self.waiting[0], self.cache
         chain = sequence.context.chain()
         found, shared_blocks = cache.find(chain)
+        resumed = cache.resumable(chain, found)
         blocks = self.paging.blocks(sequence.end if self.engine.reserve_output else sequence.length + 1)
         own_blocks = blocks - self.paging.whole_blocks(sequence.context.tokens)
         if shared_blocks + own_blocks > cache.free[self.number]:
@@ -78,35 +79,35 @@ class Rank:
         self.admitted += 1
         cache.pin(chain)
         cache.free[self.number] -= own_blocks
-        sequence.chain, sequence.computed, sequence.blocks, sequence.admitted_ps = (
-            chain,
-            found,
-            blocks,
-            int(self.env.now),
-        )
+        sequence.chain, sequence.computed, sequence.blocks = chain, resumed, blocks
+        sequence.admitted_ps = int(self.env.now)
+        if self.paging.state_blocks:
+            # Its state is saved where it leaves what others have cached, unless it is sent past there, and at its end.
+            if not sequence.source and (shared := [each for each in chain if each.tokens <= found]):
+                cache.save_state(shared[-1])
+            cache.save_state(chain[-1])
         if sequence.request.queue_ps is None:
             sequence.request.queue_ps = sequence.admitted_ps - sequence.queued_ps
         if sequence.first_token_ps is None and not sequence.handed_over:
-            sequence.request.cached_tokens += found
+            sequence.request.cached_tokens += resumed
         awaited = [self._arriving[each] for each in chain if each in self._arriving] if self._arriving else []
         if sequence.source or awaited:
-            arrived = self.env.process(self._receive(sequence, awaited[-1:]))
+            arrived = self.env.process(self._receive(sequence, found, awaited[-1:]))
             self._arriving |= {each: arrived for each in chain if each.tokens > found}
         else:
             self.prefilling.append(sequence)
         return True
 
-    def _receive(self, sequence: Sequence, awaited: list[simpy.Event]) -> Generator[simpy.Event, Any, None]:
-        found, source, sequence.source = sequence.computed, sequence.source, None
+    def _receive(self, sequence: Sequence, found: int, awaited: list[simpy.Event]) -> Generator[simpy.Event, Any, None]:
+        source, sequence.source = sequence.source, None
         lent = sequence.chain if sequence.handed_over else source.lend(sequence.chain) if source else []
-        if source and lent and lent[-1].tokens > found:
-            yield from source.send(self, lent[-1].tokens - found)
-            sequence.request.moved_tokens += lent[-1].tokens - found
-            sequence.computed = lent[-1].tokens
+        if source and lent and (tokens := lent[-1].tokens) > sequence.computed:
+            yield from source.send(self, tokens, held := min(found, tokens))
+            sequence.request.moved_tokens += tokens - held
+            sequence.computed = tokens
         yield self.env.all_of(awaited)
         if source:
-            source.cache.release(lent)
-            source.replica.wake()
+            source.release_lent(lent)
         for context in sequence.chain:
             if context.tokens > found:
                 del self._arriving[context]
@@ -114,18 +115,34 @@ class Rank:
         sequence.handed_over = False
 
     def lend(self, chain: list[Context]) -> list[Context]:
-        """Pin as much of the chain as is here."""
-        found = self.cache.find(chain)[0]
-        here = [each for each in chain if each.tokens <= found and each not in self._arriving]
-        if not here or self.cache.find(here)[1] > self.cache.free[self.number]:
+        """Pin as much of the chain as is here, and the state at its end."""
+        cache = self.cache
+        here = [each for each in chain if each not in self._arriving]
+        tokens = cache.resumable(here, cache.find(chain)[0])
+        here = [each for each in here if each.tokens <= tokens]
+        if not here or cache.find(here)[1] + self.paging.state_blocks > cache.free[self.number]:
             return []
-        self.cache.pin(here)
+        cache.pin(here)
+        cache.free[self.number] -= self.paging.state_blocks
         return here
 
-    def send(self, to: "Rank", tokens: int) -> Generator[simpy.Event, Any, None]:
-        """One context at a time. Every GPU there gets its own share; the wider side's GPUs take turns."""
+    def release_lent(self, chain: list[Context]) -> None:
+        """Also for a prefilled context, which is kept with its state until it has been sent."""
+        self.cache.release(chain)
+        if chain:
+            self.cache.free[self.number] += self.paging.state_blocks
+        self.replica.wake()
+
+    def send(self, to: "Rank", tokens: int, held: int) -> Generator[simpy.Event, Any, None]:
+        """A context's state, and its cache past the first `held` tokens, one context at a time.
+
+        Every GPU there gets its own share; the wider side's GPUs take turns.
+        """
         shard = to.replica.footprint.shard
-        total_bytes = shard.tp * sum(shard.cache_bytes(tokens, stage) for stage in range(shard.pp))
+        stages = range(shard.pp)
+        total_bytes = shard.tp * sum(
+            shard.cache_bytes(tokens, stage, held) + shard.state_bytes(stage) for stage in stages
+        )
         width, pairs = sorted((len(self.gpus), len(to.gpus)))
         with self._sending.request() as turn:
             yield turn
@@ -142,10 +159,12 @@ class Rank:
         cache.evict()
         cache.free[self.number] += sequence.blocks - self.paging.whole_blocks(before.tokens)
         if self.replica.prefills_only:
+            cache.free[self.number] -= self.paging.state_blocks
             return
         sequence.context = before.extend(sequence.length - before.tokens)
         written = [] if sequence.context is before else [sequence.context]
         cache.pin(written)
+        cache.save_state(sequence.context)
         cache.release(sequence.chain + written)
 
     def preempt(self, sequence: Sequence) -> None:

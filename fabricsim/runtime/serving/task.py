@@ -151,8 +151,7 @@ class Task:
             yield sequence.done
             prefill.count(rank, -1)
             if tokens == 1:
-                rank.cache.release(sequence.chain)
-                rank.replica.wake()
+                rank.release_lent(sequence.chain)
                 sequence.context = sequence.context.extend(1)
             else:
                 sequence = Sequence(

@@ -10,6 +10,28 @@ DENSE |= {"vocabulary": 4096}
 MOE = DENSE | {"experts": {"count": 8, "top_k": 2, "width": 512, "shared_width": 256, "dense_layers": 1}}
 MODELS = {"dense": DENSE, "moe": MOE, "windowed": DENSE | {"window": 64, "window_layers": 2}}
 MODELS["latent"] = MOE | {"kv_heads": 8, "latent": {"kv_rank": 512, "rope_size": 64, "value_size": 128}}
+STATE = {"kind": "state", "key_heads": 2, "key_size": 64, "value_size": 128, "convolution": 0}
+MODELS["hybrid"] = MOE | {"attention": [STATE, {"kind": "grouped", "layers": 3}]}
+INDEXED = {"top_k": 16, "indexer": {"heads": 4, "head_size": 128}}
+COMPRESSED = {"rope_size": 64, "query_rank": 256, "out_groups": 2, "out_rank": 256, "window": 16, "ratio": 4}
+# A layer of every kind of attention, one without any, and narrow experts.
+MODELS["assorted"] = MOE | {"layers": 7, "gated": False, "experts": MOE["experts"] | {"hidden": 512}}
+MODELS["assorted"] |= {"residual_streams": 2, "mlps": [{"kind": "none", "layers": "1,4"}]}
+MODELS["assorted"]["precisions"] = [{"matrices": ["experts", "attention_in"], "layers": "0-3"}]
+MODELS["assorted"]["attention"] = [
+    entry | {"layers": layer}
+    for layer, entry in enumerate(
+        [
+            STATE,
+            {"kind": "sparse-latent"} | MODELS["latent"]["latent"] | INDEXED,
+            {"kind": "compressed"} | COMPRESSED | INDEXED,
+            {"kind": "none"},
+            {"kind": "block-sparse", "block": 4} | INDEXED,
+            {"kind": "none"},
+            {"kind": "grouped", "chunk": 64, "gate": True},
+        ]
+    )
+]
 SYSTEM = {
     "gpus": 8,
     "fabric": {

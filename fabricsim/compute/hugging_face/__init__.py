@@ -1,0 +1,1 @@
+"""A Hugging Face config.json in the form of a model file. Model families name the same things differently."""
