@@ -147,7 +147,7 @@ def capture(
     shape = load_model(model)
     load = {key: value for key, value in arguments.items() if key in ExpertSettings.model_fields and value is not None}
     experts = validate(ExpertSettings, Document("capture", load)) if load else None
-    if load and shape.dense_layers == shape.layers:
+    if load and not shape.expert_layers:
         raise InputError(f"capture: {min(load)}: {shape.name} has no experts; drop it")
     precisions = request.precision, request.cache or request.precision, request.traffic or request.precision
     try:

@@ -25,7 +25,9 @@ class BusiestLoad(NamedTuple):
     warnings: list[str]
 
     def put_into(self, shard: Shard, block: Block) -> Block:
-        ops = dict(expert_ops(shard, self.rows, self.experts_read))
+        if not (block.layer and block.layer.experts):
+            return block
+        ops = dict(expert_ops(shard, block.layer.experts, self.rows, self.experts_read))
         return block._replace(items=tuple((name, ops.get(name, item)) for name, item in block.items))
 
 
@@ -33,7 +35,7 @@ def busiest_load(shard: Shard, settings: ExpertSettings, tokens: int) -> Busiest
     """`tokens` are those of all ranks together. The router is the one that a replay draws its traffic from."""
     model, moe = shard.model, shard.model.experts
     assert moe
-    layers = model.layers - model.dense_layers
+    layers = model.expert_layers
     shape = {"experts": moe.count, "top_k": moe.top_k, "groups": moe.groups, "top_groups": moe.top_groups}
     router = Router(settings, layers=layers, domain_of_rank=(0,) * shard.ep, seed=0, **shape)
     load = router.draw(0, _STEPS, tokens)

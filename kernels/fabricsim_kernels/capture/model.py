@@ -72,11 +72,12 @@ def _program(
             for index, (name, item) in enumerate(block.items)
         ]
         written.append({"name": block.name, "repeat": block.repeat, "ops": ops})
-    gpus, handover = shard.stage_gpus, {"relative": True, "bytes": shard.handover_bytes(batch.tokens)}
+    gpus = shard.stage_gpus
+    before, after = ({"relative": True, "bytes": shard.handover_bytes(batch.tokens, n)} for n in (stage - 1, stage))
     if stage > 0:
-        written.insert(0, {"name": "receive", "ops": [handover | {"kind": "recv", "peer": -gpus}]})
+        written.insert(0, {"name": "receive", "ops": [before | {"kind": "recv", "peer": -gpus}]})
     if stage < shard.pp - 1:
-        written.append({"name": "send", "ops": [handover | {"kind": "send", "peer": gpus}]})
+        written.append({"name": "send", "ops": [after | {"kind": "send", "peer": gpus}]})
     return {"ranks": range(stage * gpus, (stage + 1) * gpus), "blocks": written}
 
 
