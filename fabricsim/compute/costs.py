@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
+from math import ceil
 from pathlib import Path
 from typing import NamedTuple
 
 from fabricsim.compute.block_scales import with_block_scales
 from fabricsim.compute.calibration import Calibration
+from fabricsim.compute.fused_norm import fused_norm_limit_bytes, without_fused_norms
 from fabricsim.compute.fusion import MAX_TOKENS, MEGAKERNEL_KINDS, experts_block, fuse, with_rope
 from fabricsim.compute.operators.times import KernelChoice
 from fabricsim.compute.ops import KernelSet, Op, Precision
@@ -15,6 +17,7 @@ from fabricsim.compute.sources import op_times
 from fabricsim.compute.step import SHARED_EXPERT, Batch, Block, Counts, Exchange, attention_ops, expert_ops, step_blocks
 from fabricsim.compute.timing import OpTimes, Routing
 from fabricsim.spec.accelerator import Accelerator
+from fabricsim.spec.serving import Engine
 
 
 class Phase(NamedTuple):
@@ -47,12 +50,16 @@ class StepCosts:
         accelerator: Accelerator,
         kernels: KernelSet = "fused",
         calibration: Calibration | str | Path | None = None,
-        engine: str | None = None,
+        engine: Engine | None = None,
     ) -> None:
         self.shard, self._block_scales, moe = shard, shard.model.block_scales, shard.model.experts
-        choice = KernelChoice(engine, shard.model.fp4_format)
+        engine = engine or Engine()
+        # Whether experts get every rank's tokens by an all-gather, and not their own by a dispatch.
+        self.gathers = shard.dp > 1 and shard.stage_gpus <= engine.all_gather_gpus
+        self._fused_norm_bytes = fused_norm_limit_bytes(engine.fused_norm_bytes, shard.tp)
+        choice = KernelChoice(engine.operators, shard.model.fp4_format)
         self._times = op_times(accelerator, kernels, calibration, choice)
-        self._routing = Routing(shard.dp > 1, shard.ep / moe.top_k if moe else 0)
+        self._routing = Routing(shard.dp > 1 and not self.gathers, shard.ep / moe.top_k if moe else 0)
         self._fusable = self._times.measured_kinds.intersection(MEGAKERNEL_KINDS if kernels == "megakernel" else ())
         # An engine's fitted attention is not ours to replace.
         is_ours = isinstance(self._times, OpTimes) and kernels != "unfused"
@@ -77,7 +84,9 @@ class StepCosts:
     def _as_run(self, block: Block, tokens: int) -> Block:
         if self._block_scales:
             block = block._replace(items=tuple(with_block_scales(block.items)))
-        return fuse(self.shard, block, self._is_faster) if self.fuses(tokens) else block
+        if self.fuses(tokens):
+            block = fuse(self.shard, block, self._is_faster)
+        return without_fused_norms(block, self._fused_norm_bytes) if self._fused_norm_bytes else block
 
     def _cost_block(self, block: Block) -> Layer:
         phases, time_ps, kernels, shared_ps = [], 0, 0, 0
@@ -111,7 +120,12 @@ class StepCosts:
     def experts_ps(self, weights: Precision, experts_read: int, rows: int) -> int:
         """In one layer."""
         ops = self._with_scales(expert_ops(self.shard, weights, rows, experts_read))
-        return self._times.experts_ps(ops, self._routing)
+        time_ps = self._times.experts_ps(ops, self._routing)
+        if self.gathers and (moe := self.shard.model.experts):
+            # No combine kernel sums the rows.
+            tokens, copies = ceil(rows * self._routing.tokens_per_row), ceil(moe.top_k / self.shard.ep)
+            time_ps += self._times.time_ps(Op("weighted_sum", (tokens, copies, self.shard.model.expert_hidden)))
+        return time_ps
 
     def fused_experts_ps(self, tokens: int) -> list[int]:
         """What reading 0, 1, 2... routed experts adds to the megakernel that runs their layer. Empty if none does."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from fabricsim.collectives.operation import ExpertRouting, Operation
 from fabricsim.compute.batch import Draws, Step, StepBlocks
+from fabricsim.compute.graphs import padded
 from fabricsim.compute.kernel_times import LayerShape, PhaseShape
 from fabricsim.compute.ops import Precision
 from fabricsim.compute.overlap import PhaseOps, Streams
@@ -65,6 +66,8 @@ class StageBuilder:
             self._randoms = [np.random.default_rng([*builder.seed, number, stage]) for number in steps]
         self._own_ps, self._fullest = np.zeros((draws.steps, len(self._tokens))), int(self._tokens.argmax())
         self._built = StepBlocks.empty(draws.steps)
+        small = self._tokens[self._fullest] <= self._engine.side_stream_tokens
+        self._has_side_stream = small and self._shard.dp == 1 and self._shard.shared_width and not draws.eager
 
     def _phases(self, tokens: Ints, decode_tokens: Ints, sampled: Ints) -> Ints:
         places: dict[tuple[int, int, int], int] = {}
@@ -75,7 +78,13 @@ class StageBuilder:
     def _slice(self, tokens: Ints, decode_tokens: Ints, sampled: Ints, micro_batch: int) -> _Slice:
         draw = self._builder.draw
         load = draw(*self._draws[:2], int(tokens.sum()), micro_batch) if draw else None
-        return _Slice(tokens, self._phases(tokens, decode_tokens, sampled), load)
+        run = self._padded(tokens)
+        if run is not tokens:
+            decode_tokens = np.where(self._prompts, decode_tokens, run)
+        return _Slice(tokens, self._phases(run, decode_tokens, sampled), load)
+
+    def _padded(self, tokens: Ints) -> Ints:
+        return tokens if self._draws.eager else padded(self._engine, tokens)
 
     def _even_experts_ps(self, layer: LayerShape) -> float:
         if not (layer.kind and layer.kind.experts and (moe := self._shard.model.experts)):
@@ -178,6 +187,10 @@ class StageBuilder:
         time_ps: np.ndarray = columns[..., _TIME] * self._factors * part.share
         if phase.attention:
             time_ps = time_ps + attention_ps * part.attention_share
+        if phase.experts and self._has_side_stream:
+            # Both wait on latency at such sizes, so the shorter is hidden.
+            hidden_ps = np.minimum(columns[..., _SHARED], self._even_experts_ps(layer))
+            time_ps = time_ps - hidden_ps * self._factors * part.share
         self._own_ps += layer.repeat * time_ps
         dispatches = phase.exchange is not None and phase.exchange.op == "dispatch"
         if dispatches and part.share and self._shard.shared_width and engine.overlap_shared_experts:
@@ -276,10 +289,16 @@ class StageBuilder:
             return Collective(operations=operations, groups=groups, usage=usage, channel="tp")
         moe, gpus = self._shard.model.experts, self._builder.stages[self._stage]
         assert moe and part.load
+        groups = (tuple(range(len(gpus))),)
+        if self._times.costs.gathers:
+            name = "all_gather" if exchange.op == "dispatch" else "reduce_scatter"
+            size_bytes = int(self._padded(part.tokens).sum()) * exchange.size_bytes
+            operation = Operation(name, gpus, size_bytes, self._builder.workload.algorithm)
+            return Collective(operations=(operation,), groups=groups, usage=usage, channel="ep")
         tokens = ((part.tokens[:, None] + np.arange(self._tp)[::-1]) // self._tp).ravel()
         routing = ExpertRouting(int(tokens.max()), moe.top_k, moe.count, groups=moe.groups, top_groups=moe.top_groups)
         operation = Operation(exchange.op, gpus, exchange.size_bytes, self._builder.workload.algorithm, routing=routing)
-        groups, rows = (tuple(range(len(gpus))),), part.load.rows[:, layers, None]
+        rows = part.load.rows[:, layers, None]
         return Collective(operations=(operation,), groups=groups, usage=usage, channel="ep", tokens=tokens, rows=rows)
 
 

@@ -12,7 +12,7 @@ from fabricsim.spec.fabric import Delay
 from fabricsim.spec.library import Library
 from fabricsim.spec.ranks import Ranks
 from fabricsim.spec.strategy import MAX_CALLS, MAX_TOKENS, Strategy, Tokens, most_calls, nested
-from fabricsim.spec.units import Count, Index, Number, Probability, Time, parse_quantity
+from fabricsim.spec.units import Count, Index, Number, Probability, Size, Time, parse_quantity
 
 MAX_REQUESTS = 5_000_000
 
@@ -50,6 +50,8 @@ class Engine(Spec):
     # Limits of one step on one data-parallel rank.
     step_tokens: Tokens = 8192
     sequences: Count = Field(default=1024, le=2**16)
+    # `step_tokens` is for all of a replica's data-parallel ranks together.
+    divide_step_tokens: bool = False
     chunked_prefill: bool = True
     # False: decoding pauses while any prompt is prefilled.
     mixed_steps: bool = True
@@ -65,6 +67,13 @@ class Engine(Spec):
     graphs: bool = True
     # A step with prefill runs from a graph up to this many tokens on a rank.
     graph_tokens: Index = 512
+    # The batches that have graphs, going on in steps of the last difference, up to `graph_sequences` on a rank.
+    graph_sizes: tuple[Tokens, ...] = Field(default=(1,), min_length=1, max_length=4096)
+    graph_sequences: Count | None = None
+    # False: a batch of another size is launched kernel by kernel.
+    pad_to_graph: bool = True
+    # In a graph, every data-parallel rank runs as many tokens as the fullest.
+    pad_ranks: bool = False
     step_time_ps: Delay = 0
     sequence_time_ps: Delay = 0
     # For each kernel: the gap before it, and the small kernels that a framework adds.
@@ -84,6 +93,21 @@ class Engine(Spec):
     micro_batch_prefill_tokens: Index = 0
     # Shared experts run while the dispatch is under way, and not before it.
     overlap_shared_experts: bool = True
+    # Where there is no dispatch, they run beside the routed experts in a graph of up to this many tokens.
+    side_stream_tokens: Index = 0
+    # Up to this many GPUs, experts get their tokens by an all-gather and return them by a reduce-scatter.
+    all_gather_gpus: Index = 0
+    # The largest all-reduce that takes in the norm after it, on 2, 4, 8... GPUs.
+    fused_norm_bytes: tuple[Size, ...] = Field(default=(), max_length=16)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if list(self.graph_sizes) != sorted(set(self.graph_sizes)):
+            raise KeyProblem("graph_sizes", "must rise, as in [1, 2, 4, 8, 16]")
+        return self
+
+    def rank_step_tokens(self, dp: int) -> int:
+        return max(1, self.step_tokens // dp) if self.divide_step_tokens else self.step_tokens
 
 
 class Pool(Spec):

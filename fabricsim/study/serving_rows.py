@@ -67,8 +67,10 @@ class Row:
         name = self.texts["model"]
         match = _MODEL_NAME.fullmatch(name.rpartition("/")[2].lower())
         short = _SAME_SHAPE.get(match[1], match[1]) if match else name
-        if short in presets.preset_names("model"):
-            return short
+        # An NVFP4 checkpoint keeps some matrices wider, which its own preset lists.
+        nvfp4 = [f"{short}-nvfp4"] if self.texts["precision"].lower() in ("fp4", "nvfp4") else []
+        if known := [each for each in (*nvfp4, short) if each in presets.preset_names("model")]:
+            return known[0]
         file = name.replace("/", "--") + ".json"
         places = (self.folder / name, self.folder / file, self.folder.parent / "model-configs" / file)
         if found := next((path for path in places if is_file(path) or is_file(path / "config.json")), None):

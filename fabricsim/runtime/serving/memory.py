@@ -136,7 +136,7 @@ class Tenants:
         stages, pagings = [], []
         for stage in range(pool.pp):
             parts = {"weights": shard.weight_bytes(stage)}
-            parts["activations"] = 2 * engine.step_tokens * (residuals + 3 * width)
+            parts["activations"] = 2 * engine.rank_step_tokens(shard.dp) * (residuals + 3 * width)
             kept = shard.kept[stage]
             if stage == pool.pp - 1:
                 if draft:

@@ -8,6 +8,7 @@ import numpy as np
 import simpy
 
 from fabricsim.compute.batch import Draws, Step, StepBlocks
+from fabricsim.compute.graphs import is_eager
 from fabricsim.compute.step_program import StepBuilder
 from fabricsim.program.program import Block, Kernel, Part, Program
 from fabricsim.program.runner import Runner
@@ -53,13 +54,9 @@ class Pipeline:
         """End a fast-forward with the step that is under way."""
         self._runner.stop()
 
-    def is_eager(self, step: Step) -> bool:
-        tokens = step.tokens
-        return not self.engine.graphs or any(tokens[rank] > self.engine.graph_tokens for rank in step.chunks)
-
     def one_off(self, step: Step) -> Draws:
         """For work between two steps."""
-        return Draws(self._next_step, 1, self.is_eager(step))
+        return Draws(self._next_step, 1, is_eager(self.engine, step))
 
     def _drafts(self, draft: StepBuilder, step: Step, drafting: Ints, draws: Draws) -> list[StepBlocks]:
         """The first pass also reads the step's prompts."""
@@ -83,7 +80,7 @@ class Pipeline:
         if moves := {stage: each for stage in stages if (each := self.target.rebalancing(stage, first))}:
             yield from self.run_interlude("rebalance", None, moves)
         # Whoever came during a rebalancing could not stop a fast-forward.
-        draws = Draws(first, 1 if moves else self._steps_ahead(first, steps), self.is_eager(step))
+        draws = Draws(first, 1 if moves else self._steps_ahead(first, steps), is_eager(engine, step))
         built = {stage: self.target.build(step, stage, draws) for stage in stages}
         if self.draft:
             built[stages[-1]] = built[stages[-1]].followed_by(self._drafts(self.draft, step, drafting, draws))

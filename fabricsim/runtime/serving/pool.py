@@ -41,7 +41,7 @@ class ReplicaPool:
         workload, accelerator = tenants.workload, tenants.scenario.topology.accelerator
         self.pool, self.footprint, self.workload = pool, footprint, workload
         shards = [footprint.shard, *([footprint.draft] if footprint.draft else []), *footprint.verifiers.values()]
-        kernels = workload.kernels, workload.calibration, workload.engine.operators
+        kernels = workload.kernels, workload.calibration, workload.engine
         costs = (StepCosts(shard, accelerator, *kernels) for shard in shards)
         self.kernel_times = {each.shard: KernelTimes(each) for each in costs}
         self._tenants, self._seed, self._router, self.warnings = tenants, seed, cache(self._make_router), list[str]()

@@ -151,7 +151,9 @@ class Replica:
             while rank.received and room > 0:
                 self._start_decoding(batch, rank.received.popleft(), rank.number)
                 room -= 1
-            budget = self.engine.step_tokens - (decoded[rank.number] if self.engine.mixed_steps else 0)
+            budget = self.engine.rank_step_tokens(self.pool.dp) - (
+                decoded[rank.number] if self.engine.mixed_steps else 0
+            )
             if chunks := rank.take_chunks(budget, room, planned_ps):
                 prefills[rank.number] = chunks
             if not (rank.waiting or rank.prefilling or rank.received):

@@ -1,0 +1,5 @@
+# DeepSeek-V3 and R1 as NVIDIA quantised them, for `precision: fp4`: attention stays BF16, but for its output.
+extends: deepseek-v3
+precisions: [{matrices: [attention_in]}]
+sources:
+  precisions: "published: the hf_quant_config.json of nvidia/DeepSeek-V3.1-NVFP4"
