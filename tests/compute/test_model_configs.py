@@ -49,6 +49,7 @@ STRUCTURAL = {
     "index_topk": 2048,
     "compress_ratios": [4] * 12,
     "total_ut_steps": 4,
+    "loops_taken": "4",
     "novelty": {"depth": 3},
     "numMemoryHeads": 1,
 }
@@ -66,7 +67,9 @@ HARMLESS = {
     "vision_config": {"num_hidden_layers": 27},
     "provenance": {"by": "someone"},
     "use_sparse_mixer": False,
-    "mlp_type": "default",
+    "mlp_type": "Default",
+    "hidden_act": " SiLU",
+    "num_memory_heads": "0",
     "unread": math.inf,
 }
 
@@ -84,7 +87,7 @@ def test_harmless_keys_change_nothing(read):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"model_type": "novel", "hidden_act": "gelu"}, "hidden_act: it is not known whether this family's MLP has a"),
+        ({"model_type": "novel", "hidden_act": "gelu"}, "hidden_act: 'gelu' does not tell whether the MLP has a"),
         ({"layer_types": ["conv", "full_attention"] * 6}, "layer_types: this kind of layer is not modelled: 'conv'"),
         ({"layer_types": ["linear_attention"] * 12}, "layer_types: this kind of layer is not modelled: a state"),
         ({"layer_types": ["full_attention"] * 3}, "layer_types: has 3 entries for 12 layers"),

@@ -93,7 +93,7 @@ def _indexer(config: Config) -> dict[str, int]:
 
 
 def _state(config: Config) -> Entry:
-    name = config.value("mamba_ssm_cache_dtype", "mamba_ssm_dtype")
+    name = config.text("mamba_ssm_cache_dtype", "mamba_ssm_dtype")
     entry: Entry = {"kind": "state", "precision": "bf16" if name in ("bfloat16", "float16") else "fp32"}
     linear = config.part("linear_attn_config")
     convolution = config.number(

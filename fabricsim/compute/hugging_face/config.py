@@ -26,7 +26,7 @@ class Config:
     def __init__(self, path: Path, data: dict[str, Any], prefix: str = "") -> None:
         self.path, self._prefix = path, prefix
         self.data = {key: value for key, value in data.items() if value is not None}
-        self.family = str(data.get("model_type")).removesuffix("_text")
+        self.family = str(data.get("model_type")).strip().lower().removesuffix("_text")
         self._read: set[str] = set()
         self._parts: dict[str, Config] = {}
         self._missing: list[str] = []
@@ -41,6 +41,10 @@ class Config:
 
     def value(self, *keys: str) -> Any:
         return self.data.get(self.given(*keys) or "")
+
+    def text(self, *keys: str) -> str:
+        """In lower case, and empty if it is not given."""
+        return str(self.value(*keys) or "").strip().lower()
 
     def number(self, *keys: str, default: int | None = None) -> int:
         """One that is missing gives 1 and is reported later, since a key that is not understood may be the cause."""

@@ -28,9 +28,9 @@ def is_gated(config: Config) -> bool:
     key = config.given("mlp_hidden_act", "hidden_activation", "hidden_act", "activation_function", "activation")
     if config.family in _UNGATED:
         return False
-    if key and not _GATED_ACTIVATION.match(str(config.data[key])) and not config.family.startswith(_GATED):
+    if key and not _GATED_ACTIVATION.match(config.text(key)) and not config.family.startswith(_GATED):
         fix = "write a model file, with `gated: false` if it has two matrices"
-        raise config.error(key, f"it is not known whether this family's MLP has a gate; {fix}")
+        raise config.error(key, f"'{config.text(key)[:40]}' does not tell whether the MLP has a gate; {fix}")
     return True
 
 

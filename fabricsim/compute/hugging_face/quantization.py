@@ -80,7 +80,7 @@ class _Modules:
 def _precision(scheme: Config) -> str:
     """Of a group of matrices, as any of the quantising tools describes it. Integers count as floats of their width."""
     weights = scheme.part("weights")
-    text = str(scheme.part("weight").value("dtype") or scheme.value("quant_algo", "quant_method")).lower()
+    text = scheme.part("weight").text("dtype") or scheme.text("quant_algo", "quant_method")
     bits = weights.number("num_bits", default=0) or (4 if re.search("fp4|w4|int4", text) else 8 if "8" in text else 16)
     return "fp4" if bits <= 4 else "fp8" if bits <= 8 else "bf16"
 
@@ -119,12 +119,12 @@ def fp4_format(settings: Config, config: Config) -> str | None:
     )
     if found := re.search("nvfp4|mxfp4", f"{names} {settings.data.get('quantized_layers')}".lower()):
         return found[0]
-    is_quark = schemes[1].value("dtype") == "fp4"
+    is_quark = schemes[1].text("dtype") == "fp4"
     return "mxfp4" if is_quark or _has_fp4_experts(settings, config) else None
 
 
 def _has_fp4_experts(settings: Config, config: Config) -> bool:
-    return "fp4" in str((config.value("expert_dtype"), settings.value("expert_dtype", "store_dtype")))
+    return "fp4" in config.text("expert_dtype") + settings.text("expert_dtype", "store_dtype")
 
 
 def wider_matrices(
@@ -138,7 +138,7 @@ def wider_matrices(
         stored = {place: targets.get(place, "bf16") for place in stored}
     elif any(group == "experts" for _, group in stored):
         others = [place for place in stored if place[1] != "experts"]
-        if settings.value("quant_method") == "mxfp4":
+        if settings.text("quant_method") == "mxfp4":
             stored |= dict.fromkeys(others, "bf16")
         elif _has_fp4_experts(settings, config):
             stored |= dict.fromkeys(others, "fp8" if settings.data else "bf16")

@@ -104,9 +104,8 @@ def read_config(path: Path) -> Document:
         "residual_streams": config.number("hc_mult", default=1) or 1,
         "residual_block": config.number("attn_res_block_size", default=0) or None,
     }
-    config.given("hc_sinkhorn_iters")
-    if not config.data.get("hidden_size_per_layer_input"):
-        config.given("vocab_size_per_layer_input")
+    # Neither matters without the key that it goes with.
+    config.given("hc_sinkhorn_iters", "vocab_size_per_layer_input")
     shape |= _attention_keys(config, attention) | _mlp_keys(config, mlps, experts)
     shape |= _quantization_keys(config, attention, mlps)
     check_unread(config, wrapper)

@@ -57,9 +57,11 @@ def _is_count(value: Any) -> bool:
 
 def may_change_shape(key: str, value: Any) -> bool:
     key = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", key).lower()
+    if isinstance(value, str):
+        value = int(value) if value.strip().isdecimal() and len(value) < 20 else value.strip().lower()
     if _OTHER_PARTS.search(key) or value == "vision":
         return False
-    if not value or value in ("none", "default"):
+    if not value or value in ("none", "default", "false"):
         return value is False and bool(_ON_BY_DEFAULT.search(key))
     if _SIZES.search(key) or _WIDENING.search(key):
         return True
