@@ -63,6 +63,13 @@ class LatentSizes(Spec):
     value_size: Size
 
 
+class Checkpoint(Spec):
+    """The precisions that a model is published in, which `precision: auto` takes."""
+
+    weights: Precision = "bf16"
+    cache: Precision = "bf16"
+
+
 class Model(Spec):
     """Its own keys describe every layer, but for those in `attention`, `mlps` and `precisions`."""
 
@@ -97,6 +104,7 @@ class Model(Spec):
     fp4: Fp4Format | None = None
     # Whether FP8 matrices have a scale for each 128 x 128 weights, and not one each.
     block_scales: bool = False
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
 
     @model_validator(mode="before")
     @classmethod
@@ -242,7 +250,7 @@ class Model(Spec):
         return self.model_copy(update=changes)
 
     def draft(self) -> Self:
-        """A multi-token-prediction module: the head, and one layer with the last cache and the last MLP."""
+        """A multi-token-prediction module's layer: one with the last cache and the last MLP."""
         if not (self.attention or self.mlps):
             return self.with_layers(1)
         stack = self.stack[::-1]

@@ -52,6 +52,9 @@ class Shard:
     # Of tokens sent to experts. Partial sums, in all-reduce and combine, stay BF16.
     traffic: Precision = "bf16"
     redundant_experts: int = 0
+    # A multi-token-prediction module. It projects a token's embedding and the served model's last hidden state to one
+    # vector, and borrows that model's embeddings and head.
+    predicts_ahead: bool = False
 
     def __post_init__(self) -> None:
         model = self.model
@@ -165,7 +168,8 @@ class Shard:
     def weight_bytes(self, stage: int = 0) -> int:
         embeddings = min((stage == 0) + (stage == self.pp - 1), 2 - self.model.tied_embeddings)
         layers_bytes = sum(layers * self._layer_bytes(kind) for kind, layers in self.stages[stage].items())
-        return round(2 * embeddings * self.vocabulary * self.model.hidden + layers_bytes)
+        rows = 2 * self.model.hidden if self.predicts_ahead else embeddings * self.vocabulary
+        return round(2 * rows * self.model.hidden + layers_bytes)
 
     @cached_property
     def kept(self) -> tuple[list[tuple[Kept, int]], ...]:
@@ -178,6 +182,10 @@ class Shard:
     def cache_bytes(self, tokens: int, stage: int = 0, held: int = 0) -> int:
         """Of one request, without its state and the cache of its first `held` tokens."""
         return ceil(sum(layers * kept.cache_bytes(tokens, held) for kept, layers in self.kept[stage]))
+
+    def token_bytes(self, stage: int = 0) -> float:
+        """What each token adds to a context that is longer than every window."""
+        return sum(layers * kept.token_bytes for kept, layers in self.kept[stage])
 
     def state_bytes(self, stage: int = 0) -> int:
         """Of one request, whatever its length."""

@@ -166,6 +166,9 @@ def _layer(shard: Shard, kind: LayerKind, counts: Counts, batch: Batch) -> Items
 def _embedding(shard: Shard, counts: Counts) -> Items:
     yield "embed", Op("gather", (counts.tokens, shard.model.hidden))
     yield from _sum_over_tp(shard, "embedding sum", counts.tokens)
+    if shard.predicts_ahead:
+        yield "join norm", Op("add_norm", (counts.tokens, shard.model.hidden))
+        yield "join", Op("gemm", (counts.tokens, shard.model.hidden, 2 * shard.model.hidden))
 
 
 def _head(shard: Shard, counts: Counts) -> Items:

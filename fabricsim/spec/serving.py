@@ -33,10 +33,10 @@ Format = Literal["bf16", "fp8", "fp4"]
 
 
 class Precisions(Spec):
-    # `fp4` is the model's own kind of FP4.
-    weights: Literal[Format, "nvfp4", "mxfp4"] = "bf16"
-    # By default as the weights, but no narrower than fp8.
-    cache: Format | None = None
+    # `fp4` is the model's own kind of FP4, and `auto` is as the checkpoint has them.
+    weights: Literal[Format, "nvfp4", "mxfp4", "auto"] = "bf16"
+    # By default as the weights, but no narrower than fp8. `auto` is bf16 unless the checkpoint asks for less.
+    cache: Literal[Format, "auto"] | None = None
     # Tokens sent to experts. Sums always travel as bf16.
     traffic: Format | None = None
 
@@ -60,6 +60,8 @@ class Engine(Spec):
     # Admit a request only when its whole output fits, so that none is ever preempted.
     reserve_output: bool = False
     prefix_cache: bool = True
+    # When a prefill pool sends a cache: after the whole prompt, after each step's chunk of it, or after each layer.
+    cache_transfer: Literal["whole", "chunk", "layer"] = "whole"
     block_tokens: Count = Field(default=16, le=4096)
     # Of the GPU's memory, for weights, activations and cache.
     memory_share: Probability = Field(default=0.9, gt=0)

@@ -153,7 +153,7 @@ def _inspect_model(source: str | Path) -> Inspection:
     model = load_model(source)
     counts = {"parameters": model.parameters, "active_parameters": model.active_parameters}
     shard = Shard(model)
-    counts["bf16_cache_bytes_per_token"] = round(sum(layers * kept.token_bytes for kept, layers in shard.kept[0]))
+    counts["bf16_cache_bytes_per_token"] = round(shard.token_bytes())
     counts["state_bytes"] = shard.state_bytes()
     is_config = presets.find("model", source).suffix.lower() == ".json"
     values = _rows_of(flatten(model)) if is_config else _values(model, resolve("model", source))

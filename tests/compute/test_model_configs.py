@@ -214,6 +214,20 @@ def test_matrices_that_stay_wider(quantization, expected, read):
     assert layer_bytes(read(EXPERTS, {"quantization_config": quantization})) == pytest.approx(expected, abs=0.1)
 
 
+@pytest.mark.parametrize(
+    ("quantization", "weights", "cache"),
+    [
+        (None, "bf16", "bf16"),
+        ({"quant_method": "fp8"}, "fp8", "bf16"),
+        ({"quant_method": "awq", "bits": 4}, "fp4", "bf16"),
+        ({"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, "fp4", "fp8"),
+        ({"config_groups": {"a": EIGHT_BITS}, "kv_cache_scheme": {"num_bits": 8}}, "fp8", "fp8"),
+    ],
+)
+def test_the_checkpoints_precisions(quantization, weights, cache, read):
+    assert dict(read({"quantization_config": quantization}).checkpoint) == {"weights": weights, "cache": cache}
+
+
 def test_a_quantization_file_of_several_megabytes_beside_the_config(write):
     names = [
         f"model.layers.{n}.mlp.experts.{e}.{m}_proj" for n in range(12) for e in range(1500) for m in ("up", "down")

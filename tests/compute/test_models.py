@@ -19,7 +19,7 @@ def shape_of(model):
         layer._replace(attention=layer.attention and layer.attention.model_dump(exclude={"layers"}))
         for layer in model.stack
     ]
-    keys = {"hidden", "vocabulary", "positions", "gated", "experts", "residual_streams", "residual_block"}
+    keys = {"hidden", "vocabulary", "positions", "gated", "experts", "residual_streams", "residual_block", "checkpoint"}
     return model.model_dump(include=keys), layers, model.parameters, shard.weight_bytes()
 
 

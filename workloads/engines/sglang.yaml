@@ -3,6 +3,7 @@ library: sglang
 step_tokens: 8192
 sequences: 1024
 mixed_steps: false
+cache_transfer: chunk
 schedule_ahead: true
 collective_share: 0.165
 step_time: 770 us
@@ -17,6 +18,7 @@ sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults
   mixed_steps: *defaults
+  cache_transfer: "published: SGLang 1.0.1 sends each chunk's cache while the next is prefilled"
   schedule_ahead: *defaults
   collective_share: "measured: on an H200, beside a copy on 20 of 132 multiprocessors, as DeepEP takes; see docs/kernels/interference.md"
   step_time: &fit "fitted: to H100 and H200 runs published with NVIDIA's aiconfigurator; see docs/validation-serving.md"

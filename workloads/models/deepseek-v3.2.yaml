@@ -12,6 +12,7 @@ attention:
   - {kind: sparse-latent, query_rank: 1536, kv_rank: 512, rope_size: 64, value_size: 128, top_k: 2048,
      indexer: {heads: 64, head_size: 128}}
 block_scales: true
+checkpoint: {weights: fp8}
 sources:
   layers: &config "published: the model's config.json"
   hidden: *config
@@ -24,3 +25,4 @@ sources:
   experts: *config
   attention: *config
   block_scales: *config
+  checkpoint: *config

@@ -10,6 +10,7 @@ positions: 163840
 experts: {count: 256, top_k: 8, width: 2048, shared_width: 2048, dense_layers: 3, groups: 8, top_groups: 4}
 latent: {query_rank: 1536, kv_rank: 512, rope_size: 64, value_size: 128}
 block_scales: true
+checkpoint: {weights: fp8}
 sources:
   layers: &config "published: the model's config.json"
   hidden: *config
@@ -22,3 +23,4 @@ sources:
   experts: *config
   latent: *config
   block_scales: *config
+  checkpoint: *config

@@ -16,6 +16,7 @@ precisions:
   - {matrices: [attention_in, attention_out, shared_expert], precision: fp8}
 fp4: mxfp4
 block_scales: true
+checkpoint: {weights: fp4}
 sources:
   layers: &config "published: the model's config.json"
   hidden: *config
@@ -30,3 +31,4 @@ sources:
   precisions: *config
   fp4: *config
   block_scales: *config
+  checkpoint: *config

@@ -10,6 +10,7 @@ experts: {count: 128, top_k: 4, width: 2880}
 window: 128
 window_layers: 18
 quantized: experts
+checkpoint: {weights: fp4}
 sources:
   layers: &config "published: the model's config.json"
   hidden: *config
@@ -22,3 +23,4 @@ sources:
   window: *config
   window_layers: *config
   quantized: *config
+  checkpoint: *config

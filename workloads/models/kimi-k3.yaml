@@ -13,6 +13,7 @@ attention:
   - {kind: latent, query_rank: 1536, kv_rank: 512, rope_size: 64, value_size: 128, gate: true, layers: "3-91:4,92"}
 residual_block: 12
 quantized: experts
+checkpoint: {weights: fp4}
 sources:
   layers: &config "published: the model's config.json"
   hidden: *config
@@ -26,3 +27,4 @@ sources:
   attention: *config
   residual_block: *config
   quantized: *config
+  checkpoint: *config

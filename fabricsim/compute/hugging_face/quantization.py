@@ -81,7 +81,9 @@ def _precision(scheme: Config) -> str:
     """Of a group of matrices, as any of the quantising tools describes it. Integers count as floats of their width."""
     weights = scheme.part("weights")
     text = scheme.part("weight").text("dtype") or scheme.text("quant_algo", "quant_method")
-    bits = weights.number("num_bits", default=0) or (4 if re.search("fp4|w4|int4", text) else 8 if "8" in text else 16)
+    is_narrowest = re.search("fp4|w4|int4", text) or scheme.flag("load_in_4bit")
+    named = 4 if is_narrowest else 8 if "8" in text or scheme.flag("load_in_8bit") else 16
+    bits = weights.number("num_bits", default=0) or scheme.number("bits", default=named)
     return "fp4" if bits <= 4 else "fp8" if bits <= 8 else "bf16"
 
 
@@ -121,6 +123,17 @@ def fp4_format(settings: Config, config: Config) -> str | None:
         return found[0]
     is_quark = schemes[1].text("dtype") == "fp4"
     return "mxfp4" if is_quark or _has_fp4_experts(settings, config) else None
+
+
+def checkpoint(settings: Config, config: Config) -> dict[str, str]:
+    """The narrowest precision of its weights, and that of its cache."""
+    groups, by_name = settings.part("config_groups"), settings.part("quantized_layers")
+    schemes = [settings, settings.part("global_quant_config"), *map(groups.part, groups.data)]
+    schemes += [by_name.part(name) for name in by_name.data if not _OTHER_EXPERT.search(name)]
+    weights = "fp4" if _has_fp4_experts(settings, config) else min(map(_precision, schemes), key=_BITS.__getitem__)
+    asked = settings.value("kv_cache_quant_algo", "kv_cache_scheme")
+    bits = str(asked.get("num_bits") if isinstance(asked, dict) else asked)
+    return {"weights": weights, "cache": "fp8" if "8" in bits else "fp4" if "4" in bits else "bf16"}
 
 
 def _has_fp4_experts(settings: Config, config: Config) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from fabricsim.compute.hugging_face.attention import Entry, latent_sizes, main_heads, read_attention
 from fabricsim.compute.hugging_face.config import Config, read_mapping
 from fabricsim.compute.hugging_face.mlps import dense_width, is_gated, read_experts, read_mlps
-from fabricsim.compute.hugging_face.quantization import fp4_format, wider_matrices
+from fabricsim.compute.hugging_face.quantization import checkpoint, fp4_format, wider_matrices
 from fabricsim.compute.hugging_face.unread_keys import check_unread
 from fabricsim.compute.layers import MAX_LAYERS, spread
 from fabricsim.files.paths import is_file
@@ -65,7 +65,7 @@ def _quantization_keys(config: Config, attention: list[Entry], mlps: list[Entry]
     elif "quantization" in settings.data:
         settings = settings.part("quantization")
     keys: dict[str, Any] = {"block_scales": settings.value("weight_block_size") == [128, 128]}
-    keys["fp4"] = fp4_format(settings, config)
+    keys |= {"fp4": fp4_format(settings, config), "checkpoint": checkpoint(settings, config)}
     wider, places = wider_matrices(settings, config, attention, mlps)
     if len(wider) < len(places) and wider == {place: "bf16" for place in places if place[1] != "experts"}:
         return keys | {"quantized": "experts", "fp4": keys["fp4"] or "nvfp4"}

@@ -1,7 +1,7 @@
 """What each GPU of a pool holds, how much room that leaves for the cache, and which layouts fit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, gcd
 from pathlib import Path
 from typing import get_args
@@ -67,6 +67,11 @@ class Footprint:
         """Of each data-parallel rank."""
         return (self.usable_bytes - sum(self.parts_bytes.values())) // self.block_bytes
 
+    @property
+    def cached(self) -> list[Shard]:
+        """The models that keep a request's context."""
+        return [self.shard, self.draft] if self.draft else [self.shard]
+
     def holds(self, tokens: int) -> bool:
         return self.paging.blocks(tokens) <= self.blocks
 
@@ -102,9 +107,14 @@ class Tenants:
 
     def _shard(self, model: Model, tp: int, pp: int, ep: int) -> Shard:
         precision = self.workload.precision
-        narrow: Format = "bf16" if precision.weights == "bf16" else "fp8"
-        weights: Format = precision.weights if precision.weights in ("bf16", "fp8") else "fp4"
-        formats = weights, precision.cache or narrow, precision.traffic or narrow
+        weights = model.checkpoint.weights if precision.weights == "auto" else precision.weights
+        narrow: Format = "bf16" if weights == "bf16" else "fp8"
+        cache = precision.cache or ("auto" if precision.weights == "auto" else narrow)
+        formats: tuple[Format, Format, Format] = (
+            weights if weights in ("bf16", "fp8") else "fp4",
+            model.checkpoint.cache if cache == "auto" else cache,
+            precision.traffic or narrow,
+        )
         spare = (
             self.workload.spare_slots(model.experts.count, ep) if model.experts and self.shares_experts(model) else 0
         )
@@ -124,7 +134,10 @@ class Tenants:
         """Raises KeyProblem if the model cannot be split that way."""
         model, engine = self.model, self.workload.engine
         shard = self._shard(model, pool.tp, pool.pp, pool.ep)
-        draft = self._beside(self.draft, pool) if self.draft and decodes else None
+        # A prefill pool also fills the draft's cache.
+        draft = self._beside(self.draft, pool) if self.draft else None
+        if draft and self.speculation and not self.speculation.draft_model:
+            draft = replace(draft, predicts_ahead=True)
         verifiers = {each: self._beside(each, pool) for each in self.verifiers.values() if decodes}
         usable_bytes = int(self.scenario.topology.accelerator.memory_bytes * engine.memory_share)
         # A few BF16 copies of the residual stream, and the widest MLP's three intermediates.
@@ -141,6 +154,9 @@ class Tenants:
             if stage == pool.pp - 1:
                 if draft:
                     parts["draft model"], kept = draft.weight_bytes(), kept + draft.kept[0]
+                    if draft.predicts_ahead and stage and not model.tied_embeddings:
+                        # The embeddings that it would borrow are on the first stage.
+                        parts["draft model"] += 2 * draft.vocabulary * model.hidden
                 if verifiers:
                     parts["verifier"] = sum(each.weight_bytes() for each in verifiers.values())
             if self.training and decodes:

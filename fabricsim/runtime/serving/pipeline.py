@@ -59,12 +59,13 @@ class Pipeline:
         return Draws(self._next_step, 1, is_eager(self.engine, step))
 
     def _drafts(self, draft: StepBuilder, step: Step, drafting: Ints, draws: Draws) -> list[StepBlocks]:
-        """The first pass also reads the step's prompts."""
+        """The first pass also reads the step's prompts, and in multi-token prediction all that it has verified."""
         plain = Step(drafting, drafting, step.context * drafting // np.maximum(step.sequences, 1), {})
-        passes = [draft.build(plain._replace(chunks=step.chunks), 0, draws)] if step.chunks else []
-        if drafting.any():
-            passes += [draft.build(plain, 0, draws) for _ in range(self.draft_tokens - len(passes))]
-        return passes
+        first = plain._replace(chunks=step.chunks)
+        if draft.shard.predicts_ahead:
+            first = first._replace(decode_tokens=drafting * (self.draft_tokens + 1))
+        steps = [first, *[plain] * (self.draft_tokens - 1)] if drafting.any() else [first] if step.chunks else []
+        return [draft.build(each, 0, draws) for each in steps]
 
     def _steps_ahead(self, first: int, steps: int) -> int:
         if self.pool.pp > 1:

@@ -40,7 +40,7 @@ class ReplicaPool:
     ) -> None:
         workload, accelerator = tenants.workload, tenants.scenario.topology.accelerator
         self.pool, self.footprint, self.workload = pool, footprint, workload
-        shards = [footprint.shard, *([footprint.draft] if footprint.draft else []), *footprint.verifiers.values()]
+        shards = [*footprint.cached, *footprint.verifiers.values()]
         kernels = workload.kernels, workload.calibration, workload.engine
         costs = (StepCosts(shard, accelerator, *kernels) for shard in shards)
         self.kernel_times = {each.shard: KernelTimes(each) for each in costs}

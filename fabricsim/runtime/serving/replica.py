@@ -89,7 +89,9 @@ class Replica:
                 self.wake()
             # A sequence ends a fast-forward with the step under way, so its start stands for that step's.
             ahead_ps = int(self.env.now) if self.engine.schedule_ahead else None
+            self._tell_senders(prefills, has_ended=False)
             ends_ps = yield from self.pipeline.run_steps(step, steps, drafting, weights)
+            self._tell_senders(prefills, has_ended=True)
             if (steps := len(ends_ps)) > 1:
                 growth = self._growth(batch, steps)
                 batch.blocks += growth
@@ -105,6 +107,12 @@ class Replica:
                         self._start_decoding(batch, sequence, number)
             if self.pending and self._asleep:
                 self.wake()
+
+    def _tell_senders(self, prefills: _Prefills, has_ended: bool) -> None:
+        for chunks in prefills.values() if self.prefills_only else ():
+            for sequence, past, new in chunks:
+                if sequence.progress:
+                    sequence.progress.put((past + new, has_ended))
 
     def _by_rank(self, batch: Decoding, values: Any = None) -> Ints:
         return np.bincount(batch.rank, values, self.pool.dp).astype(np.int64)

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import simpy
 
-from fabricsim.collectives.operation import Operation
 from fabricsim.runtime.serving.cache import Cache, Context
 from fabricsim.runtime.serving.sequences import Sequence
-from fabricsim.spec.units import ceil_div
+from fabricsim.runtime.serving.transfers import context_bytes, send, send_in_pieces
 
 if TYPE_CHECKING:
     from fabricsim.runtime.serving.replica import Replica
@@ -26,7 +25,7 @@ class Rank:
         # Sent whole by the prefill pool, and ready to decode.
         self.received: deque[Sequence] = deque()
         self.admitted = 0
-        self._sending = simpy.Resource(self.env)
+        self.sending = simpy.Resource(self.env)
         # Contexts that have blocks here but are still on their way.
         self._arriving: dict[Context, simpy.Event] = {}
 
@@ -83,15 +82,17 @@ class Rank:
         sequence.admitted_ps = int(self.env.now)
         if self.paging.state_blocks:
             # Its state is saved where it leaves what others have cached, unless it is sent past there, and at its end.
-            if not sequence.source and (shared := [each for each in chain if each.tokens <= found]):
+            if not (sequence.source or sequence.handed_over) and (
+                shared := [each for each in chain if each.tokens <= found]
+            ):
                 cache.save_state(shared[-1])
             cache.save_state(chain[-1])
-        if sequence.request.queue_ps is None:
-            sequence.request.queue_ps = sequence.admitted_ps - sequence.queued_ps
+        if sequence.request.queue_ps is None and not sequence.handed_over:
+            sequence.request.queue_ps = sequence.admitted_ps - sequence.queued_ps + sequence.waited_ps
         if sequence.first_token_ps is None and not sequence.handed_over:
             sequence.request.cached_tokens += resumed
         awaited = [self._arriving[each] for each in chain if each in self._arriving] if self._arriving else []
-        if sequence.source or awaited:
+        if sequence.source or sequence.handed_over or awaited:
             arrived = self.env.process(self._receive(sequence, found, awaited[-1:]))
             self._arriving |= {each: arrived for each in chain if each.tokens > found}
         else:
@@ -101,8 +102,18 @@ class Rank:
     def _receive(self, sequence: Sequence, found: int, awaited: list[simpy.Event]) -> Generator[simpy.Event, Any, None]:
         source, sequence.source = sequence.source, None
         lent = sequence.chain if sequence.handed_over else source.lend(sequence.chain) if source else []
-        if source and lent and (tokens := lent[-1].tokens) > sequence.computed:
-            yield from source.send(self, tokens, held := min(found, tokens))
+        tokens = lent[-1].tokens if lent else 0
+        held, is_needed = min(found, tokens), tokens > sequence.computed
+        if sequence.start_prefill:
+            source, prefill = sequence.start_prefill()
+            sequence.start_prefill, prefill.waited_ps = None, sequence.admitted_ps - sequence.queued_ps
+            if is_needed:
+                prefill.progress = simpy.Store(self.env)
+                yield from send_in_pieces(source, self, prefill.progress, tokens, held)
+            yield prefill.done
+        elif source and is_needed:
+            yield from send(source, self, context_bytes(self.replica.footprint, tokens, held))
+        if is_needed:
             sequence.request.moved_tokens += tokens - held
             sequence.computed = tokens
         yield self.env.all_of(awaited)
@@ -132,25 +143,6 @@ class Rank:
         if chain:
             self.cache.free[self.number] += self.paging.state_blocks
         self.replica.wake()
-
-    def send(self, to: "Rank", tokens: int, held: int) -> Generator[simpy.Event, Any, None]:
-        """A context's state, and its cache past the first `held` tokens, one context at a time.
-
-        Every GPU there gets its own share; the wider side's GPUs take turns.
-        """
-        shard = to.replica.footprint.shard
-        stages = range(shard.pp)
-        total_bytes = shard.tp * sum(
-            shard.cache_bytes(tokens, stage, held) + shard.state_bytes(stage) for stage in stages
-        )
-        width, pairs = sorted((len(self.gpus), len(to.gpus)))
-        with self._sending.request() as turn:
-            yield turn
-            for first in range(0, pairs, width):
-                places = range(first, min(pairs, first + width))
-                gpus = tuple(side[place % len(side)] for side in (self.gpus, to.gpus) for place in places)
-                operation = Operation("send_recv", gpus, ceil_div(total_bytes, pairs), traffic_class="kv")
-                yield self.replica.ledger.start(operation)
 
     def leave(self, sequence: Sequence) -> None:
         """Free the sequence's blocks. What it has written joins its context, which stays cached if there is room."""

@@ -1,5 +1,6 @@
 """One call of the model as the engine sees it, and the batch of those that are decoding."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,11 @@ class Sequence:
     source: "Rank | None" = None
     # Its first token came from the prefill pool, which keeps the context until it has been sent.
     handed_over: bool = False
+    # Its prefill starts only once it has blocks here, and is sent in pieces. This submits it, and gives its rank.
+    start_prefill: "Callable[[], tuple[Rank, Sequence]] | None" = None
+    # Of a prefill that is sent in pieces: the starts and ends of its steps, and how long it waited for those blocks.
+    progress: simpy.Store | None = None
+    waited_ps: int = 0
     first_token: simpy.Event | None = None
     first_token_ps: int | None = None
     last_output_ps: int = 0

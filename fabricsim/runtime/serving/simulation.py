@@ -110,6 +110,8 @@ def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iter
         workload.expert_load or workload.rebalance_steps or workload.redundant_experts not in (0, "auto")
     ):
         yield f"{model.name} has no experts, so `expert_load`, `redundant_experts` and `rebalance_steps` do nothing"
+    if "weights" not in workload.precision.model_fields_set and (published := model.checkpoint.weights) != "bf16":
+        yield f"{model.name} is published in {published.upper()} but ran in BF16; `precision: auto` takes the former"
     if model.positions and service.longest > model.positions:
         yield f"contexts reach {service.longest:,} tokens, past the {model.positions:,} positions of {model.name}"
 

@@ -123,6 +123,11 @@ class Task:
         rank.submit(sequence)
         return rank
 
+    def _prefill(self, pool: ReplicaPool, sequence: Sequence, context: Context) -> Rank:
+        rank = self._submit(pool, sequence, context)
+        sequence.done.callbacks.append(lambda _: pool.count(rank, -1))
+        return rank
+
     def _call(self, context: Context, tokens: int) -> Process:
         service, request = self.service, self.request
         env, decode, engine = service.env, service.decode, service.tenants.workload.engine
@@ -146,17 +151,17 @@ class Task:
                 self._prefills[context] = sequence.first_token = env.event()
         pool = decode
         if prefill:
-            sequence.end = sequence.length + 1
-            pool, rank = prefill, self._submit(prefill, sequence, context)
-            yield sequence.done
-            prefill.count(rank, -1)
-            if tokens == 1:
-                rank.release_lent(sequence.chain)
-                sequence.context = sequence.context.extend(1)
+            first, sequence.end = sequence, sequence.length + 1
+            sequence = Sequence(request, first.context, first.end, end, env.event(), handed_over=True)
+            if tokens > 1 and engine.cache_transfer != "whole":
+                sequence.start_prefill = lambda: (self._prefill(prefill, first, context), first)
             else:
-                sequence = Sequence(
-                    request, sequence.context, sequence.length, end, env.event(), source=rank, handed_over=True
-                )
+                pool, rank = prefill, self._prefill(prefill, first, context)
+                yield first.done
+                sequence.source = rank
+            if tokens == 1:
+                rank.release_lent(first.chain)
+                sequence, first.context = first, first.context.extend(1)
         if sequence.length < end:
             sequence.drafts, sequence.weights = self.drafts, self.weights
             pool, rank = decode, self._submit(decode, sequence, context)

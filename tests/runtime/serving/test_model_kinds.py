@@ -116,3 +116,20 @@ def test_the_workload_can_name_the_kind_of_fp4(serve):
     }
     quantized = 4 * 1024 * (2 * 128 * 12 + 3 * 2048)
     assert sizes["fp4"] == sizes["nvfp4"] == sizes["mxfp4"] + quantized * 0.25 / 8
+
+
+def test_auto_takes_the_checkpoints_precisions_and_no_precision_draws_a_warning(serve):
+    def run(**keys):
+        return serve(shape={"checkpoint": {"weights": "fp8"}}, requests=ONE, **keys)
+
+    auto, plain = run(precision="auto"), run()
+    assert figures(auto) == figures(run(precision={"weights": "fp8", "cache": "bf16"})) != figures(run(precision="fp8"))
+    warned = [any("is published in FP8" in each for each in r.warnings) for r in (auto, plain, run(precision="bf16"))]
+    assert warned == [False, True, False]
+
+
+def test_multi_token_prediction_borrows_the_embeddings_and_its_cache_is_sent_too(serve):
+    result = serve("dense", strategy={"kind": "speculative"}, prefill={}, requests=ONE)
+    layer = 1024 * (2 * 128 * 12 + 3 * 2048)
+    assert figures(result)["memory"]["draft_model_bytes"] == 2 * (layer + 2 * 1024 * 1024)
+    assert sent_bytes(result) == 100 * (4 + 1) * TOKEN_BYTES

@@ -1,0 +1,61 @@
+"""Sending a context's cache and state from one data-parallel rank to another, whole or while it is prefilled.
+
+Layer by layer, a step's layers but the last are sent from its start, and not paced over it.
+"""
+
+from collections.abc import Generator
+from math import ceil
+from typing import TYPE_CHECKING, Any
+
+import simpy
+
+from fabricsim.collectives.operation import Operation
+from fabricsim.runtime.serving.memory import Footprint
+from fabricsim.spec.units import ceil_div
+
+if TYPE_CHECKING:
+    from fabricsim.runtime.serving.scheduler import Rank
+
+_Process = Generator[simpy.Event, Any, None]
+
+
+def context_bytes(footprint: Footprint, tokens: int, held: int) -> int:
+    """What a rank's GPUs need of a context, if they have the cache of its first `held` tokens."""
+    return sum(
+        shard.tp * (shard.cache_bytes(tokens, stage, held) + shard.state_bytes(stage))
+        for shard in footprint.cached
+        for stage in range(shard.pp)
+    )
+
+
+def _token_bytes(footprint: Footprint) -> float:
+    """Of the layers that keep every token. Windows and states are final only when the prompt is."""
+    return sum(shard.tp * shard.token_bytes(stage) for shard in footprint.cached for stage in range(shard.pp))
+
+
+def send(source: "Rank", to: "Rank", total_bytes: int) -> _Process:
+    """One transfer from a rank at a time. Every GPU there gets its own share; the wider side's GPUs take turns."""
+    width, pairs = sorted((len(source.gpus), len(to.gpus)))
+    with source.sending.request() as turn:
+        yield turn
+        for first in range(0, pairs, width):
+            places = range(first, min(pairs, first + width))
+            gpus = tuple(side[place % len(side)] for side in (source.gpus, to.gpus) for place in places)
+            operation = Operation("send_recv", gpus, ceil_div(total_bytes, pairs), traffic_class="kv")
+            yield source.replica.ledger.start(operation)
+
+
+def send_in_pieces(source: "Rank", to: "Rank", progress: simpy.Store, tokens: int, held: int) -> _Process:
+    """As each step of the prefill starts and ends, `progress` gets the tokens it reaches and whether it has ended."""
+    footprint, by_layer = to.replica.footprint, source.engine.cache_transfer == "layer"
+    total_bytes, token_bytes = context_bytes(footprint, tokens, held), _token_bytes(footprint)
+    sent_bytes, reached, has_ended = 0, 0, False
+    while not (reached == tokens and has_ended):
+        reached, has_ended = yield progress.get()
+        ready_bytes = total_bytes if reached == tokens else ceil(max(0, reached - held) * token_bytes)
+        if not has_ended:
+            last_layer_bytes = ceil_div(ready_bytes - sent_bytes, footprint.shard.model.layers)
+            ready_bytes = ready_bytes - last_layer_bytes if by_layer else 0
+        if ready_bytes > sent_bytes:
+            yield from send(source, to, ready_bytes - sent_bytes)
+            sent_bytes = ready_bytes
