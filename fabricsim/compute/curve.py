@@ -7,6 +7,8 @@ from math import ceil
 import numpy as np
 from numpy.typing import NDArray
 
+from fabricsim.compute.fusion import MEGAKERNEL_KINDS
+from fabricsim.compute.megakernel_stages import stage_flops
 from fabricsim.compute.ops import Op, Work
 
 Floats = NDArray[np.float64]
@@ -24,7 +26,7 @@ def tiled_work(op: Op) -> Work:
     if op.kind == "prefill_attention":
         _, new, context, *_ = op.shape
         flops *= ceil(new / 128) * 128 / new * (1 + 192 / (context - (new - 1) / 2))
-    return flops, traffic_bytes
+    return stage_flops(op) if op.kind in MEGAKERNEL_KINDS else flops, traffic_bytes
 
 
 def _features(kind: str, shape: tuple[int, ...]) -> tuple[float, ...]:

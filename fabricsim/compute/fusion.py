@@ -55,7 +55,7 @@ def experts_block(shard: Shard, tokens: int, experts_read: int) -> Op | None:
     return Op("experts_block", shape, "fp8-block" if has_blocks else shard.weights)
 
 
-def _fused(shard: Shard, norm: Op, ops: Sequence[Op]) -> Op | None:
+def _fused(shard: Shard, block: Block, norm: Op, ops: Sequence[Op]) -> Op | None:
     (tokens, hidden), ops = norm.shape, [op for op in ops if op.kind != "quantize"]
     if not 0 < tokens <= MAX_TOKENS or hidden > MAX_HIDDEN or any(op.precision == "fp4" for op in ops):
         return None
@@ -66,6 +66,9 @@ def _fused(shard: Shard, norm: Op, ops: Sequence[Op]) -> Op | None:
         return None
     if kinds == "gemm swiglu gemm":
         return Op("mlp_block", (tokens, hidden, ops[-1].shape[-1]), ops[-1].precision)
+    # Other kinds of attention only borrow these ops.
+    if not (block.layer and block.layer.attention and block.layer.attention.kind.measured):
+        return None
     if kinds == "gemm rope decode_attention gemm":
         return _attention_block(ops, hidden)
     return _latent_block(ops, hidden) if kinds == _LATENT else None
@@ -94,7 +97,7 @@ def fuse(shard: Shard, block: Block, choice: Choice) -> Block:
                 items[start : start + 2], end = [("rope and attention", folded[0])], end - 1
         elif first.kind == "add_norm":
             parts = [op for _, op in items[start:end] if isinstance(op, Op)]
-            if (op := _fused(shard, first, parts[1:])) and choice(op, parts):
+            if (op := _fused(shard, block, first, parts[1:])) and choice(op, parts):
                 items[start:end] = [(op.kind.replace("_", " "), op)]
             end = start
     return block._replace(items=tuple(items))

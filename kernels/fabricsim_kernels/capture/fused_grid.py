@@ -45,7 +45,7 @@ class _Draws(Random):
 
     def mlp_block(self) -> Op:
         hidden, tp, precision = self._layer()
-        width = self.between(2 * hidden / tp, 6 * hidden / tp, BLOCK if precision == "fp8-block" else 16)
+        width = self.between(2 * hidden / tp, 6 * hidden / tp, BLOCK)
         return Op("mlp_block", (self.between(0.7, 16), hidden, width), precision)
 
     def latent_block(self) -> Op:
@@ -73,7 +73,7 @@ class _Draws(Random):
         return Op("rope_attention", (self.between(0.7, 16384 // tokens), tokens, *self._heads(4, 64), 128), "fp8")
 
 
-_QUOTAS = {"attention_block": 480, "mlp_block": 180, "latent_block": 420, "experts_block": 540, "rope_attention": 80}
+_QUOTAS = {"attention_block": 660, "mlp_block": 360, "latent_block": 420, "experts_block": 540, "rope_attention": 80}
 
 
 def _drawn(kind: str) -> Iterator[Op]:
@@ -113,6 +113,12 @@ HELD_OUT = (
     _decode("deepseek-v3", 8, 1, "fp8", (3, 12000, 2), "fp8"),
     _decode("deepseek-v3", 4, 4, "bf16", (7, 1500, 1)),
     _decode("deepseek-v3", 1, 64, "fp8", (8, 2000, 1), "fp8"),
+    _decode("llama-3.1-70b", 2, 1, "fp8", (2, 6000, 1)),
+    _decode("llama-3.1-8b", 2, 1, "fp8", (9, 2500, 1)),
+    _decode("llama-3.1-405b", 8, 1, "bf16", (1, 3000, 1)),
+    _decode("mixtral-8x22b", 8, 8, "bf16", (2, 1500, 2)),
+    _decode("qwen3-30b-a3b", 2, 2, "fp8", (14, 3500, 1)),
+    _decode("deepseek-v3", 8, 4, "fp8", (2, 20000, 1), "fp8"),
     HeldOut("deepseek-v3", 1, 32, "fp8", Batch(100, 100 * 5000), cache="fp8"),
     HeldOut("qwen3-32b", 4, 1, "fp8", Batch(chunks=((0, 5000),) * 2)),
 )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 
 from fabricsim.compute.block_scales import with_block_scales
-from fabricsim.compute.fusion import FUSED_KINDS, fuse
+from fabricsim.compute.fusion import MEGAKERNEL_KINDS, fuse
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Block
@@ -104,11 +104,16 @@ class Chooser:
     def _may_fuse(self, kinds: Collection[str], op: Op, parts: Sequence[Op]) -> bool:
         if op.kind in self.use:
             return True
-        return op.kind in kinds and not any(part.kind in self.use for part in parts) and self._can_run(op)
+        if any(part.kind in self.use for part in parts):
+            return False
+        if op.kind in MEGAKERNEL_KINDS:
+            return op.kind in kinds and self._can_run(op)
+        # Prefill's ops are long enough to be judged alone, and in a layer the clock's drift would hide the gain.
+        return all(map(self._can_run, (op, *parts))) and self.alone_ns[op] < sum(self.alone_ns[p] for p in parts)
 
     def _fastest_form(self, shard: Shard, block: Block) -> Block:
         """Forms are timed as a few layers, since ops that are timed alone hide what it costs to change kernels."""
-        subsets = (kinds for count in range(len(FUSED_KINDS) + 1) for kinds in combinations(FUSED_KINDS, count))
+        subsets = (kinds for count in range(3) for kinds in combinations(MEGAKERNEL_KINDS, count))
         forms = list(dict.fromkeys(fuse(shard, block, partial(self._may_fuse, kinds)) for kinds in subsets))
         if len(forms) == 1:
             return forms[0]
