@@ -1,8 +1,9 @@
 """What one GPU holds of a model. As in vLLM, experts are spread over the same GPUs as attention."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from math import ceil, gcd
 from statistics import fmean
 from typing import NamedTuple
@@ -14,7 +15,10 @@ from fabricsim.compute.ops import ELEMENT_BYTES, FP4_BYTES, Precision
 from fabricsim.spec.base import KeyProblem
 
 
-class ShardedAttention(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class ShardedAttention:
+    """A shard makes each once, so that the tables which every step looks up can go by identity."""
+
     kind: Attention
     share: Share
 
@@ -127,12 +131,12 @@ class Shard:
     def _size(self, precision: Precision) -> float:
         return FP4_BYTES[self.model.fp4_format] if precision == "fp4" else ELEMENT_BYTES[precision]
 
-    def _kind(self, layer: Layer) -> LayerKind:
+    def _kind(self, layer: Layer, sharded: Callable[[Attention, Share], ShardedAttention]) -> LayerKind:
         def weights(matrices: Matrices) -> Precision:
             return max(self.weights, dict(layer.narrowest).get(matrices, "fp4"), key=self._size)
 
         share = Share(self.model.hidden, self.tp, weights("attention_in"), weights("attention_out"), self.cache)
-        attention = ShardedAttention(layer.attention, share) if layer.attention else None
+        attention = sharded(layer.attention, share) if layer.attention else None
         if layer.experts:
             return LayerKind(attention, 0, weights("shared_expert"), weights("experts"))
         return LayerKind(attention, _split(layer.width, self.tp), weights("mlp"), None)
@@ -144,8 +148,9 @@ class Shard:
         Attention alone and then an MLP alone count as one layer, so that they overlap as they do in any other.
         """
         stages: list[list[LayerKind]] = [[] for _ in range(self.pp)]
+        sharded = cache(ShardedAttention)
         for number, layer in enumerate(self.model.stack):
-            kinds, kind = stages[number * self.pp // self.model.layers], self._kind(layer)
+            kinds, kind = stages[number * self.pp // self.model.layers], self._kind(layer, sharded)
             if not kind.attention and kinds and not (kinds[-1].width or kinds[-1].experts):
                 kind = kind._replace(attention=kinds.pop().attention)
             if kind.attention or kind.width or kind.experts:

@@ -184,9 +184,9 @@ class StageBuilder:
         self, layer: LayerShape, phase: PhaseShape, part: _Slice, attention_ps: Floats, experts: slice, usage: Usage
     ) -> PhaseOps:
         columns, engine, beside = part.phases[None, :, phase.row], self._engine, None
-        time_ps: np.ndarray = columns[..., _TIME] * self._factors * part.share
+        time_ps: np.ndarray = _part_of(columns[..., _TIME] * self._factors, part.share)
         if phase.attention:
-            time_ps = time_ps + attention_ps * part.attention_share
+            time_ps = time_ps + _part_of(attention_ps, part.attention_share)
         if phase.experts and self._has_side_stream:
             # Both wait on latency at such sizes, so the shorter is hidden.
             hidden_ps = np.minimum(columns[..., _SHARED], self._even_experts_ps(layer))
@@ -248,7 +248,8 @@ class StageBuilder:
     def _kernel(self, name: str, layer: LayerShape, own_ps: Floats, experts_ps: Floats | None) -> Kernel:
         """`own_ps` is [draws or 1, data-parallel ranks]."""
         gpus = self._builder.pool.stage_gpus
-        time_ps = nominal_ps = _spread(own_ps, gpus)[:, None] + (0 if experts_ps is None else experts_ps)
+        nominal_ps = _spread(own_ps, gpus)[:, None]
+        time_ps = nominal_ps = nominal_ps if experts_ps is None else nominal_ps + experts_ps
         if (slowdowns := self._builder.slowdowns[self._stage]) is not None:
             time_ps = time_ps * slowdowns
         if self._randoms:
@@ -300,6 +301,11 @@ class StageBuilder:
         operation = Operation(exchange.op, gpus, exchange.size_bytes, self._builder.workload.algorithm, routing=routing)
         rows = part.load.rows[:, layers, None]
         return Collective(operations=(operation,), groups=groups, usage=usage, channel="ep", tokens=tokens, rows=rows)
+
+
+def _part_of(values: np.ndarray, share: float) -> np.ndarray:
+    """Most batches are whole, and every phase of every step comes here."""
+    return values if share == 1 else values * share
 
 
 def _spread(values: np.ndarray, gpus: int) -> np.ndarray:

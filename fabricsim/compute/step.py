@@ -5,7 +5,7 @@ from math import ceil
 from typing import Literal, NamedTuple
 
 from fabricsim.collectives.experts import token_bytes
-from fabricsim.compute.attention.base import Ops
+from fabricsim.compute.attention.base import Ops, new_tokens_of
 from fabricsim.compute.model import Experts
 from fabricsim.compute.ops import Op, Precision, activations, copy_of, elementwise
 from fabricsim.compute.shard import LayerKind, Shard, ShardedAttention
@@ -97,16 +97,16 @@ def _norm(shard: Shard, name: str, tokens: int, precision: Precision = "bf16") -
 
 def attention_ops(attention: ShardedAttention, batch: Batch) -> Ops:
     """The ops whose cost depends on the context. Requests of unequal length count as equal ones of the same work."""
-    kind, share = attention
+    kind, share = attention.kind, attention.share
     if requests := batch.decode_requests:
         context = max(batch.new_tokens, batch.decode_context // requests)
         yield from kind.decode(share, requests, batch.new_tokens, context)
-    if any(new for _, new in batch.chunks):
+    if new_tokens_of(batch.chunks):
         yield from kind.prefill(share, batch.chunks)
 
 
 def _attention(shard: Shard, attention: ShardedAttention, counts: Counts, batch: Batch) -> Items:
-    kind, share = attention
+    kind, share = attention.kind, attention.share
     yield from _norm(shard, "attention norm", counts.tokens, activations(share.weights))
     yield from kind.ops(share, counts.tokens, counts.decode_tokens, attention_ops(attention, batch))
     yield from _sum_over_tp(shard, "attention sum", counts.tokens)

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from math import ceil
+from operator import itemgetter
 from typing import Annotated, ClassVar, NamedTuple
 
 from pydantic import Field
@@ -97,16 +98,17 @@ def output(share: Share, tokens: int, columns: int, gate: bool = False) -> Ops:
 
 
 def new_tokens_of(chunks: Chunks) -> int:
-    return sum(new for _, new in chunks)
+    return sum(map(itemgetter(1), chunks))
 
 
 def mean_seen(chunks: Chunks, limit: int = 2**62) -> float:
     """How many tokens a new token sees, itself included, if none sees more than `limit`."""
-    total = 0.0
+    total, tokens = 0.0, 0
     for past, new in chunks:
-        below = max(0, min(new, limit - past))
+        below = new if past + new <= limit else max(0, limit - past)
         total += below * (past + (below + 1) / 2) + (new - below) * limit
-    return total / new_tokens_of(chunks)
+        tokens += new
+    return total / tokens
 
 
 def prefill_shape(chunks: Chunks, seen: float | None = None) -> tuple[int, int, int]:
