@@ -50,6 +50,7 @@ STRUCTURAL = {
     "compress_ratios": [4] * 12,
     "total_ut_steps": 4,
     "loops_taken": "4",
+    "drop_layers": [1, 2],
     "novelty": {"depth": 3},
     "numMemoryHeads": 1,
 }
@@ -65,6 +66,7 @@ HARMLESS = {
     "rope_scaling": {"factor": 8, "original_max_position_embeddings": 8192},
     "transformers.js_config": {"kv_cache_dtype": {"q4f16": "float16"}},
     "vision_config": {"num_hidden_layers": 27},
+    "no_rope_layers": [1, 1, 0] * 4,
     "provenance": {"by": "someone"},
     "use_sparse_mixer": False,
     "mlp_type": "Default",

@@ -64,7 +64,7 @@ def main_heads(config: Config) -> dict[str, int]:
     heads = config.number("num_attention_heads")
     return {
         "heads": heads,
-        "kv_heads": config.number("num_key_value_heads", default=heads),
+        "kv_heads": config.number("num_key_value_heads", "num_query_groups", default=heads),
         "head_size": config.number(
             "qk_nope_head_dim", "head_dim", "attention_head_dim", default=config.number("hidden_size") // heads
         ),
@@ -103,7 +103,7 @@ def _state(config: Config) -> Entry:
     if "linear_num_value_heads" in config.data:
         keys = {"heads": "linear_num_value_heads", "key_heads": "linear_num_key_heads"}
         keys |= {"key_size": "linear_key_head_dim", "value_size": "linear_value_head_dim"}
-        config.given("linear_allow_neg_eigval")
+        config.given("linear_allow_neg_eigval", "output_gate_type")
         return entry | {name: config.number(key) for name, key in keys.items()}
     if linear.data or "linear_num_heads" in config.data:
         holder, prefix = (linear, "") if linear.data else (config, "linear_")
@@ -111,7 +111,7 @@ def _state(config: Config) -> Entry:
         ranks = {"gate_rank": 0 if holder.flag("use_full_rank_gate") else size, "decay_rank": size}
         return entry | {"heads": heads, "key_size": size, "value_size": size} | ranks
     if config.given("mamba_num_heads", "mamba_n_heads"):
-        config.given("expand", "mamba_expand", "chunk_size", "mamba_hidden_act")
+        config.given("expand", "mamba_expand", "chunk_size", "mamba_hidden_act", "time_step_rank")
         return entry | {
             "heads": config.number("mamba_num_heads", "mamba_n_heads"),
             "key_heads": config.number("n_groups", "mamba_n_groups", "mamba_num_groups"),

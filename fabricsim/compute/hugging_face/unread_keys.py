@@ -16,7 +16,7 @@ def _words(text: str) -> re.Pattern[str]:
 
 # Parts that serving text does not run. Multi-token prediction is a strategy's.
 _OTHER_PARTS = _words(
-    """vision visual vit image img video audio speech media mm patch projector vq pooling classifier summary
+    """vision visual vit image img video audio speech media mm ^patch projector processor vq classifier summary
     embd_layer mtp nextn dspark"""
 )
 # These do not change the shape, whatever their value.
@@ -33,10 +33,10 @@ _HARMLESS = _words(
 # These do not either, unless they come with a count.
 _HARMLESS_UNLESS_COUNTED = _words(
     """norm layernorm rmsnorm prenorm postnorm ln renormalize normalize bias sink scale scaling multiplier alpha beta
-    scoring score router routing topk grouped_topk selection_fn combination_strategy overlap kernel fused? flash eff
-    fp32 bfloat16 use_cache ^output_(attention|hidden_state) nope alibi parallel_(residual|attn|block) lm_head"""
+    scoring score router routing topk grouped_topk selection_fn combination_strategy overlap layout kernel fused? flash
+    eff fp32 bfloat16 use_cache ^output_(attention|hidden_state) nope alibi parallel_(residual|attn|block) lm_head"""
 )
-_SIZES = re.compile(r"(head_dim|_rank|_heads|_experts|intermediate_size|hidden_size)$")
+_SIZES = re.compile(r"(head_dim|_rank|_heads|_experts|_count|(?<!no_rope)_layers|(intermediate|hidden)_size)$")
 _OF_LAYERS = """layer block head kv attention attn window sliding swa local global chunk sparse sparsity dense expert
     moe mlp ffn ff gate gated gating glu mamba ssm state linear recurrent recurrence conv convolution hybrid latent lora
     mla gqa mqa query cla index indexer compress(ion|ed|or)? share shared sharing loop cycle memory ngram engram
