@@ -50,7 +50,8 @@ def annotated(name: str, table: pd.DataFrame) -> pd.DataFrame:
         return table[~table.duplicated([*shape, "time_us"], keep=False)]
     if name == "gemm":
         # TensorRT-LLM's rows first search the input for its scale, in about 10 us. Served checkpoints bring theirs.
-        return table[(table.framework != "trtllm") | (table.dtype != "fp8")]
+        # Its NVFP4 rows take up to twice the other engines' at small batches, which its served models do not show.
+        return table[(table.framework != "trtllm") | ~table.dtype.isin(["fp8", "nvfp4"])]
     if name == "moe":
         # Its low-latency NVFP4 kernel is slower on the "balanced" load than on a skewed one, so that was not balanced.
         table = table[(table.dtype != "nvfp4") | (table.distribution != "balanced")]

@@ -1,104 +1,201 @@
-"""Fit an engine's host times and kernel factors to serving measurements, and print them as lines for its file.
+"""Fit the engines' host times to serving measurements, and score them on each model and generation left out in turn.
 
-    python benchmarks/serving_fit.py serving.csv vllm
+    python benchmarks/serving_fit.py DATA [--share 0.15] [--users 256] [--runs FILE] [--write] [--left-out model]
 
-It uses every third aggregated H100 and H200 row of that framework. Each is simulated once, with the engine as it is in
-workloads/engines/; other values are then tried by stretching that run's steps. After a large change, run it again.
+Each row of the sample is simulated once, with the engines as they are in workloads/engines/. Other values are tried by
+stretching that run's steps, so after a large change, run it again. `--runs` keeps the runs, and reuses them if they are
+there. `--left-out` simulates each row again with the values fitted without its model or generation.
 """
 
-import sys
+import argparse
+import pickle
+import re
+import tempfile
 from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import least_squares
+from serving_tables import annotated, sample
 
-from fabricsim.results.serving_score import QUEUED_S
+from fabricsim.results.serving_score import errors_of, ratio_of
 from fabricsim.runtime.simulate import simulate
+from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
-from fabricsim.spec.scenario import load_scenario
+from fabricsim.spec.presets import preset_path
 from fabricsim.study.serving_rows import Row, read_rows
-from fabricsim.study.serving_score import over_rounds
+from fabricsim.study.serving_score import describe, over_rounds, scenario_of
 
-# Each key's first guess, least and most; times are in microseconds.
+ENGINES = ("sglang", "trtllm", "vllm")
+# Each key's first guess, least and most, and by how much we expect engines to differ. Times are in microseconds.
 RANGES = {
-    "step_time": (200, 0, 4000),
-    "sequence_time": (5, 0, 100),
-    "kernel_gap": (2, 0, 40),
-    "launch_time": (80, 0, 1000),
-    # Left free, these two soak up the warm-up that some benchmarks have in their mean, which no idle server shows.
-    "request_time": (5000, 0, 10_000),
-    "token_time": (2, 0, 4),
-    "prefill_factor": (1.1, 1, 3),
-    "unpack_factor": (1.1, 1, 3),
+    "step_time": (300, 0, 4000, 300),
+    "sequence_time": (15, 0, 100, 10),
+    "kernel_gap": (1, 0, 40, 0.7),
+    "launch_time": (80, 0, 1000, 40),
+    "request_time": (8000, 0, 100_000, 5000),
+    "token_time": (2, 0, 50, 2),
+    "prefill_factor": (1.1, 0.7, 3, 0.1),
 }
-EVERY = 3
 # The errors that we accept in TPOT and in TTFT.
-TPOT_ERROR, TTFT_ERROR = 0.08, 0.35
+TPOT_ERROR, TTFT_ERROR = 0.08, 0.5
+# An engine's rows of one model on one generation count as this many at most.
+MOST_ROWS = 10
+GROUPS = (["architecture"], ["architecture", "generation"], ["mode", "architecture", "generation"])
+GROUPS += (["framework", "generation"], ["framework", "generation", "model"])
 
 
 class Run:
+    """Replicas are alike, so the first that decodes stands for all. A prefill pool's steps are not stretched."""
+
     def __init__(self, row: Row) -> None:
-        scenario = load_scenario(*row.scenario())
-        tables, engine = simulate(scenario, RunOptions()).tables, scenario.workload.engine
-        self.row, self.spans, self.requests = row, tables["timeline"], tables["requests"]
-        spans, requests = self.spans, self.requests
-        self.unpacks = not scenario.topology.accelerator.flops(scenario.workload.precision.weights)
+        scenario = scenario_of(row)
+        result = simulate(scenario, RunOptions())
+        engine = scenario.workload.engine.on(result.sections["accelerator"]["like"])
+        self.row, self.described, self.requests = row, describe(row, result), result.tables["requests"]
+        timeline = result.table("timeline")
+        timeline = timeline[timeline.stream == timeline.stream[timeline.sequences > 0].iloc[0]]
+        self.spans = spans = {name: column.to_numpy() for name, column in timeline.items()}
         # The timeline does not set decode attention apart, so here the prefill factor stretches that too.
         self.prefills = spans["prefill_tokens"] > 0
         self.eager = self.prefills & (spans["prefill_tokens"] + spans["sequences"] > engine.graph_tokens)
         self.step_s = (spans["end_s"] - spans["start_s"]) / spans["steps"]
         self.network_s = self.step_s - spans["compute_s"] - spans["host_s"]
-        # Kernel times as the calibration has them.
-        factor = 1 + (engine.prefill_factor - 1) * self.prefills
-        self.rest_s = (spans["compute_s"] - spans["experts_s"]) / factor
-        self.experts_s = spans["experts_s"] / factor / (engine.unpack_factor if self.unpacks else 1)
+        self.compute_s = spans["compute_s"] / np.where(self.prefills, engine.prefill_factor, 1)
+        requests = self.requests
         front_end_s = (engine.request_time_ps + requests["prompt_tokens"] * engine.token_time_ps) / 1e12
         self.moments_s = requests["arrival_s"] + np.array([front_end_s, requests["ttft_s"], requests["latency_s"]])
 
-    def log_errors(self, values: np.ndarray) -> tuple[float, float]:
-        step_s, sequence_s, gap_s, launch_s, request_s, token_s = values[:-2] / 1e6
-        prefill_factor, unpack_factor = values[-2:]
-        spans, requests, measured = self.spans, self.requests, self.row.numbers
-        compute_s = self.rest_s + self.experts_s * (unpack_factor if self.unpacks else 1)
-        gpu_s = compute_s * (1 + (prefill_factor - 1) * self.prefills) + self.network_s
+    def stretched(self, values: np.ndarray) -> dict[str, Any]:
+        """The row's score, had its engine these values."""
+        (step_s, sequence_s, gap_s, launch_s, request_s, token_s), prefill_factor = values[:-1] / 1e6, values[-1]
+        spans, requests, statistic = self.spans, self.requests, self.row.texts["tpot_stat"]
+        gpu_s = self.compute_s * np.where(self.prefills, prefill_factor, 1) + self.network_s
         gaps_s = np.maximum(spans["kernels"] * gap_s, self.eager * (spans["kernels"] * launch_s - gpu_s))
         longer_s = gpu_s + gaps_s + step_s + spans["sequences"] * sequence_s - self.step_s
         delays_s = np.r_[0, np.cumsum(longer_s * spans["steps"])]
         seen, first, last = self.moments_s + np.interp(self.moments_s, np.r_[0, spans["end_s"]], delays_s)
-        tpot_s = over_rounds((last - first) / (requests["output_tokens"] - 1))
-        ttft_s = over_rounds(first - seen + request_s + requests["prompt_tokens"] * token_s)
-        measured_s = measured.get("ttft_ms", np.inf) / 1e3
-        return np.log(tpot_s * 1e3 / measured["tpot_ms"]), np.log(ttft_s / measured_s) if measured_s < QUEUED_S else 0
+        ttft_s = over_rounds(first - seen + request_s + requests["prompt_tokens"] * token_s, statistic)
+        return self.described | {
+            "predicted_tpot_s": over_rounds((last - first) / (requests["output_tokens"] - 1), statistic),
+            "predicted_ttft_s": ttft_s if self.row.mode == "aggregated" else None,
+        }
+
+    def misses(self, values: np.ndarray) -> np.ndarray:
+        row = self.stretched(values)
+        return np.log([ratio_of(row, "tpot_s") or 1, ratio_of(row, "ttft_s") or 1]) / [TPOT_ERROR, TTFT_ERROR]
 
 
-def fit(runs: list[Run]) -> np.ndarray:
-    """Rows far from the rest count little, and a model with many rows counts less for each."""
-    (guesses, least, most), sizes = np.array(list(RANGES.values())).T, Counter(run.row.model for run in runs)
-    errors = np.array([TPOT_ERROR, TTFT_ERROR])
-    weights = np.outer([(max(sizes.values()) / sizes[run.row.model]) ** 0.25 for run in runs], 1 / errors)
+def fit(runs: Sequence[Run]) -> dict[str, np.ndarray]:
+    """Rows far from the rest count little, and a model with many rows counts less for each.
 
-    def residuals(values: np.ndarray) -> np.ndarray:
-        return (weights * [run.log_errors(values) for run in runs]).ravel()
+    The engines are drawn towards each other, so that one which has few models left does not bend to them.
+    """
+    guesses, least, most, spreads = np.array(list(RANGES.values())).T
+    kinds = [(run.row.engine, run.described["generation"], run.described["model"]) for run in runs]
+    sizes = Counter(kinds)
+    weights = [(MOST_ROWS / max(MOST_ROWS, sizes[kind])) ** 0.5 for kind in kinds]
+    known: dict[tuple[str, bytes], np.ndarray] = {}
 
-    options = {"loss": "cauchy", "ftol": 1e-4, "x_scale": guesses, "diff_step": 1e-4}
-    return least_squares(residuals, guesses, bounds=(least, most), **options).x
+    def errors(engine: str, values: np.ndarray) -> np.ndarray:
+        """Kept, since the solver changes one engine at a time."""
+        if (key := (engine, values.tobytes())) not in known:
+            own = [place for place, run in enumerate(runs) if run.row.engine == engine]
+            misses = np.array([runs[place].misses(values) for place in own]).reshape(-1, 2)
+            known[key] = (np.take(weights, own)[:, None] * np.sign(misses) * np.sqrt(np.log1p(misses**2))).ravel()
+        return known[key]
+
+    def residuals(flat: np.ndarray) -> np.ndarray:
+        values = flat.reshape(len(ENGINES), -1)
+        misses = np.concatenate([errors(*each) for each in zip(ENGINES, values, strict=True)])
+        return np.r_[misses, ((values - values.mean(axis=0)) / spreads).ravel()]
+
+    start, *bounds = (np.tile(each, len(ENGINES)) for each in (guesses, least, most))
+    found = least_squares(residuals, start, bounds=bounds, ftol=1e-3, x_scale=start, diff_step=1e-4).x
+    return dict(zip(ENGINES, found.reshape(len(ENGINES), -1), strict=True))
 
 
-def main(table: str, framework: str) -> None:
-    rows = [
-        row
-        for row in read_rows(Path(table))
-        if (row.texts["framework"], row.mode) == (framework, "aggregated")
-        and row.texts["system"] in ("hgx-h100", "hgx-h200")
-    ]
-    runs = [Run(row) for row in rows[::EVERY]]
-    for key, value in zip(RANGES, fit(runs), strict=True):
-        if key.endswith("time") or key == "kernel_gap":
-            print(f"{key}: {float(f'{value:.2g}'):g} us" if value > 0.01 * RANGES[key][0] else f"{key}: 0")
-        elif key != "unpack_factor" or any(run.unpacks for run in runs):
-            print(f"{key}: {value:.2f}")
+def spelled(values: np.ndarray) -> dict[str, str]:
+    """As an engine's file gives them."""
+    texts = {}
+    for key, value in zip(RANGES, values, strict=True):
+        time = f"{float(f'{value:.2g}'):g} us" if value > 0.01 * RANGES[key][0] else "0"
+        texts[key] = f"{value:.2f}" if key == "prefill_factor" else time
+    return texts
+
+
+def write(engine: str, values: np.ndarray) -> None:
+    path = preset_path("engine", engine)
+    text = path.read_text(encoding="utf-8")
+    for key, value in spelled(values).items():
+        text = re.sub(rf"^{key}: .*", f"{key}: {value}", text, flags=re.MULTILINE)
+    path.write_text(text, encoding="utf-8")
+
+
+def left_out(runs: Sequence[Run], key: str, score: Callable[[Run, np.ndarray], dict[str, Any]]) -> list[dict[str, Any]]:
+    scored = []
+    for name in sorted({run.described[key] for run in runs}):
+        values = fit([run for run in runs if run.described[key] != name])
+        scored += [score(run, values[run.row.engine]) for run in runs if run.described[key] == name]
+    return scored
+
+
+def simulated(run: Run, values: np.ndarray) -> dict[str, Any]:
+    changes = {f"engine.{key}": value for key, value in spelled(values).items()}
+    row = describe(run.row, simulate(scenario_of(run.row, changes), RunOptions()))
+    # Disaggregated runs have TTFTs of seconds at a handful of users, which no engine's costs explain.
+    return row if run.row.mode == "aggregated" else row | {"predicted_ttft_s": None}
+
+
+def show(title: str, scored: Sequence[dict[str, Any]]) -> None:
+    print(f"\n{title}")
+    for keys in GROUPS:
+        places = pd.DataFrame(scored).groupby(keys).indices
+        errors = {group: errors_of([scored[place] for place in own]) for group, own in places.items()}
+        columns = ["rows", "tpot_error", "tpot_bias", "ttft_error", "tpot_tail_gap"]
+        print(pd.DataFrame(errors).T[columns].astype(float).round(3).to_string())
+
+
+def simulate_sample(data: Path, share: float, users: int) -> list[Run]:
+    """Speculative rows do not record their acceptance, and AMD's have no attention times, so neither is fitted."""
+    table, runs = sample(annotated(data), share, users), []
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch) / "sample.csv"
+        table[(table.speculative == "none") & (table.generation != "CDNA")].to_csv(path, index=False)
+        for row in read_rows(path):
+            try:
+                runs.append(Run(row))
+            except InputError as error:
+                print(f"left out: {error}")
+    return runs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--share", type=float, default=0.15)
+    parser.add_argument("--users", type=int, default=256)
+    parser.add_argument("--runs", type=Path)
+    parser.add_argument("--write", action="store_true")
+    parser.add_argument("--left-out", choices=["model", "generation"], action="append", default=[])
+    options = parser.parse_args()
+    if options.runs and options.runs.exists():
+        runs = pickle.loads(options.runs.read_bytes())
+    else:
+        runs = simulate_sample(options.data, options.share, options.users)
+        if options.runs:
+            options.runs.write_bytes(pickle.dumps(runs))
+    for engine, values in fit(runs).items():
+        print(engine, spelled(values))
+        if options.write:
+            write(engine, values)
+    for key in ("model", "generation"):
+        score, how = (simulated, "simulated again") if key in options.left_out else (Run.stretched, "by stretching")
+        show(f"Each {key} left out in turn, {how}", left_out(runs, key, score))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,14 +1,15 @@
 """Join the public serving tables into one for `fabricsim validate`, with what we know of their sources as columns.
 
-    python benchmarks/serving_tables.py DATA all.csv [ROWS [USERS]]
+    python benchmarks/serving_tables.py DATA all.csv [SHARE USERS]
 
-DATA holds measured/serving.csv, supplement/inferencex.csv and supplement/inferencex_mtp.csv. With ROWS, it keeps that
-many of each mode, generation, framework and model, of at most USERS users. A hash picks them, so they stay the same.
+DATA holds measured/serving.csv, supplement/inferencex.csv and supplement/inferencex_mtp.csv. With SHARE, it keeps a
+sample of the rows that are quick to repeat. A hash picks them, so they stay the same.
 """
 
 import re
 import sys
 import zlib
+from math import ceil
 from pathlib import Path
 
 import pandas as pd
@@ -64,17 +65,18 @@ def annotated(data: Path) -> pd.DataFrame:
     return table
 
 
-def sample(table: pd.DataFrame, rows: int, users: float = float("inf")) -> pd.DataFrame:
-    """Of the closed-loop rows."""
-    table = table[table["mode"].str.endswith("aggregated") & (table.concurrency <= users)]
+def sample(table: pd.DataFrame, share: float, users: float) -> pd.DataFrame:
+    """That share of each mode, generation, framework and model, among closed loops of short answers and few users."""
+    table = table[table["mode"].str.endswith("aggregated") & (table.concurrency <= users) & (table.osl <= 1024)]
     identity = table[["system", "model", "framework", "isl", "osl", "concurrency", "tpot_ms"]].astype(str)
     order = identity.agg(",".join, axis=1).map(lambda text: zlib.crc32(text.encode()))
-    return table.loc[order.sort_values(kind="stable").index].groupby(STRATA).head(rows).sort_index()
+    strata = table.loc[order.sort_values(kind="stable").index].groupby(STRATA)
+    return pd.concat([rows.head(ceil(share * len(rows))) for _, rows in strata]).sort_index()
 
 
 def main(data: str, output: str, *limits: str) -> None:
     table = annotated(Path(data))
-    (sample(table, *map(int, limits)) if limits else table).to_csv(output, index=False)
+    (sample(table, *map(float, limits)) if limits else table).to_csv(output, index=False)
 
 
 if __name__ == "__main__":

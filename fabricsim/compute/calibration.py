@@ -104,7 +104,7 @@ class KernelFit(Stored):
     # An expert kernel that runs only on the rows of a dispatch.
     dispatched: bool = False
     costs_ns: dict[Term, Annotated[float, Field(gt=0, le=1e9)]]
-    overlap: float = Field(ge=1, le=16)
+    overlap: float = Field(ge=0.5, le=16)
     largest: tuple[Count, ...]
     shapes: Count
     # On shapes that were left out of the fit in turn.

@@ -21,7 +21,7 @@ _ALTERNATIVES += [("concurrency", "rate"), ("file", "prompt_tokens"), ("file", "
 _REPLACES = _ALTERNATIVES + [(b, a) for a, b in _ALTERNATIVES] + [("fields", "overhead")]
 # A file of requests brings its own number and timing, and one of flows its own sizes.
 _REPLACES += [("file", "count"), ("file", "concurrency"), ("file", "rate"), ("file", "warmup")]
-_REPLACES += [("file", "size")]
+_REPLACES += [("file", "size"), ("graph_tokens", "graph_tokens_on")]
 
 _LENGTHS = ("prompt_tokens", "output_tokens")
 

@@ -5,8 +5,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from fabricsim.spec import presets
 from fabricsim.spec.algorithm import RequestedAlgorithm
 from fabricsim.spec.base import KeyProblem, Spec
+from fabricsim.spec.errors import suggest
 from fabricsim.spec.experts import ExpertSettings
 from fabricsim.spec.fabric import Delay
 from fabricsim.spec.library import Library
@@ -69,6 +71,8 @@ class Engine(Spec):
     graphs: bool = True
     # A step with prefill runs from a graph up to this many tokens on a rank.
     graph_tokens: Index = 512
+    # The same on accelerators that are like these presets.
+    graph_tokens_on: dict[str, Index] = Field(default_factory=dict, max_length=64)
     # The batches that have graphs, going on in steps of the last difference, up to `graph_sequences` on a rank.
     graph_sizes: tuple[Tokens, ...] = Field(default=(1,), min_length=1, max_length=4096)
     graph_sequences: Count | None = None
@@ -106,7 +110,15 @@ class Engine(Spec):
     def _check(self) -> Self:
         if list(self.graph_sizes) != sorted(set(self.graph_sizes)):
             raise KeyProblem("graph_sizes", "must rise, as in [1, 2, 4, 8, 16]")
+        if unknown := self.graph_tokens_on.keys() - set(known := presets.preset_names("accelerator")):
+            raise KeyProblem(
+                "graph_tokens_on", f"'{min(unknown)}' is not an accelerator; {suggest(min(unknown), known)}"
+            )
         return self
+
+    def on(self, like: str) -> Self:
+        """As it runs on an accelerator that is like this preset."""
+        return self.model_copy(update={"graph_tokens": self.graph_tokens_on.get(like, self.graph_tokens)})
 
     def rank_step_tokens(self, dp: int) -> int:
         return max(1, self.step_tokens // dp) if self.divide_step_tokens else self.step_tokens

@@ -126,9 +126,8 @@ class Row:
         )
         gpus = sum(max(pool["tp"], pool["ep"]) * pool.get("pp", 1) * pool["replicas"] for pool in pools.values())
         stated = self.texts["precision"].lower()
-        # Unless told otherwise, frameworks load the weights as published and keep the cache in BF16.
-        default = {"weights": "fp8" if "deepseek" in self.model else "bf16", "cache": "bf16"}
-        precision = {"fp16": "bf16", "nvfp4": "fp4", "mxfp4": "fp4"}.get(stated, stated) or default
+        # Unless told otherwise, frameworks take the weights and the cache as the checkpoint has them.
+        precision = {"fp16": "bf16"}.get(stated, stated) or {"weights": "auto", "cache": "auto"}
         workload: dict[str, Any] = {
             "kind": "serving",
             "model": self.model,

@@ -1,31 +1,39 @@
-# SGLang: waiting prompts are prefilled first, while decoding pauses.
+# SGLang 1.0.1: waiting prompts are prefilled first, while decoding pauses.
 library: sglang
+operators: sglang
 step_tokens: 8192
 sequences: 1024
 mixed_steps: false
 cache_transfer: chunk
 schedule_ahead: true
+graph_sizes: [1, 2, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168,
+  176, 184, 192, 200, 208, 216, 224, 232, 240, 248, 256, 272]
+pad_ranks: true
+all_gather_gpus: 8
+side_stream_tokens: 1024
 collective_share: 0.165
-step_time: 770 us
-sequence_time: 28 us
+step_time: 200 us
+sequence_time: 16 us
 kernel_gap: 0
-launch_time: 150 us
-request_time: 10 ms
-token_time: 4 us
-prefill_factor: 1.15
-unpack_factor: 1.18
+launch_time: 100 us
+request_time: 16000 us
+token_time: 1.2 us
+prefill_factor: 1.12
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults
   mixed_steps: *defaults
   cache_transfer: "published: SGLang 1.0.1 sends each chunk's cache while the next is prefilled"
   schedule_ahead: *defaults
+  graph_sizes: "published: SGLang 1.0.1's source"
+  pad_ranks: &recalled "assumed: recalled from its source"
+  side_stream_tokens: *recalled
+  all_gather_gpus: "assumed: its default exchange within a server; wider deployments ask for DeepEP"
   collective_share: "measured: on an H200, beside a copy on 20 of 132 multiprocessors, as DeepEP takes; see docs/kernels/interference.md"
-  step_time: &fit "fitted: to H100 and H200 runs published with NVIDIA's aiconfigurator; see docs/validation-serving.md"
+  step_time: &fit "fitted: to published Hopper and Blackwell runs; see docs/validation-serving.md"
   sequence_time: *fit
   kernel_gap: *fit
   launch_time: *fit
   request_time: *fit
   token_time: *fit
   prefill_factor: *fit
-  unpack_factor: "assumed: as under vLLM, since no SGLang run has FP4 experts on Hopper"

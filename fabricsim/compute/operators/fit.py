@@ -62,7 +62,7 @@ class _Problem:
             errors = np.log(self.predict_ns(unknowns, rows) / self.times_ns[rows])
             return np.concatenate([errors, _PULL * (unknowns - start)])
 
-        bounds = np.log([*least, 1]), np.log([*(usual * 1e3), _MOST_OVERLAP])
+        bounds = np.log([*least, 0.5]), np.log([*(usual * 1e3), _MOST_OVERLAP])
         found = least_squares(residuals, start, bounds=bounds, loss="soft_l1", f_scale=_USUAL_ERROR, ftol=1e-5)
         return np.asarray(found.x)
 

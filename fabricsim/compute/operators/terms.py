@@ -123,7 +123,10 @@ def amounts(kind: str, number_format: str, shape: tuple[int, ...]) -> dict[Term,
 
 
 def total(parts: Mapping[Term, Amount], overlap: float) -> Amount:
-    """With an `overlap` of 1 the three limits add, and as it grows only the longest counts."""
+    """With an `overlap` of 1 the three limits add, and as it grows only the longest counts.
+
+    Expert kernels fall below 1: between the two limits, their small tiles both read weights again and waste FLOPs.
+    """
     limits = parts.get("memory", 0), parts["arithmetic"] + parts.get("softmax", 0), parts.get("serial", 0)
     passes = parts["launch"] + parts.get("inputs", 0) + parts.get("outputs", 0)
     return passes + sum(limit**overlap for limit in limits) ** (1 / overlap)  # type: ignore[no-any-return]

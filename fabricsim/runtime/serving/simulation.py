@@ -31,6 +31,7 @@ from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.serving import Serving
+from fabricsim.spec.stand_ins import like
 from fabricsim.spec.strategy import most_calls, nested
 from fabricsim.spec.units import PS_PER_S
 
@@ -194,6 +195,7 @@ def _serve(
 
 
 def run(scenario: Scenario, workload: Serving, hardware: Hardware, options: RunOptions) -> Result:
+    workload = workload.model_copy(update={"engine": workload.engine.on(like(scenario.topology.accelerator))})
     load = RequestLoad(workload.requests, scenario.workload_document, options.seed)
     tenants = Tenants(scenario, workload, load)
     totals = _rough_totals(load, tenants, workload)

@@ -54,6 +54,16 @@ def test_a_batch_without_a_graph_waits_for_the_host(serve, keys, eager):
     assert ((step.end_s - step.start_s) / step.steps >= step.kernels * 1e-3) == eager
 
 
+@pytest.mark.parametrize(
+    ("changes", "eager"),
+    [({}, True), ({"accelerator": "b300"}, False), ({"accelerator": "b300", "engine.graph_tokens": 512}, True)],
+)
+def test_vllm_has_graphs_for_longer_prompts_on_blackwell(serve, changes, eager):
+    engine = {"extends": "vllm", "step_tokens": 1024, "launch_time": "10 ms"}
+    step = serve(requests=users(1, 1000), engine=engine, set=changes).table("timeline").iloc[0]
+    assert (step.end_s - step.start_s > step.kernels * 9e-3) == eager
+
+
 def test_graph_sizes_must_rise(serve):
     with pytest.raises(InputError, match=r"engine\.graph_sizes: must rise"):
         serve(engine={"graph_sizes": [4, 4]})
