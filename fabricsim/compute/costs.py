@@ -61,6 +61,7 @@ class StepCosts:
         self._times = op_times(accelerator, kernels, calibration, choice)
         self._routing = Routing(shard.dp > 1 and not self.gathers, shard.ep / moe.top_k if moe else 0)
         self._fusable = self._times.measured_kinds.intersection(MEGAKERNEL_KINDS if kernels == "megakernel" else ())
+        self._lacks_megakernel = kernels == "megakernel" and not self._fusable
         # An engine's fitted attention is not ours to replace.
         is_ours = isinstance(self._times, OpTimes) and kernels != "unfused"
         self._folds_rope = is_ours and "rope_attention" in self._times.measured_kinds
@@ -76,6 +77,8 @@ class StepCosts:
             f"calibrations do not time the {kind} attention of {model.name}: it is costed as ops of the same work"
             for kind in sorted({each.kind for each in model.attention if not each.measured})
         ]
+        if self._lacks_megakernel:
+            notes.append("the calibration has no megakernel times, so layers run op by op; `calibration: h200-sxm` has")
         return [*notes, *self._times.notes.values()]
 
     def _with_scales(self, ops: Iterable[tuple[str, Op]]) -> list[Op]:

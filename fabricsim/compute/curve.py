@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fabricsim.compute.fusion import MEGAKERNEL_KINDS
-from fabricsim.compute.megakernel_stages import stage_flops
+from fabricsim.compute.megakernel_stages import octets, stage_flops
 from fabricsim.compute.ops import Op, Work
 
 Floats = NDArray[np.float64]
@@ -48,10 +48,12 @@ def _features(kind: str, shape: tuple[int, ...]) -> tuple[float, ...]:
         return requests * heads * max(1, tokens / 128), tokens, heads / kv_heads
     if kind == "latent_block":
         requests, new_tokens, context, hidden, heads, query_rank, _, _, cache_bytes = shape
-        return requests, new_tokens, context, hidden, heads**2, query_rank, cache_bytes
+        return requests, new_tokens, context, hidden, heads**2, query_rank, cache_bytes, octets(kind, shape) ** 2
     if kind == "experts_block":
         tokens, hidden, experts, _, shared_width, width, experts_read = shape
-        return tokens, hidden, experts**0.5, shared_width + 64, width, experts_read + 0.25
+        return tokens, hidden, experts**0.5, shared_width + 64, width, experts_read + 0.25, octets(kind, shape) ** 2
+    if kind in MEGAKERNEL_KINDS:
+        return *shape, octets(kind, shape) ** 2
     return shape
 
 

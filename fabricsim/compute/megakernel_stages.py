@@ -28,27 +28,32 @@ def _attention(tiles: int, stages: int, cache_bytes: int) -> int:
     return ceil(tiles / _SMS) * ceil(stages / max(1, _SMS // tiles)) * (2 if cache_bytes == 1 else 1)
 
 
+def octets(op_kind: str, shape: tuple[int, ...]) -> int:
+    """Of tokens. The kernel has a build for each number."""
+    return ceil(shape[0] * (shape[1] if op_kind in ("attention_block", "latent_block") else 1) / _OCTET)
+
+
 def stage_flops(op: Op) -> float:
-    """What the tensor cores would do if every stage of the busiest SM were full, on all SMs."""
+    """What the tensor cores would do for eight tokens if every stage of the busiest SM were full, on all SMs."""
     kind, shape, precision = op
     if kind == "mlp_block":
-        tokens, weights, cached = shape[0], _mlp(precision, *shape[1:]), 0
+        weights, cached = _mlp(precision, *shape[1:]), 0
     elif kind == "experts_block":
-        (tokens, hidden, experts, _, shared_width, width, read), cached = shape, 0
+        (_, hidden, experts, _, shared_width, width, read), cached = shape, 0
         weights = _projection("bf16", experts, hidden) + _mlp(precision, hidden, shared_width)
         weights += _mlp(precision, hidden, width, read)
     elif kind == "attention_block":
         requests, new_tokens, context, hidden, heads, kv_heads, size, cache_bytes = shape
-        tokens, tiles = requests * new_tokens, requests * kv_heads * ceil(new_tokens * heads / kv_heads / _OCTET)
+        tiles = requests * kv_heads * ceil(new_tokens * heads / kv_heads / _OCTET)
         weights = _projection(precision, (heads + 2 * kv_heads) * size, hidden)
         weights += _projection(precision, hidden, heads * size)
         cached = _attention(tiles, ceil(2 * context * size * cache_bytes / (_ROWS * _ROW_BYTES)), cache_bytes)
     else:
         requests, new_tokens, context, hidden, heads, query_rank, size, value_size, cache_bytes = shape
-        tokens, tiles = requests * new_tokens, requests * ceil(new_tokens * heads / _ROWS)
+        tiles = requests * ceil(new_tokens * heads / _ROWS)
         weights = _projection(precision, query_rank + LATENT_RANK + LATENT_ROPE, hidden)
         weights += _projection(precision, heads * (size + LATENT_ROPE), query_rank)
         weights += _projection("bf16", heads * LATENT_RANK, size) + _projection("bf16", heads * value_size, LATENT_RANK)
         weights += _projection(precision, hidden, heads * value_size)
         cached = _attention(tiles, ceil(context * cache_bytes / 64), cache_bytes)
-    return (weights * ceil(tokens / _OCTET) + cached) * _SMS * _ROWS * _ROW_BYTES * _OCTET
+    return (weights + cached) * _SMS * _ROWS * _ROW_BYTES * _OCTET

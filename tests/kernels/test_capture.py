@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from kernels_stand_in import HOST_NS, KERNEL_NS, StandIn
@@ -18,6 +19,7 @@ from fabricsim.compute.step import Batch, step_blocks
 from fabricsim.traces.files import load_trace
 from fabricsim_kernels.capture import calibrate, fused_grid, trials
 from fabricsim_kernels.layer import plain
+from fabricsim_kernels.operands import USUAL_SKEW, make_operands
 from fabricsim_kernels.registry import IMPLEMENTATIONS, Unsupported, register
 
 DENSE = {"layers": 4, "hidden": 64, "heads": 4, "kv_heads": 2, "head_size": 16, "width": 96, "vocabulary": 320}
@@ -151,6 +153,55 @@ def test_calibration_predicts_steps_with_megakernels(gpu, cli, write, tmp_path, 
         assert step["predicted_s"] == pytest.approx(step["measured_s"], rel=0.02)
 
 
+def test_experts_get_the_busiest_gpus_load(capture, write):
+    def experts_up(*arguments):
+        trace = capture(MOE, "--ep", 4, "--batch", 50, *arguments)
+        return next(op.shape for op in ops_of(trace) if op.name == "experts up"), trace.source.details
+
+    # 200 tokens pick two experts each. In the recording, all of them pick the first GPU's.
+    assert (experts_up()[0]["groups"], experts_up()[0]["m"]) == (2, 100)
+    counts = write("load.csv", "layer," + ",".join(f"e{n}" for n in range(8)) + "\n0,9,9,0,0,0,0,0,0\n")
+    shape, details = experts_up("--expert-load", counts)
+    assert (shape["m"], details["busiest_gpu"]) == (400, {"rows": 400, "experts_read": 2})
+    skewed, balanced = (experts_up("--skew", 1, *more)[0]["m"] for more in ((), ("--redundant-experts", 4)))
+    assert 100 < balanced < skewed < 400
+
+
+def test_rows_fall_on_a_gpus_experts_by_their_shares():
+    op = Op("grouped_gemm", (3, 9003, 16, 16))
+    assert make_operands(op, torch.device("cpu"), (0.7, 0.2, 0.1))[-1] == pytest.approx((6301, 1801, 901), rel=0.1)
+    rows = make_operands(Op("grouped_gemm", (64, 64000, 16, 16)), torch.device("cpu"))[-1]
+    assert np.log(rows).std() == pytest.approx(USUAL_SKEW, rel=0.05)
+
+
+def test_a_model_with_block_scales_gets_them_in_all_of_a_layer_or_in_none(gpu, capture):
+    def precisions(*arguments):
+        trace = capture(model, "--precision", "fp8", *arguments)
+        used = {op.shape["precision"] for op in trace.programs[0].blocks[1].ops if op.op in kinds}
+        return used, "".join(trace.source.details.get("notes", []))
+
+    gpu.has_fp8, kinds = True, ("gemm", "add_norm", "swiglu", "quantize")
+    model = DENSE | {"hidden": 128, "head_size": 32, "width": 256, "block_scales": True}
+    for kind in kinds:
+        register(kind, "blocks", scales="block")(gpu.kernel(getattr(plain, kind), KERNEL_NS))
+    assert precisions() == ({"fp8-block"}, "")
+    used, notes = precisions("--use", "swiglu=torch")
+    assert used == {"fp8"} and "no allowed swiglu takes block scales" in notes
+
+
+def test_mla_and_experts_are_a_launch_each(gpu, capture):
+    for kind in ("latent_block", "experts_block"):
+        register(kind, "persistent", "megakernel")(gpu.kernel(getattr(plain, kind), KERNEL_NS))
+    model = MOE | {"latent": MOE["latent"] | {"kv_rank": 512, "rope_size": 64}}
+
+    def layer(ep):
+        return [op.op for op in capture(model, "--tp", 2, "--ep", ep).programs[0].blocks[2].ops]
+
+    assert layer(2) == ["latent_block", "all_reduce", "experts_block", "all_reduce"]
+    # A dispatch lies between the router and the experts.
+    assert layer(4)[:3] == ["latent_block", "all_reduce", "add_norm"]
+
+
 def test_a_plugin_registers_a_kernel(capture, write):
     plugin = "from fabricsim_kernels.registry import IMPLEMENTATIONS, register\n"
     plugin += "register('sample', 'mine')(IMPLEMENTATIONS['sample']['torch'].run)"
@@ -163,6 +214,8 @@ def test_a_plugin_registers_a_kernel(capture, write):
     [
         (("--tp", 3), "tp: 3 does not divide the 32 heads"),
         (("--ep", 2), "has no experts"),
+        (("--skew", 1), "skew: llama-3.1-8b has no experts"),
+        (("deepseek-v3", "--redundant-experts", "many"), "redundant_experts: must be `auto`"),
         (("--phase", "prefil"), "did you mean 'prefill'"),
         (("--batch", 0), "batch: must"),
         (("--new-tokens", 5000), "new_tokens: is more than the context"),

@@ -119,6 +119,13 @@ HELD_OUT = (
     _decode("mixtral-8x22b", 8, 8, "bf16", (2, 1500, 2)),
     _decode("qwen3-30b-a3b", 2, 2, "fp8", (14, 3500, 1)),
     _decode("deepseek-v3", 8, 4, "fp8", (2, 20000, 1), "fp8"),
+    _decode("llama-3.1-70b", 8, 1, "bf16", (5, 8000, 1)),
+    _decode("llama-3.1-405b", 8, 1, "fp8", (11, 1200, 1)),
+    _decode("qwen3-32b", 4, 1, "bf16", (2, 900, 3)),
+    _decode("qwen3-235b-a22b", 4, 1, "fp8", (1, 10000, 1)),
+    _decode("mixtral-8x7b", 2, 2, "fp8", (3, 2200, 1)),
+    _decode("deepseek-v3", 8, 8, "fp8", (4, 7000, 1), "fp8"),
+    _decode("deepseek-v3", 8, 2, "bf16", (1, 2500, 2)),
     HeldOut("deepseek-v3", 1, 32, "fp8", Batch(100, 100 * 5000), cache="fp8"),
     HeldOut("qwen3-32b", 4, 1, "fp8", Batch(chunks=((0, 5000),) * 2)),
 )
