@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fabricsim.api.collectives import collective
+    from fabricsim.api.controls import congestion_control
     from fabricsim.api.gpu import calibrate, capture
     from fabricsim.api.loading import load
     from fabricsim.api.look import draw, show
@@ -28,6 +29,7 @@ __all__ = [
     "capture",
     "collective",
     "compare",
+    "congestion_control",
     "draw",
     "explain",
     "export_trace",
@@ -44,6 +46,7 @@ __all__ = [
 # Names load on first use, so that `fabricsim --help` need not wait for numpy.
 _MODULES = {
     "api.collectives": ["collective"],
+    "api.controls": ["congestion_control"],
     "api.gpu": ["calibrate", "capture"],
     "api.loading": ["load"],
     "api.look": ["draw", "show"],

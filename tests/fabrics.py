@@ -57,10 +57,10 @@ def run_graph(engine, graph, exits, traffic_class="default"):
     return flight, np.array([opened_ns[gate] for gate in flight.exits])
 
 
-def run_flows(system, src, dst, size_bytes, seed=0):
+def run_flows(system, src, dst, size_bytes, seed=0, **how):
     """Start these flows together. Returns the engine and each flow's finish in nanoseconds."""
     engine, graph = engine_for(system, seed), MessageGraph()
     start, end = graph.gates(2)
-    graph.send(src, dst, size_bytes, start, end)
+    graph.send(src, dst, size_bytes, start, end, **how)
     flight, _ = run_graph(engine, graph, [end])
     return engine, engine.messages(flight)["finish_ps"] / 1000

@@ -8,3 +8,5 @@ scale_out:
 sources:
   gpus: "assumed: the size of the study"
   scale_out: "assumed: a data centre's front-end network with no taper"
+ranges:
+  scale_out.link.rate: [100 Gb/s, 400 Gb/s]

@@ -9,3 +9,5 @@ scale_out:
 sources:
   fabric.layout.planes: "published: 12 links a GPU (jax-ml/scaling-book)"
   scale_out.link.rate: "assumed: InfiniBand HDR, the usual NIC of its generation"
+ranges:
+  scale_out.link.rate: [100 Gb/s, 400 Gb/s]

@@ -17,3 +17,6 @@ sources:
   fabric.link.rate: "published: 7 links of 64 GB/s (stas00/ml-engineering)"
   fabric.link.latency: "assumed: as on the other scale-up presets"
   fabric.endpoint.latency: "assumed: so that a round trip matches NVLink's"
+ranges:
+  fabric.link.latency: [50 ns, 120 ns]
+  fabric.endpoint.latency: [50 ns, 500 ns]

@@ -16,10 +16,17 @@ sources:
   gpus: "assumed: the size of the study"
   fabric.layout: "assumed: the same 450 GB/s a GPU as NVLink 4"
   fabric.link.rate: "assumed: the same 450 GB/s a GPU as NVLink 4"
-  fabric.link.latency: "published: the SUE framework's 50 ns of MAC and PHY a link, with 3 m of copper"
+  fabric.link.latency: "assumed: 3 m of copper, with the SUE framework's 50 ns of MAC and PHY; 30 m of fibre takes 200 ns"
   fabric.link.ber: "assumed: the design point of RS(544)"
   fabric.switch: "assumed: recalled for Tomahawk 5"
   fabric.switch.ports: "published: Tomahawk 5, 256 ports of 200 Gb/s"
   fabric.endpoint.latency: "measured: what is left of 3.6 us through one switch (DeepSeek, arXiv 2505.09343, table 5)"
   fabric.flow_control: "published: 453 pause quanta at 200 Gb/s (SONiC's headroom formula)"
   fabric.transport.timeout: "assumed: 4.096 us x 2^11, the first setting above a full buffer's drain; NCCL's default is 4.3 s"
+ranges:
+  fabric.link.rate: [100 Gb/s, 400 Gb/s]
+  fabric.link.latency: [65 ns, 200 ns]
+  fabric.link.ber: [1.0e-6, 2.4e-4]
+  fabric.switch.latency: [600 ns, 800 ns]
+  fabric.switch.buffer: [114 MB, 267 MB]
+  fabric.transport.timeout: [1 ms, 4.3 s]

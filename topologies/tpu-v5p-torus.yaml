@@ -20,3 +20,9 @@ sources:
   fabric.switch.latency: *hop
   fabric.endpoint.latency: *hop
   fabric.framing: "assumed: not public"
+ranges:
+  fabric.link.latency: [65 ns, 500 ns]
+  fabric.switch.latency: [400 ns, 1 us]
+  fabric.endpoint.latency: [100 ns, 1 us]
+  fabric.framing.overhead: [16 B, 64 B]
+  fabric.framing.max_payload: [512 B, 8192 B]

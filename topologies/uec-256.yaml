@@ -6,5 +6,11 @@ fabric:
   link_retry: true
   flow_control: none
   # Packets are trimmed only when the shared buffer is full; `trim_above` sets a limit per queue.
-  transport: {kind: selective, congestion_control: nscc, trimming: true}
+  transport: {kind: selective, congestion_control: nscc, trimming: true, timeout: 100 us, probe: true}
   routing: spray
+sources:
+  fabric.transport.timeout: "assumed: a few times what a window's queue takes"
+  fabric.transport.probe: "assumed: as sue-256"
+ranges:
+  fabric.transport.timeout: [20 us, 8.4 ms]
+  fabric.transport.probe: [false, true]

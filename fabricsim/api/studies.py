@@ -102,6 +102,7 @@ def sensitivity(
     within: str | float = "5%",
     *,
     factor: float = 2.0,
+    ranges: bool = False,
     only: Sequence[str] = (),
     metric: str | None = None,
     set: Overrides | None = None,
@@ -114,12 +115,12 @@ def sensitivity(
     """Divide and multiply each input marked `assumed` by `factor`, and see whether the verdict changes.
 
     The verdict is whether `topology` is no more than `within` worse than `against`. `only` keeps the inputs
-    whose keys start with one of its entries.
+    whose keys start with one of its entries. With `ranges`, an input that has a range goes to its ends instead.
     """
     loaders = _loader(topology, workload, set), _loader(against, workload, set)
     prefixes = [only] if isinstance(only, str) else only
     options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
-    found = assumptions.sensitivity(loaders, parse_share(within), factor, prefixes, metric, options, batch)
+    found = assumptions.sensitivity(loaders, parse_share(within), factor, ranges, prefixes, metric, options, batch)
     return Sensitivity(**vars(found))
 
 

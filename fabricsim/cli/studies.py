@@ -122,6 +122,7 @@ def sensitivity(
     against: AgainstOption,
     within: WithinOption = "5%",
     factor: Annotated[float, typer.Option(metavar="X", help="Divide and multiply each input by this.")] = 2.0,
+    ranges: Annotated[bool, typer.Option("--ranges", help="Try the ends of each input's range instead.")] = False,
     only: Annotated[list[str] | None, typer.Option(metavar="PREFIX", help="Only these keys. Repeatable.")] = None,
     metric: MetricOption = None,
     jobs: JobsOption = None,
@@ -136,7 +137,7 @@ def sensitivity(
     from fabricsim.api import studies
 
     shared = _keywords(settings, fidelity=fidelity, seed=seed, jobs=jobs, scheduler=scheduler, out=out)
-    shared |= {"factor": factor, "only": only or (), "metric": metric}
+    shared |= {"factor": factor, "ranges": ranges, "only": only or (), "metric": metric}
     deliver(lambda: studies.sensitivity(workload, topology, against, within, **shared), out, as_json)
 
 

@@ -1,5 +1,6 @@
 """Choosing an algorithm and a protocol as libraries do: the quickest by formula, among those allowed."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -7,14 +8,19 @@ from typing import NamedTuple
 
 from fabricsim.collectives import exchanges
 from fabricsim.collectives.algorithms import Schedule
-from fabricsim.collectives.estimate import IDLE, Estimate, PortLoad, estimate, load_of, wires_of
+from fabricsim.collectives.estimate import IDLE, Estimate, PortLoad, Wire, estimate, load_of, wires_of
 from fabricsim.collectives.group import MAX_DENSE_MEMBERS, USUAL_DENSE_MEMBERS, Group
 from fabricsim.collectives.operation import ExpertRouting, Operation
 from fabricsim.collectives.registry import algorithms_for, kind_of, registry
+from fabricsim.packet.sizing.endpoint import outstanding_warning
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.library import FREE, Library, Protocol
 from fabricsim.spec.stand_ins import library_accelerator
 from fabricsim.spec.topology import Topology
+from fabricsim.spec.units import PS_PER_S, format_bytes, format_decimal_bytes
+
+# A limit draws a warning from this share of an operation's time.
+_NOTABLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -29,11 +35,16 @@ class Choice:
     tail_ps: int
     library_ps: int
     estimate_ps: int
+    # Whether the kernel's rate decides how full frames are, and so how long the wire then waits for it.
+    paced: bool = False
+    issuing_ps: int = 0
+    # A warning, where the kernel or the endpoint and not the link sets its pace.
+    limit: str = ""
 
     @property
-    def key(self) -> tuple[str, Protocol, int]:
+    def key(self) -> tuple[str, Protocol, int, bool]:
         """Under one key, an operation's messages differ only in size."""
-        return self.algorithm, self.protocol, self.chunks
+        return self.algorithm, self.protocol, self.chunks, self.paced
 
 
 class Candidate(NamedTuple):
@@ -80,6 +91,8 @@ def _typical(routing: ExpertRouting) -> ExpertRouting:
 
 def _allows(protocol: Protocol, operation: Operation, group: Group, topology: Topology) -> bool:
     if (protocol.only_when_asked and operation.algorithm not in protocol.algorithms) or group.size < protocol.min_ranks:
+        return False
+    if group.size > (protocol.max_ranks or group.size):
         return False
     tokens = operation.routing.tokens if operation.routing else 0
     if not protocol.min_tokens <= tokens <= (protocol.max_tokens or tokens):
@@ -153,7 +166,12 @@ def choose(operation: Operation, library: Library, topology: Topology) -> Choice
         timed.append((estimate(candidate.load, size_bytes, protocol, wires), candidate, protocol))
     best, candidate, protocol = min(timed, key=lambda each: round(each[0].time_ps))
     launch_ps = library.launch_ps + best.setup_ps
-    library_ps = launch_ps + best.sync_ps + best.tail_ps
+    paced = bool(protocol.copy_rate_Bps) and wires[0].packs and not candidate.load.network_steps
+    # A member's copy to itself never reaches a port.
+    sent_share = max(candidate.load.total.port, 1e-300) / max(candidate.load.handled, 1e-300)
+    copy_ps = size_bytes * candidate.load.handled * PS_PER_S / (protocol.copy_rate_Bps or math.inf)
+    issuing_ps = max(0, round(best.copying_ps - (1 - sent_share) * copy_ps)) if paced else 0
+    library_ps = launch_ps + best.sync_ps + issuing_ps + best.tail_ps
     time_ps = round(library.launch_ps + best.time_ps)
     return Choice(
         candidate.algorithm,
@@ -165,4 +183,20 @@ def choose(operation: Operation, library: Library, topology: Topology) -> Choice
         best.tail_ps,
         library_ps,
         time_ps,
+        paced,
+        issuing_ps,
+        _limit(best, f"library.protocols.{candidate.protocol_name}", protocol, wires, candidate.load),
     )
+
+
+def _limit(best: Estimate, key: str, protocol: Protocol, wires: tuple[Wire, Wire], load: PortLoad) -> str:
+    if best.copying_ps > _NOTABLE_SHARE * best.time_ps:
+        rate = format_decimal_bytes(protocol.copy_rate_Bps or 0, 3)
+        return f"{key}.copy_rate: the kernel's {rate}/s, not the link, is the limit"
+    if best.waiting_ps <= _NOTABLE_SHARE * best.time_ps:
+        return ""
+    number = int(load.network_steps > 0 and wires[1].limit_bytes(protocol, load.peers) < math.inf)
+    limit_bytes = wires[number].limit_bytes(protocol, load.peers)
+    if limit_bytes < wires[number].outstanding_bytes:
+        return f"{key}.in_flight: the kernel's {format_bytes(limit_bytes)} a round trip, not the link, is the limit"
+    return outstanding_warning(("fabric", "scale_out")[number], limit_bytes)

@@ -1,5 +1,6 @@
 """An algorithm's time by formula, on an idle fabric. It picks algorithms and steers fits; results come from packets."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,18 +11,21 @@ from numpy.typing import NDArray
 from fabricsim.collectives.algorithms import Schedule
 from fabricsim.collectives.group import Group
 from fabricsim.collectives.plan import QUEUED_CHUNKS, Floats, Ints, Phase
-from fabricsim.packet.formats import make_format
+from fabricsim.packet.formats import make_format, wire_per_payload
 from fabricsim.spec.fabric import Fabric
-from fabricsim.spec.layout import FullMesh, LeafSpine, Torus
+from fabricsim.spec.layout import FullMesh, Graph, LeafSpine, Torus
 from fabricsim.spec.library import Protocol
 from fabricsim.spec.topology import Topology
 from fabricsim.spec.units import PS_PER_S
+from fabricsim.topology.graph_files import typical_path
 
 # A pipeline has about this many messages at most, which keeps its packet run short.
 PIPELINE_MESSAGES = 32768
 MIN_CHUNK_LIMIT, MAX_CHUNK_LIMIT = 8, 128
 # One-way trips from a step's first byte leaving to its receiver knowing, beside the bytes' own time.
 _TRIPS = {"inline": 1, "flag": 1, "fence": 3}
+# The flag, the request and the data.
+_PULL_TRIPS = 3
 
 
 class Wire(NamedTuple):
@@ -31,22 +35,45 @@ class Wire(NamedTuple):
     port_ps: float = 0.0
     pair_ps: float = 0.0
     endpoint_ps: float = 0.0
+    # What a byte that is pulled costs over one that is pushed, and one that the switches add.
+    pull_factor: float = 1.0
+    adder_ps: float = 0.0
+    # The endpoint's limit on bytes that are not answered, and whether it holds for stores as well as loads.
+    outstanding_bytes: float = math.inf
+    answers_stores: bool = False
+    packs: bool = False
+
+    def limit_bytes(self, protocol: Protocol, peers: int) -> float:
+        if protocol.direction == "pull":
+            return min(self.outstanding_bytes, protocol.in_flight_from(peers))
+        return self.outstanding_bytes if self.answers_stores else math.inf
 
 
-def _wire(fabric: Fabric, gpus: int, spans_leaves: bool) -> Wire:
-    layout, format = fabric.layout, make_format(fabric.framing, fabric.endpoint)
-    pair_ps = PS_PER_S * format.wire_bytes / format.payload_bytes / (fabric.link.rate_Bps * layout.planes)
-    links, port_ps = 2.0, pair_ps
+def _wire(fabric: Fabric, gpus: int, members: int, spans_leaves: bool) -> Wire:
+    layout, endpoint, format = fabric.layout, fabric.endpoint, make_format(fabric.framing, fabric.endpoint)
+    pushed, pulled = (wire_per_payload(fabric.framing, endpoint, way) for way in (False, True))
+    link_ps = max(PS_PER_S * pushed / fabric.link.rate_Bps, endpoint.packet_time_ps / format.payload_bytes)
+    links, uplinks, pair_ps = 2.0, 0, link_ps / layout.planes
+    port_ps = pair_ps
     if isinstance(layout, FullMesh):
         links, port_ps = 1, pair_ps / max(1, gpus - 1)
     elif isinstance(layout, Torus):
         links = max(1, sum(length // 2 for length in layout.dims) / 2)
         port_ps = pair_ps * links / (2 * len(layout.dims))
+    elif isinstance(layout, Graph):
+        links, port_links, pair_links = typical_path(layout, fabric.link.rate_Bps)
+        port_ps, pair_ps = pair_ps / port_links, pair_ps / pair_links
     elif isinstance(layout, LeafSpine):
-        links += 2 * spans_leaves
+        uplinks = 2 * spans_leaves
         port_ps *= layout.gpus_per_nic * (max(1, layout.oversubscription or 1) if spans_leaves else 1)
-    latency_ps = links * fabric.link.latency_ps + (links - 1) * fabric.switch.latency_ps
-    return Wire(latency_ps + 2 * fabric.endpoint.latency_ps, port_ps, pair_ps, fabric.endpoint.latency_ps)
+    latency_ps = links * fabric.link.delay_ps + (links + uplinks - 1) * fabric.switch.latency_ps
+    latency_ps += uplinks * fabric.links[-1].delay_ps + 2 * endpoint.latency_ps
+    port_ps = max(port_ps, PS_PER_S / (endpoint.drain_rate_Bps or math.inf))
+    operands = min(members, getattr(layout, "gpus_per_leaf", members))
+    adder_ps = operands * PS_PER_S / (fabric.switch.reduction_rate_Bps or math.inf) / layout.planes
+    limits = endpoint.outstanding_bytes or math.inf, fabric.answers_stores
+    packs = format.commands > 1 and endpoint.access == "store"
+    return Wire(latency_ps, port_ps, pair_ps, endpoint.latency_ps, pulled / pushed, adder_ps, *limits, packs)
 
 
 def wires_of(gpus: tuple[int, ...], topology: Topology) -> tuple[Wire, Wire]:
@@ -56,7 +83,7 @@ def wires_of(gpus: tuple[int, ...], topology: Topology) -> tuple[Wire, Wire]:
         leaf_gpus = getattr(fabric.layout, "gpus_per_leaf", topology.gpus)
         leaf_gpus *= span if fabric.layout.kind == "rail-optimised" else 1
         spans_leaves = min(gpus) // leaf_gpus != max(gpus) // leaf_gpus and (number > 0 or leaf_gpus < span)
-        wires[number] = _wire(fabric, topology.gpus if number else span, spans_leaves)
+        wires[number] = _wire(fabric, topology.gpus if number else span, min(len(gpus), span), spans_leaves)
     return wires[0], wires[1]
 
 
@@ -153,6 +180,9 @@ class Estimate(NamedTuple):
     sync_ps: int
     floor_ps: int
     tail_ps: int
+    # How much longer than the links alone the kernel's copies take, and the bytes that it may have in flight.
+    copying_ps: int
+    waiting_ps: int
 
 
 def estimate(load: PortLoad, size_bytes: float, protocol: Protocol, wires: tuple[Wire, Wire]) -> Estimate:
@@ -160,9 +190,22 @@ def estimate(load: PortLoad, size_bytes: float, protocol: Protocol, wires: tuple
     sent_bytes = size_bytes / protocol.efficiency
     network_bytes = size_bytes / (protocol.network_efficiency or protocol.efficiency)
 
+    pulls = protocol.direction == "pull"
+    inside_limit_bytes, across_limit_bytes = (wire.limit_bytes(protocol, load.peers) for wire in wires)
+
+    def link_ps(on: Busiest) -> float:
+        port_ps = max(fabric.port_ps, fabric.adder_ps if load.switched_steps else 0)
+        inside_ps = sent_bytes * max(on.port * port_ps, on.pair * fabric.pair_ps)
+        across_ps = network_bytes * max(on.network_port * network.port_ps, on.network_pair * network.pair_ps)
+        return (
+            max(inside_ps * fabric.pull_factor, across_ps * network.pull_factor) if pulls else max(inside_ps, across_ps)
+        )
+
     def wire_ps(on: Busiest) -> float:
-        inside_ps = sent_bytes * max(on.port * fabric.port_ps, on.pair * fabric.pair_ps)
-        return max(inside_ps, network_bytes * max(on.network_port * network.port_ps, on.network_pair * network.pair_ps))
+        """Little's law: after the first round trip, a GPU moves its limit in each."""
+        inside = 0 if load.switched_steps else sent_bytes * on.port / inside_limit_bytes
+        across = network_bytes * on.network_port / across_limit_bytes
+        return max(link_ps(on), 2 * (inside - 1) * fabric.latency_ps, 2 * (across - 1) * network.latency_ps)
 
     chunks = 1
     if load.max_chunks > 1:
@@ -174,12 +217,12 @@ def estimate(load: PortLoad, size_bytes: float, protocol: Protocol, wires: tuple
     # The first chunk passes through every step, and the others follow at the busiest link's pace.
     filling_ps = sum(wire_ps(on) * count for on, count in load.steps) / chunks
     moving_ps = filling_ps + (chunks - 1) * wire_ps(load.total) / chunks
-    steps, trips = sum(count for _, count in load.steps), _TRIPS[protocol.signal]
-    switched_trips = 1 + (protocol.signal != "inline")
+    steps, trips = sum(count for _, count in load.steps), _PULL_TRIPS if pulls else _TRIPS[protocol.signal]
+    switched_trips = 1 + (pulls or protocol.signal != "inline")
     inside_trips = (steps - load.network_steps - load.switched_steps) * trips + load.switched_steps * switched_trips
     latency_ps = inside_trips * fabric.latency_ps + load.network_steps * trips * network.latency_ps
     latency_ps += (protocol.handshake and steps > 0) * wires[load.first_crosses].latency_ps
-    if chunks > 1 and protocol.signal == "fence":
+    if chunks > 1 and protocol.signal == "fence" and not pulls:
         # Between steps, a chunk's flag waits behind the chunks that were queued meanwhile.
         latency_ps += min(QUEUED_CHUNKS, chunks - 1) * filling_ps * (steps - 1) / steps
 
@@ -188,6 +231,9 @@ def estimate(load: PortLoad, size_bytes: float, protocol: Protocol, wires: tuple
     copy_ps = tail_ps = 0.0
     if protocol.copy_rate_Bps:
         copy_ps = size_bytes * load.handled * PS_PER_S / protocol.copy_rate_Bps
+    copying_ps, waiting_ps = max(0.0, copy_ps - moving_ps), 0.0
+    if not copying_ps and min(inside_limit_bytes, across_limit_bytes) < math.inf:
+        waiting_ps = sum((wire_ps(on) - link_ps(on)) * count for on, count in load.steps)
     if protocol.reduce_rate_Bps:
         last_bytes, byte_ps = size_bytes * load.last, PS_PER_S / protocol.reduce_rate_Bps
         tail_ps = byte_ps * (min(last_bytes, protocol.buffer_bytes) if protocol.buffer_bytes else last_bytes / chunks)
@@ -196,4 +242,4 @@ def estimate(load: PortLoad, size_bytes: float, protocol: Protocol, wires: tuple
             copy_ps = max(copy_ps, last_bytes * byte_ps - tail_ps)
     floor_ps = round(sync_ps + latency_ps + copy_ps) if copy_ps else 0
     time_ps = setup_ps + sync_ps + latency_ps + max(moving_ps, copy_ps) + tail_ps
-    return Estimate(time_ps, chunks, setup_ps, sync_ps, floor_ps, round(tail_ps))
+    return Estimate(time_ps, chunks, setup_ps, sync_ps, floor_ps, round(tail_ps), round(copying_ps), round(waiting_ps))

@@ -41,11 +41,21 @@ class Phase:
     unit_bytes: float = 1.0
     delay_ps: int = 0
     signal: Signal = "inline"
+    # Receivers load the messages, once their senders have flagged that they are ready. 0 bytes in flight is no limit.
+    pulled: bool = False
+    in_flight_bytes: int = 0
+    # For each message, the time in which its kernel issues it, for each of `unit_bytes`. None is all at once.
+    issue_ps_per_byte: Floats | None = None
 
     @cached_property
     def size_bytes(self) -> Ints:
         # Rounding first keeps an exact share from gaining a byte.
         return np.ceil(np.round(self.share * self.unit_bytes, 3)).astype(np.int64)
+
+    @property
+    def issue_ps(self) -> Ints:
+        each_ps = np.zeros(len(self.share)) if self.issue_ps_per_byte is None else self.issue_ps_per_byte
+        return np.rint(each_ps * self.unit_bytes).astype(np.int64)
 
     @property
     def members(self) -> Ints:
@@ -77,12 +87,14 @@ class Plan:
     chunks: int = 1
     tail_ps: int = 0
     floor_ps: int = 0
+    # The part of its phases' time in which the wire waits for the kernel to issue.
+    issuing_ps: int = 0
 
     @property
     def library_ps(self) -> int:
         """A member's time in software rather than on the wire, without copies that outlast the wire."""
         steps_ps = sum(phase.delay_ps * phase.repeat for phase in self.phases if not phase.beside)
-        return self.launch_ps + steps_ps + self.tail_ps
+        return self.launch_ps + steps_ps + self.issuing_ps + self.tail_ps
 
     @property
     def steps(self) -> int:

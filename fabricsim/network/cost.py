@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from fabricsim.packet.graph import MessageGraph, Tree
+from fabricsim.packet.core.issuing import GRAINS
+from fabricsim.packet.graph import PULLED, MessageGraph, Tree
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.trees import SMALL_CHUNK_BYTES
 from fabricsim.topology.plane import Floats, Ints
 
 # Planning an operation and loading it into the core takes as long as this many hops.
 OPERATION_HOPS = 3_000
+_PACED_STORES = 4
 
 
 class CostEstimator:
@@ -21,7 +23,9 @@ class CostEstimator:
         self.first_hops = np.array([fabric.planes * fabric.gpu_ports for fabric in fabrics])
         self.stripe_bytes = np.array([fabric.stripe_bytes for fabric in fabrics])
         self.frame_bytes = np.array([fabric.format.payload_bytes for fabric in fabrics])
-        self.train_bytes = self.frame_bytes * [fabric.train_packets for fabric in fabrics]
+        self.train_bytes = self.frame_bytes * [fabric.format.train_packets for fabric in fabrics]
+        self._store_bytes = np.array([fabric.format.command_data_bytes for fabric in fabrics])
+        self._responds = np.array([bool(fabric.responds) for fabric in fabrics])
         self._path_links = np.array([max(1, len(network.longest_path)) for network in hardware.wiring.networks])
 
     def network(self, src: Ints, dst: Ints) -> Ints:
@@ -36,7 +40,12 @@ class CostEstimator:
         messages = graph.messages
         network = self.network(messages.src, messages.dst)
         pieces = np.clip(messages.size_bytes // self.stripe_bytes[network], 1, self.first_hops[network])
-        hops = float(np.maximum(pieces, messages.size_bytes / self.train_bytes[network]) @ self._path_links[network])
+        packets = np.maximum(pieces, messages.size_bytes / self.train_bytes[network])
+        # What is issued over time leaves a few stores at once, and what is answered crosses the fabric twice.
+        paced = np.minimum(GRAINS * pieces, messages.size_bytes / (_PACED_STORES * self._store_bytes[network]))
+        packets = np.where(messages.issue_ps > 0, np.maximum(packets, paced), packets)
+        crossings = np.where((messages.kind == PULLED) | self._responds[network], 2, 1)
+        hops = float((packets * crossings) @ self._path_links[network])
         for tree in graph.trees:
             number = self.tree_network(tree)
             chunks = tree.size_bytes / max(SMALL_CHUNK_BYTES, self.frame_bytes[number])
@@ -48,7 +57,8 @@ class CostEstimator:
 
     def rough_hops(self, operations: float, messages: float, payload_bytes: float) -> float:
         """Of a whole run, from its totals."""
-        packets = messages + payload_bytes / self.train_bytes[0]
+        pieces = min(messages * self.first_hops[0], payload_bytes / self.stripe_bytes[0])
+        packets = (messages + max(pieces, payload_bytes / self.train_bytes[0])) * (2 if self._responds[0] else 1)
         return float(operations * OPERATION_HOPS + packets * self._path_links[0])
 
     def payload_bytes(self, graph: MessageGraph) -> Floats:

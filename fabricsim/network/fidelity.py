@@ -18,8 +18,8 @@ from fabricsim.network.fast.network import FastNetwork
 from fabricsim.network.fast.shortening import BUDGET_HOPS
 from fabricsim.network.interface import Network, Usage, arrive_together
 from fabricsim.network.packet_network import OverBudget, PacketNetwork
-from fabricsim.packet.fec import frame_loss
 from fabricsim.packet.hardware import Hardware
+from fabricsim.packet.link_errors import worst_frame_loss
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.library import Library
 from fabricsim.spec.options import RunOptions
@@ -35,11 +35,8 @@ Outcome = TypeVar("Outcome")
 
 def expected_errors(hardware: Hardware, hops: float) -> float:
     """At most, as if every link were the worst."""
-    topology, losses = hardware.topology, []
-    for name, fabric in topology.fabrics.items():
-        for errors in (fabric.link, *(fault for fault in topology.faults if fault.network == name)):
-            losses.append(frame_loss(fabric.link, fabric.framing.max_payload_bytes, errors))
-    return hops * max(losses)
+    faults, networks = hardware.topology.faults, hardware.wiring.networks
+    return hops * max(worst_frame_loss(each, each.fabric.framing.max_payload_bytes, faults) for each in networks)
 
 
 def _may_overflow_for_good(hardware: Hardware) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fabricsim.collectives.plan import QUEUED_CHUNKS, Ints, Phase, Plan
-from fabricsim.packet.graph import MessageGraph
+from fabricsim.packet.graph import PULLED, MessageGraph
 
 # A pipeline's own chunks already keep the switches busy.
 SWITCH_CHUNKS, PIPELINED_SWITCH_CHUNKS = 64, 2
@@ -24,7 +24,7 @@ def lower(plan: Plan, gpus: tuple[int, ...]) -> tuple[MessageGraph, Ints, Ints]:
             graph.then(waiting, started)
         graph.then(started, finished)
         src, dst = np.searchsorted(members, phase.src), np.searchsorted(members, phase.dst)
-        add = _through_switches if phase.switched else _between_members
+        add = _through_switches if phase.switched else _pulled if phase.pulled else _between_members
         left = add(graph, phase, place[members], src, dst, started, finished)
         graph.then(left[:, :-QUEUED_CHUNKS], started[:, QUEUED_CHUNKS:])
         ready[:, members] = finished[-1]
@@ -48,7 +48,8 @@ def _between_members(
         graph.then(started, left)
         graph.then(left, finished)
     if phase.signal == "inline":
-        graph.send(gpus[src], gpus[dst], phase.size_bytes, started[..., src], finished[..., dst], left[..., src])
+        gates = started[..., src], finished[..., dst], left[..., src]
+        graph.send(gpus[src], gpus[dst], phase.size_bytes, *gates, issue_ps=phase.issue_ps)
         return left
     # Where there is no data the flag alone says so.
     full = phase.size_bytes > 0
@@ -63,9 +64,24 @@ def _between_members(
         order = np.argsort(np.abs((receivers - senders) % len(gpus) - len(gpus) / 2), kind="stable")
         fencing, first = np.unique(senders[order], return_index=True)
         graph.send(gpus[receivers[order[first]]], gpus[fencing], 0, landed[..., fencing], flagged[..., fencing])
-    graph.send(gpus[senders], gpus[receivers], phase.size_bytes[full], started[..., senders], done, left[..., senders])
+    gates = started[..., senders], done, left[..., senders]
+    graph.send(gpus[senders], gpus[receivers], phase.size_bytes[full], *gates, issue_ps=phase.issue_ps[full])
     graph.send(gpus[src], gpus[dst], 0, flagged[..., src], finished[..., dst], finished[..., src])
     return left
+
+
+def _pulled(graph: MessageGraph, phase: Phase, gpus: Ints, src: Ints, dst: Ints, started: Ints, finished: Ints) -> Ints:
+    """A receiver loads once all its senders have flagged. Returns the gates that open once its requests have left."""
+    flagged, asked = graph.gates(started.shape), graph.gates(started.shape)
+    graph.then(started, flagged)
+    graph.then(flagged, asked)
+    graph.then(asked, finished)
+    graph.send(gpus[src], gpus[dst], 0, started[..., src], flagged[..., dst], finished[..., src])
+    full = phase.size_bytes > 0
+    senders, receivers, how = src[full], dst[full], (PULLED, phase.issue_ps[full], phase.in_flight_bytes)
+    gates = flagged[..., receivers], finished[..., receivers], asked[..., receivers]
+    graph.send(gpus[senders], gpus[receivers], phase.size_bytes[full], *gates, -1, *how)
+    return asked
 
 
 def _through_switches(

@@ -6,6 +6,7 @@ from typing import Any
 
 import simpy
 
+from fabricsim.collectives.choice import choose
 from fabricsim.collectives.operation import Operation
 from fabricsim.collectives.planner import make_plan
 from fabricsim.network.cost import OPERATION_HOPS, CostEstimator
@@ -27,7 +28,10 @@ class OverBudget(Exception):
 
 class PacketCall:
     def __init__(self, network: "PacketNetwork", operation: Operation) -> None:
-        plan = make_plan(operation, network.library, network.engine.hardware.topology)
+        topology = network.engine.hardware.topology
+        choice = choose(operation, network.library, topology)
+        plan = make_plan(operation, network.library, topology, choice)
+        network.limits[choice.limit] = None
         self.algorithm, self.library_ps = plan.algorithm, plan.library_ps
         self.network, self.unfinished = network, plan.members
         self.flight = network.submit(lower(plan, operation.gpus), operation.traffic_class)
@@ -54,6 +58,8 @@ class PacketNetwork:
         self.engine, self._estimator, self._left_hops = Engine(hardware, seed), CostEstimator(hardware), budget_hops
         self._waiting: dict[int, tuple[PacketCall, simpy.Event]] = {}
         self._has_work = env.event()
+        # Each operation's `Choice.limit`, once.
+        self.limits: dict[str, None] = {}
         env.process(self._keep_pace())
 
     @property
@@ -115,4 +121,4 @@ class PacketNetwork:
             raise engine.stall()
         engine.settle()
         tables = {"links": link_table(engine.hardware, engine.memory, time_ps)}
-        return totals(engine.memory), tables, engine.faults.warnings
+        return totals(engine.memory), tables, [*engine.faults.warnings, *filter(None, self.limits)]

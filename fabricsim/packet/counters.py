@@ -19,6 +19,8 @@ def totals(memory: Memory) -> NetworkTotals:
         retransmits=core.retransmits,
         frame_errors=int(stats["lost_frames"].sum()),
         timeouts=core.timeouts,
+        packed_stores=core.packed_stores,
+        packed_frames=core.packed_frames,
     )
 
 

@@ -1,17 +1,19 @@
 """The packet core from Python: submit graphs of messages, open their entries, advance the clock."""
 
 import logging
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fabricsim.packet.controls import BoundHooks
 from fabricsim.packet.core import state
 from fabricsim.packet.core.gates import signal_gate
 from fabricsim.packet.faults import Faults
 from fabricsim.packet.forecast import warn_if_long
-from fabricsim.packet.graph import NO_GATE, MessageGraph, Messages
+from fabricsim.packet.graph import ADDED, NO_GATE, PULLED, MessageGraph, Messages
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.memory import Arena
 from fabricsim.packet.native.loader import load_advance
@@ -47,9 +49,14 @@ class Engine:
         self.hardware = hardware
         self.memory = hardware.new_memory(seed)
         self.core = self.memory.core
+        self._hooks = BoundHooks(self.core)
+        for number, sizing in enumerate(hardware.sizings):
+            if sizing.control:
+                self._hooks.bind(sizing.control, self.core.fabrics[number].hooks)
         self.faults = Faults(hardware, self.memory)
         self._advance = load_advance()
         self._arenas = {name: Arena(self.memory, name) for name in ("gates", "messages", "followers")}
+        self._events = 0
         self._flights: list[Flight] = []
         self._progress_limiter = RateLimiter(PROGRESS_PERIOD_S)
 
@@ -81,7 +88,8 @@ class Engine:
         warn_if_long(self.hardware, messages.size_bytes.sum(dtype=float))
 
         # A sender serves its destinations in turn, starting after its own rank.
-        turn = np.where(messages.link < 0, (messages.dst - messages.src) % self.core.gpus, 0)
+        ahead = np.where(messages.kind == PULLED, messages.src - messages.dst, messages.dst - messages.src)
+        turn = np.where(messages.link < 0, ahead % self.core.gpus, 0)
         leaders = np.concatenate([messages.after, firsts])
         order = np.argsort(leaders * self.core.gpus + np.pad(turn, (0, len(firsts))), kind="stable")
         targets = np.concatenate([np.arange(rows.start, rows.stop), ~(seconds + gates.start)])
@@ -118,6 +126,28 @@ class Engine:
         table["fabric"], table["traffic_class"] = fabric, np.array(classes)[fabric]
         for name, gates in (("done_gate", messages.done), ("sent_gate", messages.sent)):
             table[name] = np.where(gates == NO_GATE, 0, gates + flight.gates.start)
+        table["added"] = messages.kind == ADDED
+        self._load_transactions(messages, table, fabric)
+
+    def _load_transactions(self, messages: Messages, table: NDArray[Any], fabric: Ints) -> None:
+        """A message is under the lower of its endpoint's limit and its kernel's, if anything answers it."""
+        memory, pulled = self.memory, messages.kind == PULLED
+        table["pulled"], table["issue_ps"] = pulled, messages.issue_ps
+        for number, network in enumerate(self.hardware.wiring.networks):
+            own, spec = (fabric == number) & (messages.link < 0), network.fabric
+            if (own & (pulled | (messages.issue_ps > 0))).any():
+                self.core.fabrics[number].transacts = 1
+            if spec.endpoint.outstanding_bytes:
+                table["limit_bytes"][own & (pulled | spec.answers_stores)] = spec.endpoint.outstanding_bytes
+        kernels = np.flatnonzero(pulled & (messages.in_flight_bytes > 0))
+        limits_bytes, kernels_bytes = table["limit_bytes"][kernels], messages.in_flight_bytes[kernels]
+        table["limit_bytes"][kernels] = np.minimum(np.where(limits_bytes, limits_bytes, kernels_bytes), kernels_bytes)
+        if table["limit_bytes"].any():
+            self.core.limited = 1
+            memory.add_table("connection_pool", "grants")
+        if messages.issue_ps.any():
+            self.core.timed = 1
+            memory.add_table("piece_pool", "issues")
 
     def _expected_records(self, messages: Messages) -> dict[str, int]:
         """A first large graph sizes the pools in one step, since doubling would briefly hold them twice."""
@@ -159,12 +189,15 @@ class Engine:
             if core.status in (state.DATA_LOST, state.GAVE_UP):
                 raise self.stall()
 
-    def _run(self) -> None:
+    def _run(self, most_events: float = math.inf) -> None:
         core = self.core
         while True:
             core.event_budget = EVENTS_PER_CALL
             self._advance(core)
-            if core.status != state.PAUSED:
+            self._events += EVENTS_PER_CALL - core.event_budget
+            if self._hooks.failure:
+                raise self._hooks.failure
+            if core.status != state.PAUSED or self._events > most_events:
                 return
             self.memory.make_room()
             if self._progress_limiter.due():
@@ -172,9 +205,12 @@ class Engine:
                 log.info("simulated %s: %s delivered of %s started", format_time(core.now_ps, 3), done, started)
 
     def settle(self) -> None:
-        """After the last exit, let the remaining ACKs and credits land, so that the counters are whole."""
+        """After the last exit, let the remaining ACKs and credits land, so that the counters are whole.
+
+        Timeouts that keep their own ACKs from getting through would go on for ever, so this has a limit.
+        """
         self.core.until_ps = state.NEVER - 1
-        self._run()
+        self._run(2 * self._events + EVENTS_PER_CALL)
 
     def messages(self, flight: Flight) -> NDArray[Any]:
         """The flight's messages in the order sent, with `start_ps` and `finish_ps` (-1: not yet)."""

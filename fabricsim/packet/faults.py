@@ -10,7 +10,6 @@ import numpy as np
 from fabricsim.packet.core import retry, state
 from fabricsim.packet.core.events import schedule
 from fabricsim.packet.core.striping import park
-from fabricsim.packet.fec import hazards
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.memory import Memory
 from fabricsim.spec.topology import Fault
@@ -29,7 +28,7 @@ class Faults:
         self._healthy_ps_per_byte = memory["links"]["ps_per_byte"].copy()
         self.dead = np.zeros(hardware.wiring.links, dtype=bool)
         self.warnings: list[str] = []
-        for fault, links in zip(hardware.topology.faults, hardware.wiring.fault_links, strict=True):
+        for fault, links in hardware.faults:
             self.add(fault, links, fault.at_ps)
 
     @property
@@ -59,12 +58,17 @@ class Faults:
         self._hardware.make_lossy(self._memory, links)
 
     def fail_link(self, link: int) -> None:
-        """A link reached its retry limit. Unless it is in an outage that may end, it stays down."""
+        """A link reached its retry limit. Unless it is in an outage or has only lost its lock, it stays down."""
         core = self._memory.core
         if not core.links[link].down:
-            name = self._hardware.wiring.link_name(link)
-            self.warnings.append(f"{name} reached its retry limit at {format_time(core.now_ps)} and went down")
-            self.add(Fault(plane=0), np.array([link, core.links[link].reverse]), core.now_ps)
+            both = np.array([link, core.links[link].reverse])
+            errors = self._memory["errors"][both]
+            unlocked = errors[(errors["lock_period_ps"] > 0) & (errors["unlocked_ps"] <= core.now_ps)]
+            left_ps = int((unlocked["unlocked_ps"] + unlocked["relock_ps"] - core.now_ps).max(initial=0))
+            if not left_ps:
+                name = self._hardware.wiring.link_name(link)
+                self.warnings.append(f"{name} reached its retry limit at {format_time(core.now_ps)} and went down")
+            self.add(Fault(plane=0).model_copy(update={"duration_ps": left_ps or None}), both, core.now_ps)
         self._flush(np.array([link]))
 
     def _at(self, time_ps: int, action: Callable[[], None]) -> None:
@@ -73,14 +77,13 @@ class Faults:
     def _toggle(self, number: int) -> None:
         """A fault starts or ends: work out its links' state again from all the faults in force."""
         self._active ^= {number}
-        links, errors, stats = (self._memory[name] for name in ("links", "errors", "stats"))
+        links, stats = self._memory["links"], self._memory["stats"]
         changed = self._faults[number][1]
-        spec = self._hardware.wiring.locate(int(changed[0]))[0].fabric.link
         stats["busy_ps"] += ((links["wire_bytes"] - stats["busy_wire_bytes"]) * links["ps_per_byte"]).astype(int)
         stats["busy_wire_bytes"] = links["wire_bytes"]
         links["down"][changed] = 0
         links["ps_per_byte"][changed] = self._healthy_ps_per_byte[changed]
-        errors["per_frame"][changed], errors["per_byte"][changed] = hazards(spec, spec)
+        self._hardware.load_errors(self._memory, changed)
         for fault, struck in (self._faults[active] for active in sorted(self._active)):
             both = np.intersect1d(changed, struck)
             if fault.kind == "down":
@@ -88,11 +91,12 @@ class Faults:
             elif fault.rate_Bps:
                 links["ps_per_byte"][both] = PS_PER_S / fault.rate_Bps
             else:
-                errors["per_frame"][both], errors["per_byte"][both] = hazards(spec, fault)
+                self._hardware.load_errors(self._memory, both, fault)
         self._hardware.make_lossy(self._memory, changed)
 
     def _detect(self, number: int) -> None:
         self._detected ^= {number}
+        self._memory.core.rerouted = 1
         self.dead[:] = False
         for detected in self._detected:
             self.dead[self._faults[detected][1]] = True
@@ -111,14 +115,15 @@ class Faults:
     def _recall_unsent(self) -> None:
         """Links have returned, so the bytes still to be sent are striped over the links again.
 
-        Each piece keeps one stripe, whose last packet asks for its connection's ACK.
+        Each piece keeps a train, whose last packet asks for its connection's ACK. Loads stay where they are.
         """
         memory = self._memory
         pieces = memory["pieces"][: memory.core.piece_pool.used]
         numbers = np.maximum(pieces["message"], ~pieces["message"])
-        stripe_bytes = memory["fabrics"]["stripe_bytes"][memory["messages"]["fabric"][numbers]]
-        routed = memory["messages"]["link"][numbers] < 0
-        spare_bytes = np.where(routed, np.maximum(0, pieces["left_bytes"] - stripe_bytes), 0)
+        messages, formats = memory["messages"], memory["fabrics"]["format"]
+        kept_bytes = (formats["payload_bytes"] * formats["train_packets"])[messages["fabric"][numbers]]
+        pushed = (numbers > 0) & (messages["link"][numbers] < 0) & (messages["pulled"][numbers] == 0)
+        spare_bytes = np.where(pushed, np.maximum(0, pieces["left_bytes"] - kept_bytes), 0)
         pieces["left_bytes"] -= spare_bytes
         recalled_bytes = np.bincount(numbers, spare_bytes).astype(np.int64)
         memory.make_room(piece_pool=int(np.count_nonzero(recalled_bytes)))

@@ -9,12 +9,17 @@ from numpy.typing import ArrayLike
 from fabricsim.topology.plane import Ints
 
 NO_GATE = -1
+# Kinds of message.
+PUSHED, PULLED, ADDED = range(3)
 
 Split = Literal["none", "scatter", "gather"]
 
 
 class Messages(NamedTuple):
-    """Columns. `src` and `dst` are GPUs; on a message that crosses just one `link`, -1 is a switch."""
+    """Columns. `src` and `dst` are GPUs; on a message that crosses just one `link`, -1 is a switch.
+
+    Its stores or loads are issued over `issue_ps`. `in_flight_bytes` is its kernel's limit on loads, or 0.
+    """
 
     src: Ints
     dst: Ints
@@ -23,6 +28,9 @@ class Messages(NamedTuple):
     done: Ints
     sent: Ints
     link: Ints
+    kind: Ints
+    issue_ps: Ints
+    in_flight_bytes: Ints
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,9 @@ class Tree:
 
 
 def _columns(*values: ArrayLike) -> list[Ints]:
-    return [column.ravel() for column in np.broadcast_arrays(*(np.asarray(v, dtype=np.int64) for v in values))]
+    """A single number stays one in memory, however long its column."""
+    columns = np.broadcast_arrays(*(np.asarray(value, dtype=np.int64) for value in values))
+    return [column.reshape(-1) for column in columns]
 
 
 def _joined(parts: list[list[Ints]], width: int) -> list[Ints]:
@@ -79,9 +89,12 @@ class MessageGraph:
         done: ArrayLike = NO_GATE,
         sent: ArrayLike = NO_GATE,
         link: ArrayLike = -1,
+        kind: ArrayLike = PUSHED,
+        issue_ps: ArrayLike = 0,
+        in_flight_bytes: ArrayLike = 0,
     ) -> None:
         """Messages that start when `after` opens. `done` waits for their last byte to arrive, `sent` to leave."""
-        self._messages.append(_columns(src, dst, size_bytes, after, done, sent, link))
+        self._messages.append(_columns(src, dst, size_bytes, after, done, sent, link, kind, issue_ps, in_flight_bytes))
 
     def send_through_switches(
         self,
@@ -108,7 +121,7 @@ class MessageGraph:
         self.gates(other.gate_count, other.delays_ps)
         self.then(*(end + first for end in other.edges))
         gates = (np.where(column == NO_GATE, NO_GATE, column + first) for column in messages[3:6])
-        self._messages.append([*messages[:3], *gates, messages.link])
+        self._messages.append([*messages[:3], *gates, *messages[6:]])
         self.trees += [replace(tree, after=tree.after + first, done=tree.done + first) for tree in other.trees]
         return first
 

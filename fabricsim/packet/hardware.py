@@ -1,13 +1,17 @@
 """A system made ready to simulate: wired, routed and sized once, for any number of runs."""
 
+import ctypes
+
 import numpy as np
 
-from fabricsim.packet.core import state
-from fabricsim.packet.fec import hazards
+from fabricsim.packet.core import hooks, state
+from fabricsim.packet.core.connections import LEG_SLOTS
+from fabricsim.packet.link_errors import ErrorRates
 from fabricsim.packet.memory import Memory
-from fabricsim.packet.sizing import Sizing
+from fabricsim.packet.sizing.network import classes_of, size_network
 from fabricsim.spec.scenario import System
-from fabricsim.spec.units import PS_PER_S
+from fabricsim.spec.topology import DETECTION_PS, Fault
+from fabricsim.spec.units import PS_PER_S, ceil_div
 from fabricsim.topology.plane import Ints, Mask
 from fabricsim.topology.routes import Routes, find_routes
 from fabricsim.topology.wiring import Network, Wiring
@@ -15,6 +19,8 @@ from fabricsim.topology.wiring import Network, Wiring
 # More than one link carries in any packet run. A link whose first error lies beyond is never checked.
 MOST_LINK_FRAMES = 1e11
 MOST_LINK_BYTES = 1e13
+# Lock that is lost less often than this is never lost in a run.
+LEAST_LOCK_LOSSES_PER_S = 1e-12
 
 
 class Hardware:
@@ -23,7 +29,13 @@ class Hardware:
         self.topology = system.topology
         self.wiring = Wiring(system)
         self._detours: dict[tuple[str, bytes], Routes] = {}
-        self.sizings = [Sizing(system, network, self._layers(network)) for network in self.wiring.networks]
+        self.sizings = [size_network(system, network, self._layers(network, [])) for network in self.wiring.networks]
+        # Each fault with the links that it strikes.
+        self.faults = list(zip(map(self._as_noticed, self.topology.faults), self.wiring.fault_links, strict=True))
+        if self.faults:
+            self.sizings = [
+                size_network(system, each, self._layers(each, self.faults)) for each in self.wiring.networks
+            ]
         self.warnings = [warning for sizing in self.sizings for warning in sizing.warnings]
         vcs = max(sizing.fabric.classes * sizing.fabric.layers for sizing in self.sizings)
         self.vc_shift = (vcs - 1).bit_length()
@@ -38,11 +50,16 @@ class Hardware:
             found.append(self._detours[key])
         return found
 
-    def _layers(self, network: Network) -> int:
+    def _as_noticed(self, fault: Fault) -> Fault:
+        """Link retry that gives up tells the routes, however slow their own detection is."""
+        sizing = self.sizings[list(self.topology.fabrics).index(fault.network)]
+        return fault.model_copy(update={"detection_ps": min(fault.detection_ps, sizing.give_up_ps + DETECTION_PS)})
+
+    def _layers(self, network: Network, faults: list[tuple[Fault, Ints]]) -> int:
         """Virtual channels for the routes of every stage of the fault schedule."""
         outages = [
             (fault.at_ps + fault.detection_ps, fault.duration_ps or state.NEVER, links)
-            for fault, links in zip(self.topology.faults, self.wiring.fault_links, strict=True)
+            for fault, links in faults
             if fault.kind == "down"
         ]
         layers = network.routes.layers
@@ -52,13 +69,11 @@ class Hardware:
                 dead[links] |= start_ps <= time_ps < start_ps + duration_ps
             layers = max(layers, *(routes.layers for routes in self.routes_without(network, dead)))
         # A packet's channel is one signed byte.
-        return min(layers, 127 // len(network.fabric.classes))
+        return min(layers, 127 // classes_of(network.fabric))
 
     def new_memory(self, seed: int) -> Memory:
         """The core's state for an idle system."""
-        controls = {sizing.fabric.congestion_control for sizing in self.sizings}
-        tables = {state.DCQCN: "rates", state.NSCC: "windows"}
-        memory = Memory([table for control, table in tables.items() if control in controls])
+        memory = Memory()
         core, gpus, links = memory.core, self.topology.gpus, self.wiring.links
         random = np.random.default_rng(seed)
         core.gpus, core.vc_shift, core.seed = gpus, self.vc_shift, int(random.integers(2**31))
@@ -66,24 +81,56 @@ class Hardware:
         core.timers_on = any(getattr(fabric.transport, "timeout_ps", None) for fabric in self.topology.fabrics.values())
         core.scan_period_ps = max(1, min(sizing.fabric.timeout_ps for sizing in self.sizings) // 2)
         first_hops = max(sizing.fabric.planes * sizing.fabric.gpu_ports for sizing in self.sizings)
-        memory.make_room(per_event=8 * first_hops + 64)
+        # A packed frame that loses its path is dealt out again command by command.
+        commands = max(sizing.fabric.format.commands for sizing in self.sizings)
+        memory.make_room(per_event=8 * (first_hops + commands) + first_hops * commands + 64)
         networks = len(self.sizings)
-        rows = dict.fromkeys(("links", "link_shares", "stats", "errors", "retries"), links + 1)
+        rows = dict.fromkeys(("links", "link_shares", "stats", "errors", "retries", "link_rates_Bps"), links + 1)
         rows |= dict.fromkeys(("vcs", "vc_shares"), links << self.vc_shift)
-        rows["link_slots"] = 2 * links << self.vc_shift
+        rows["link_slots"] = LEG_SLOTS * links << self.vc_shift
         rows |= {"fabrics": networks, "class_costs": networks << self.vc_shift, "nodes": self.wiring.nodes}
-        rows |= {"pairs": gpus * gpus, "stripers": networks * gpus, "first_hops": first_hops}
+        rows |= {"pairs": state.ROLES * gpus * gpus, "first_hops": first_hops}
+        rows |= dict.fromkeys(("stripers", "outstanding"), networks * gpus)
         for name, count in rows.items():
             memory.allocate(name, count)
         for number in range(networks):
             self._load_network(memory, number)
         self._load_dealers(memory)
+        self._load_controls(memory)
+        if any(sizing.fabric.ack_wait_ps for sizing in self.sizings):
+            memory.add_table("connection_pool", "held")
+        if any(sizing.fabric.pack_wait_ps for sizing in self.sizings):
+            core.timed = 1
+            memory.add_table("piece_pool", "issues")
+        self.load_errors(memory, np.arange(links))
         errors = memory["errors"][:links]
         errors["budget"] = random.exponential(size=links)
         within_reach = errors["per_frame"] * MOST_LINK_FRAMES + errors["per_byte"] * MOST_LINK_BYTES > errors["budget"]
-        self.make_lossy(memory, np.flatnonzero(within_reach))
+        self.make_lossy(memory, np.flatnonzero(within_reach | (errors["lock_period_ps"] > 0)))
         self.load_routes(memory, np.zeros(links, dtype=bool))
         return memory
+
+    def load_errors(self, memory: Memory, links: Ints, fault: Fault | None = None) -> None:
+        errors, rates = memory["errors"], ErrorRates.of(self.wiring, links, fault)
+        errors["per_frame"][links], errors["per_byte"][links] = rates.per_frame, rates.per_byte
+        errors["relock_ps"][links] = rates.relock_ps
+        period_ps = PS_PER_S / np.maximum(rates.lock_losses_per_s, LEAST_LOCK_LOSSES_PER_S)
+        errors["lock_period_ps"][links] = np.where(rates.lock_losses_per_s > LEAST_LOCK_LOSSES_PER_S, period_ps, 0)
+        errors["unlocked_ps"][links] = -state.NEVER
+
+    def _load_controls(self, memory: Memory) -> None:
+        controlled = [(number, sizing) for number, sizing in enumerate(self.sizings) if sizing.control]
+        if not controlled:
+            return
+        flow_bytes = max(ctypes.sizeof(sizing.control.flow) for _, sizing in controlled if sizing.control)
+        memory.core.flow_rows = ceil_div(flow_bytes, ctypes.sizeof(hooks.Flow))  # type: ignore[arg-type]
+        memory.add_table("connection_pool", "flows", memory.core.flow_rows)
+        path_bytes = max(ctypes.sizeof(sizing.path) for _, sizing in controlled)
+        rows = ceil_div(path_bytes, ctypes.sizeof(hooks.Path))  # type: ignore[arg-type]
+        paths = memory.allocate("paths", rows * len(self.sizings)).view(np.uint8).reshape(len(self.sizings), -1)
+        for number, sizing in controlled:
+            memory.core.fabrics[number].path = number * rows
+            paths[number, : ctypes.sizeof(sizing.path)] = np.frombuffer(sizing.path, np.uint8)
 
     def make_lossy(self, memory: Memory, numbers: Ints) -> None:
         """From now on these links are checked for errors, and link retry keeps frames in both directions."""
@@ -98,7 +145,8 @@ class Hardware:
         network, sizing = self.wiring.networks[number], self.sizings[number]
         plane, spec = network.plane, network.fabric
         memory.core.fabrics[number] = sizing.fabric
-        costs = np.repeat([1 / weight for weight in spec.classes.values()], sizing.fabric.layers)
+        # A class's answers have its weight.
+        costs = np.repeat(1 / np.resize(list(spec.classes.values()), sizing.fabric.classes), sizing.fabric.layers)
         memory["class_costs"][number << self.vc_shift :][: len(costs)] = costs
         first_node = network.first_node + np.arange(network.planes)[:, None] * plane.nodes
         first_link = network.first_link + np.arange(network.planes)[:, None] * plane.links
@@ -117,8 +165,7 @@ class Hardware:
         links["from_gpu"] = plane.tail < plane.gpus
         links["ascends"] = plane.head > plane.tail
         links["fabric"] = number
-        errors = memory["errors"][network.links]
-        errors["per_frame"], errors["per_byte"] = hazards(spec.link, spec.link)
+        memory["link_rates_Bps"][network.links] = np.tile(plane.rate_Bps, network.planes)
         if spec.link_retry.enabled:
             links["retry"] = state.KEEPS_FRAMES if sizing.fabric.replay_can_fill else state.ACKS_ONLY
         vcs = memory["vcs"].reshape(-1, 1 << self.vc_shift)[network.links]

@@ -20,7 +20,7 @@ _FIELDS: dict[str, Any] = dict(Core._fields_)  # type: ignore[attr-defined]
 class Memory:
     """Tables are zeros that the system backs only once touched, so spare room costs nothing."""
 
-    def __init__(self, per_connection: list[str]) -> None:
+    def __init__(self) -> None:
         self.core = Core()
         self.tables: dict[str, NDArray[Any]] = {}
         # Each pool's tables, with their rows per record.
@@ -31,7 +31,7 @@ class Memory:
             "frame_pool": {"frames": 1},
             "piece_pool": {"pieces": 1},
             "sent_pool": {"sent": 1},
-            "connection_pool": dict.fromkeys(["connections", *per_connection], 1),
+            "connection_pool": {"connections": 1},
             "slot_pool": {"slots": 1},
         }
         self._margin = 2**14
@@ -56,6 +56,12 @@ class Memory:
         self.tables[name] = raw.view(dtype)
         setattr(self.core, name, ctypes.cast(raw.ctypes.data, _FIELDS[name]))
         return self.tables[name]
+
+    def add_table(self, pool: str, name: str, rows: int = 1) -> None:
+        """Give each of a pool's records rows in one more table. A run pays only for the mechanisms that it uses."""
+        if name not in self._pools[pool]:
+            self.allocate(name, len(self.tables[next(iter(self._pools[pool]))]) * rows)
+            self._pools[pool][name] = rows
 
     def make_room(self, per_event: int = 0, **expected: int) -> None:
         """Grow each pool that could run out within one event, which takes at most `per_event` records.

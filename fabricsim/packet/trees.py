@@ -1,18 +1,19 @@
 """Multicast and reduction in the switch, as messages that each cross one link of a tree.
 
-Every plane carries an equal share, in chunks. A switch passes a chunk up once all its children's
-have arrived, so each leg has the fabric's own framing, flow control and recovery. Left out: limits
-on the switch's adders and their memory. A leg whose link dies
-moves to the same link of the other planes; the rest of its tree is not built again.
+A plane has a tree for each of a GPU's ports, and each tree carries a share in proportion to its rate, in chunks.
+A switch passes a chunk up once all its children's have arrived, so each leg has the fabric's own framing, flow control
+and recovery. Left out: a limit on the adders' memory. A leg whose link dies moves to the same link of the other planes;
+the rest of its tree is not built again.
 """
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 from fabricsim.packet.core.framing import round_up
-from fabricsim.packet.graph import MessageGraph, Tree
+from fabricsim.packet.graph import ADDED, PUSHED, MessageGraph, Tree
 from fabricsim.packet.hardware import Hardware
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.units import ceil_div
@@ -30,14 +31,18 @@ class _Branches(NamedTuple):
     shares: Floats
 
 
-def _root(plane: Plane, routes: Routes, members: Ints) -> int | None:
-    reach = np.where(plane.forwards, routes.hops[:, members].max(axis=1), UNREACHABLE)
-    nearest = np.flatnonzero(reach == reach.min())
-    return None if reach.min() == UNREACHABLE else int(nearest[members[0] % len(nearest)])
+class _Shape(NamedTuple):
+    root: int
+    to_sources: _Branches
+    to_destinations: _Branches
+
+    @property
+    def links(self) -> Ints:
+        return np.union1d(self.to_sources.links, self.to_destinations.links)
 
 
-def _branches(plane: Plane, routes: Routes, root: int, gpus: Ints) -> _Branches:
-    """A shortest-path tree from `root` to `gpus`, reusing links where it can."""
+def _branches(plane: Plane, routes: Routes, root: int, gpus: Ints, turn: int, trees_on: Ints) -> _Branches:
+    """A shortest-path tree from `root` to `gpus`. It reuses its own links, and avoids those of other trees."""
     into: dict[int, int] = {}
     served: Counter[int] = Counter()
     for gpu in gpus.tolist():
@@ -45,10 +50,39 @@ def _branches(plane: Plane, routes: Routes, root: int, gpus: Ints) -> _Branches:
         while node != gpu:
             links = plane.first_link[node] + routes.ports(node, gpu)
             used = [link for link in links.tolist() if plane.head[link] in into]
-            link = used[0] if used else int(links[gpus[0] % len(links)])
+            if used:
+                link = used[0]
+            else:
+                free = links[trees_on[links] == trees_on[links].min()]
+                link = int(free[turn % len(free)])
             node = int(plane.head[link])
             served[into.setdefault(node, link)] += 1
     return _Branches(np.array(list(served), dtype=np.int64), np.array(list(served.values())) / len(gpus))
+
+
+def _shapes(plane: Plane, routes: Routes, tree: Tree, members: Ints) -> list[tuple[_Shape, float]]:
+    """One plane's trees, with their rates. Each takes the root from which it meets the earlier ones least."""
+    reach = np.where(plane.forwards, routes.hops[:, members].max(axis=1), UNREACHABLE)
+    if reach.min() == UNREACHABLE:
+        return []
+    ports, first = int(plane.degree[members].min()), int(members[0])
+    roots = np.roll(np.flatnonzero(reach == reach.min()), -first)
+    trees_on, found = np.zeros(plane.links, dtype=np.int64), list[_Shape]()
+
+    def grown_from(root: int) -> _Shape:
+        ends = tree.sources, tree.destinations
+        return _Shape(root, *(_branches(plane, routes, root, gpus, first, trees_on) for gpus in ends))
+
+    for _ in range(ports):
+        options = []
+        for root in roots.tolist():
+            options.append(grown_from(root))
+            if not trees_on[options[-1].links].any():
+                break
+        found.append(min(options, key=lambda shape: trees_on[shape.links].sum()))
+        trees_on[found[-1].links] += 1
+        roots = np.append(roots[roots != found[-1].root], found[-1].root)
+    return [(shape, float((plane.rate_Bps[shape.links] / trees_on[shape.links]).min())) for shape in found]
 
 
 def add_tree(graph: MessageGraph, tree: Tree, hardware: Hardware, dead: Mask) -> None:
@@ -57,36 +91,28 @@ def add_tree(graph: MessageGraph, tree: Tree, hardware: Hardware, dead: Mask) ->
     network, fabric = hardware.wiring.networks[number], hardware.sizings[number].fabric
     plane = network.plane
     plane_routes = hardware.routes_without(network, dead)
-    shapes = {}
-    for routes in dict.fromkeys(plane_routes):
-        if (root := _root(plane, routes, members)) is not None:
-            up, down = (_branches(plane, routes, root, gpus) for gpus in (tree.sources, tree.destinations))
-            shapes[routes] = (root, up, down)
-    usable = [index for index, routes in enumerate(plane_routes) if routes in shapes]
+    shapes = {routes: _shapes(plane, routes, tree, members) for routes in dict.fromkeys(plane_routes)}
+    usable = [(index, *each) for index, routes in enumerate(plane_routes) for each in shapes[routes]]
     if not usable:
         # Name the GPU that the fewest nodes can still reach.
         gpu = members[np.argmin(sum((routes.hops[:, members] < UNREACHABLE).sum(axis=0) for routes in plane_routes))]
         raise SimulationError(f"GPU {gpu} (gpu{gpu}) is cut off: no switch reaches it and the rest of its group")
-    share_bytes = round_up(max(1, ceil_div(tree.size_bytes, len(usable))), fabric.stripe_bytes)
-    chunk_bytes = round_up(max(SMALL_CHUNK_BYTES, ceil_div(share_bytes, tree.max_chunks)), fabric.format.payload_bytes)
-    for turn, offset in enumerate(range(0, max(1, tree.size_bytes), share_bytes)):
-        index = usable[(members[0] + turn) % len(usable)]
-        size_bytes = min(share_bytes, tree.size_bytes - offset)
+    total_Bps, left_bytes = sum(rate_Bps for *_, rate_Bps in usable), tree.size_bytes
+    for turn in range(len(usable)):
+        index, shape, rate_Bps = usable[(members[0] + turn) % len(usable)]
+        share_bytes = round_up(max(1, math.ceil(tree.size_bytes * rate_Bps / total_Bps - 1e-3)), fabric.stripe_bytes)
+        chunk_bytes = max(SMALL_CHUNK_BYTES, ceil_div(share_bytes, tree.max_chunks))
+        chunk_bytes = round_up(chunk_bytes, fabric.format.payload_bytes)
+        size_bytes = min(share_bytes, left_bytes)
         chunks = np.minimum(chunk_bytes, size_bytes - np.arange(0, max(1, size_bytes), chunk_bytes))
-        first_link = network.first_link + index * plane.links
-        _add_share(graph, tree, plane, first_link, *shapes[plane_routes[index]], chunks)
+        _add_share(graph, tree, plane, network.first_link + index * plane.links, shape, chunks)
+        left_bytes -= size_bytes
+        if not left_bytes:
+            return
 
 
-def _add_share(
-    graph: MessageGraph,
-    tree: Tree,
-    plane: Plane,
-    first_link: int,
-    root: int,
-    to_sources: _Branches,
-    to_destinations: _Branches,
-    chunks: Ints,
-) -> None:
+def _add_share(graph: MessageGraph, tree: Tree, plane: Plane, first_link: int, shape: _Shape, chunks: Ints) -> None:
+    root, to_sources, to_destinations = shape
     up, down = plane.reverse[to_sources.links], to_destinations.links
     # A node's gates, a column per chunk: its sum is ready to go up; its copy is ready to go down.
     # A GPU at the edge needs none of its own.
@@ -101,11 +127,12 @@ def _add_share(
     graph.then(tree.after[inner, None], summed[tree.sources[inner]])
     inner = np.isin(tree.destinations, [*copiers, root])
     graph.then(copied[tree.destinations[inner]], tree.done[inner, None])
-    for links, gates, shares, split in (
-        (up, summed, to_sources.shares, "gather"),
-        (down, copied, to_destinations.shares, "scatter"),
+    adds = len(tree.sources) > 1 and tree.split != "gather"
+    for links, gates, shares, split, kind in (
+        (up, summed, to_sources.shares, "gather", ADDED if adds else PUSHED),
+        (down, copied, to_destinations.shares, "scatter", PUSHED),
     ):
         sizes = np.ceil(shares[:, None] * chunks - 1e-6) if tree.split == split else chunks
         near, far = plane.tail[links], plane.head[links]
         src, dst = (np.where(end < plane.gpus, end, -1)[:, None] for end in (near, far))
-        graph.send(src, dst, sizes, after=gates[near], done=gates[far], link=first_link + links[:, None])
+        graph.send(src, dst, sizes, gates[near], gates[far], link=first_link + links[:, None], kind=kind)

@@ -61,7 +61,10 @@ def network_table(runs: Sequence[Result]) -> Table:
             *(format_decimal_bytes(of[key], 4) if key.endswith("_bytes") else f"{of[key]:,}" for of in totals),
         ]
         for key in totals[0]
+        if not key.startswith("packed")
     ]
+    if any(run.network.packed_frames for run in runs):
+        rows.append(["stores a frame", *(f"{run.network.stores_per_frame:.1f}" for run in runs)])
     for name in ("p50", "p99") if all("messages" in run.sections for run in runs) else ():
         times_s = [run.sections["messages"]["completion_s"][name] for run in runs]
         rows.append([f"{name} completion", *(format_time(time_s * PS_PER_S, 5) for time_s in times_s)])

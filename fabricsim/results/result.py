@@ -25,6 +25,13 @@ class NetworkTotals:
     retransmits: int = 0
     frame_errors: int = 0
     timeouts: int = 0
+    # Where the framing packs: stores, or loads' data, and the frames that they first left in.
+    packed_stores: int = 0
+    packed_frames: int = 0
+
+    @property
+    def stores_per_frame(self) -> float:
+        return max(1.0, self.packed_stores / self.packed_frames) if self.packed_frames else 1.0
 
     @property
     def payload_share(self) -> float | None:
@@ -57,7 +64,7 @@ class Result:
             "time_s": self.time_s,
             "breakdown_s": dict(self.breakdown_s),
             "warnings": list(self.warnings),
-            "network": asdict(self.network),
+            "network": asdict(self.network) | {"stores_per_frame": self.network.stores_per_frame},
             **self.sections,
         }
 
@@ -66,7 +73,7 @@ class Result:
         """The inverse of `to_dict`, which holds no tables."""
         own = stored_fields(cls, data, skip=("sections", "tables"))
         sections = {name: value for name, value in data.items() if name not in (*own, *HEADER_KEYS)}
-        own["network"] = NetworkTotals(**data["network"])
+        own["network"] = NetworkTotals(**{k: v for k, v in data["network"].items() if k != "stores_per_frame"})
         return cls(**own, sections=sections)
 
     def table(self, name: str) -> "pd.DataFrame":

@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 def file_key(attribute: str) -> str:
     """Attributes name their unit (`latency_ps`); in a file the value carries it (`latency: 65 ns`)."""
-    return re.sub(r"_(ps|bytes|Bps|flops)$", "", attribute)
+    return re.sub(r"_(ps|bytes|Bps|flops|m)$", "", attribute)
 
 
 class Spec(BaseModel):

@@ -38,6 +38,18 @@ def leaves(data: dict[str, Any], key: Key = ()) -> Iterator[tuple[Key, Any]]:
             yield (*key, name), value
 
 
+class RangedSource(str):
+    """Where an assumed value comes from, with the values that it might as well have: two ends, or a few choices."""
+
+    range: list[Any]
+
+    @classmethod
+    def of(cls, text: str, values: list[Any]) -> "RangedSource":
+        source = cls(text)
+        source.range = values
+        return source
+
+
 @dataclass
 class Document:
     label: str

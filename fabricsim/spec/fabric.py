@@ -1,45 +1,18 @@
 """One network: its links, switches, endpoints and protocols. `None` means sized from the fabric."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from fabricsim.spec.base import KeyProblem, Spec
+from fabricsim.spec.base import Spec
+from fabricsim.spec.congestion import Buffer, CongestionControl, NoCongestionControl, Nscc, Period
 from fabricsim.spec.framing import Framing
-from fabricsim.spec.layout import Layout, SingleTier
-from fabricsim.spec.units import PS_PER_S, PS_PER_US, Count, Number, Probability, Rate, Size, Time
+from fabricsim.spec.layout import Layout, LeafSpine, SingleTier
+from fabricsim.spec.link import Delay, Link, Uplink
+from fabricsim.spec.units import Count, Number, Rate, Size
 
-Delay = Annotated[Time, Field(le=10 * PS_PER_S)]
-Period = Annotated[Delay, Field(gt=0)]
-Buffer = Annotated[Size, Field(gt=0, le=2**40)]
-
-
-class LinkErrors(Spec):
-    frame_loss: Probability | None = None
-    ber: Probability | None = None
-
-    @model_validator(mode="after")
-    def _check_errors(self) -> Self:
-        if self.frame_loss is not None and self.ber is not None:
-            raise KeyProblem("ber", "derives the frame loss; give `ber` or `frame_loss`, not both")
-        return self
-
-
-class Link(LinkErrors):
-    rate_Bps: Rate = Field(le=1e14)
-    latency_ps: Delay = 0
-    fec: Literal["none", "rs544", "rs272"] = "rs544"
-    interleave: Count = Field(default=2, le=16)
-    medium: Literal["copper", "optical"] = "copper"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _spell_fec(cls, data: Any) -> Any:
-        """RS(544), RS-544, RS(544,514) and KP4 are one code."""
-        if isinstance(data, dict) and isinstance(data.get("fec"), str):
-            name = "".join(filter(str.isalnum, data["fec"].lower()))
-            return data | {"fec": {"rs544514": "rs544", "kp4": "rs544", "rs272258": "rs272"}.get(name, name)}
-        return data
+# As in SAI, this value of `max_replays` means no limit.
+ENDLESS_REPLAYS = 255
 
 
 class Switch(Spec):
@@ -48,6 +21,7 @@ class Switch(Spec):
     buffer_bytes: Buffer | None = None
     ports: Count | None = None
     reduction: bool = False
+    reduction_rate_Bps: Rate | None = None
 
 
 class Endpoint(Spec):
@@ -56,6 +30,12 @@ class Endpoint(Spec):
     store_size_bytes: Size = Field(default=128, ge=32, le=256)
     stripe_bytes: Size | None = Field(default=None, gt=0, le=2**30)
     train_bytes: Size = Field(default=4096, le=2**16)
+    outstanding_bytes: Buffer | None = None
+    packet_time_ps: Delay = 0
+    receive_time_ps: Delay = 0
+    pack_wait_ps: Delay = 0
+    drain_rate_Bps: Rate | None = None
+    staging_rate_Bps: Rate | None = None
 
 
 class LinkRetry(Spec):
@@ -63,7 +43,7 @@ class LinkRetry(Spec):
     buffer_bytes: Buffer | None = None
     timer_ps: Period | None = None
     ack_spacing_bytes: Size = Field(default=2048, gt=0, le=2**24)
-    max_replays: Count = Field(default=255, le=10**6)
+    max_replays: Count = Field(default=ENDLESS_REPLAYS - 1, le=10**6)
 
 
 class NoFlowControl(Spec):
@@ -85,38 +65,6 @@ class Pfc(Spec):
     reaction_ps: Delay = 0
 
 
-class NoCongestionControl(Spec):
-    kind: Literal["none"] = "none"
-
-
-class _Ecn(Spec):
-    ecn_min_bytes: Size | None = None
-    ecn_max_bytes: Buffer | None = None
-    ecn_probability: Probability = 1.0
-
-
-class Dcqcn(_Ecn):
-    """Defaults are a ConnectX card's; the gain is the research value."""
-
-    kind: Literal["dcqcn"]
-    gain: Probability = 1 / 256
-    alpha_period_ps: Period = PS_PER_US
-    cut_period_ps: Period = 4 * PS_PER_US
-    increase_period_ps: Period = 300 * PS_PER_US
-    fast_recovery_rounds: Count = Field(default=1, le=1000)
-    additive_increase_Bps: Rate | None = None
-    hyper_increase_Bps: Rate | None = None
-    min_rate_Bps: Rate = 1e9 / 8
-
-
-class Nscc(_Ecn):
-    kind: Literal["nscc"]
-    target_delay_ps: Period | None = None
-
-
-CongestionControl = Annotated[NoCongestionControl | Dcqcn | Nscc, Field(discriminator="kind")]
-
-
 class NoTransport(Spec):
     kind: Literal["none"]
 
@@ -125,6 +73,8 @@ class Reliable(Spec):
     timeout_ps: Period | None = None
     max_retries: Count = Field(default=255, le=30_000)
     window_bytes: Size | None = Field(default=None, gt=0, le=2**30)
+    window_packets: Count | None = Field(default=None, le=2**20)
+    probe: bool = False
     ack_spacing_bytes: Buffer = 16384
     congestion_control: CongestionControl = NoCongestionControl()
 
@@ -154,6 +104,18 @@ class Fabric(Spec):
     classes: dict[str, Annotated[Number, Field(ge=1e-3, le=1e6)]] = Field(
         default={"default": 1.0}, min_length=1, max_length=8
     )
+
+    @property
+    def links(self) -> tuple[Link, ...]:
+        """Its link, and then that between leaves and spines if the layout has them."""
+        if not isinstance(self.layout, LeafSpine):
+            return (self.link,)
+        uplink = (self.layout.uplink or Uplink()).over(self.link)
+        return self.link, uplink.model_copy(update={"rate_Bps": self.layout.uplink_rate_Bps or uplink.rate_Bps})
+
+    @property
+    def answers_stores(self) -> bool:
+        return bool(self.framing.response_bytes) or (self.framing.ack_answers and self.transport.kind != "none")
 
     @model_validator(mode="before")
     @classmethod

@@ -5,6 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from fabricsim.spec.base import KeyProblem, Spec
+from fabricsim.spec.link import Delay
 from fabricsim.spec.units import Count, Size
 
 MAX_PACKET_BYTES = 2**20
@@ -23,6 +24,16 @@ class Framing(Spec):
     max_command_data_bytes: Size | None = Field(default=None, gt=0, le=MAX_PACKET_BYTES)
     commands_per_packet: Count = Field(default=1, le=4096)
     dma_commands: Literal["in-payload", "first-packet", "every-packet"] = "every-packet"
+    # Headers of a load's request, of a store's response (0: it has none) and of the data that a load returns.
+    request_bytes: Size = Field(default=0, le=4096)
+    response_bytes: Size = Field(default=0, le=4096)
+    load_header_bytes: Size | None = Field(default=None, le=4096)
+    # The overhead is a fit to traffic both ways, so requests and responses take no wire time of their own.
+    overhead_holds_answers: bool = False
+    # The transport's ACK waits until a store is done, and is its answer.
+    ack_answers: bool = False
+    # How long an ACK waits for a frame to ride on. With 0 it goes at once, as a packet of its own.
+    ack_wait_ps: Delay = 0
     # Links that carry packets inside fixed flits spend part of each flit on their own header.
     flit_bytes: Size = Field(default=1, gt=0, le=4096)
     flit_payload_bytes: Size = Field(default=1, gt=0, le=4096)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from fabricsim.spec.base import KeyProblem, Spec
+from fabricsim.spec.link import Uplink
 from fabricsim.spec.units import Count, Number, Rate
 
 
@@ -26,12 +27,15 @@ class LeafSpine(_Planes):
     links_per_spine: Count = Field(default=1, le=1024)
     oversubscription: Number | None = Field(default=None, ge=0.1)
     uplink_rate_Bps: Rate | None = None
+    uplink: Uplink | None = None
     gpus_per_nic: Count = 1
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.spines and self.oversubscription:
             raise KeyProblem("oversubscription", "follows from `spines`; give only one of the two")
+        if self.uplink_rate_Bps and self.uplink and self.uplink.rate_Bps:
+            raise KeyProblem("uplink_rate", "says the same as `uplink.rate`; give only one of the two")
         if self.gpus_per_leaf % self.gpus_per_nic:
             raise KeyProblem("gpus_per_nic", f"must divide gpus_per_leaf ({self.gpus_per_leaf})")
         return self

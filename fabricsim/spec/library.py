@@ -1,5 +1,6 @@
 """What a communication library costs on top of the wire: its kernels, and where each may be used."""
 
+import math
 from functools import lru_cache
 from typing import Annotated, Literal, Self, get_args
 
@@ -7,7 +8,7 @@ from pydantic import Field, model_validator
 
 from fabricsim.spec.base import KeyProblem, Spec
 from fabricsim.spec.errors import suggest
-from fabricsim.spec.fabric import Delay
+from fabricsim.spec.link import Delay
 from fabricsim.spec.units import Count, Index, Number, Probability, Rate, Size
 
 AlgorithmName = Literal[
@@ -40,6 +41,7 @@ OPERATIONS: tuple[OperationName, ...] = get_args(OperationName)
 # How a receiver learns that its data is whole: from flags inside it, from a flag sent behind it, or
 # from a flag sent once the sender has heard that all of it has landed.
 Signal = Literal["inline", "flag", "fence"]
+Direction = Literal["push", "pull"]
 Share = Annotated[Number, Field(ge=0.01, le=1)]
 Factor = Annotated[Number, Field(ge=0.01, le=100)]
 
@@ -53,12 +55,18 @@ class Protocol(Spec):
     reach: Literal["any", "host", "domain", "across"] = "any"
     only_when_asked: bool = False
     min_ranks: Count = 1
+    max_ranks: Count | None = None
     max_size_bytes: Size | None = None
     min_tokens: Index = 0
     max_tokens: Count | None = None
 
     signal: Signal = "inline"
-    # Receivers tell senders that they are ready before any data moves.
+    # Under `pull`, senders flag that their data is ready and receivers load it, so no other signal is needed.
+    direction: Direction = "push"
+    # The most that one GPU's loads have asked for and not yet had: in all, and of each peer that it loads from.
+    in_flight_bytes: Size | None = Field(default=None, ge=4096, le=2**40)
+    in_flight_per_peer_bytes: Size | None = Field(default=None, ge=4096, le=2**40)
+    # Receivers tell senders that their buffers are free: before any data is pushed, or after all has been pulled.
     handshake: bool = False
     setup_ps: Delay = 0
     # Once a call, for each peer after the first that a rank sends to at a time.
@@ -79,6 +87,10 @@ class Protocol(Spec):
     gpu_share: Probability | None = Field(default=None, le=0.9)
     # A pipeline cuts no step finer than this.
     chunk_bytes: Size = Field(default=32 * 1024, gt=0)
+
+    def in_flight_from(self, peers: int) -> float:
+        """The most bytes that its loads from this many peers keep in flight."""
+        return min(self.in_flight_bytes or math.inf, (self.in_flight_per_peer_bytes or math.inf) * max(1, peers))
 
 
 # The protocol of operations that a library has no kernels for. It costs nothing.

@@ -19,6 +19,7 @@ WHOLE_MAPPINGS = ("classes", "fields")
 _ALTERNATIVES = [("frame_loss", "ber"), ("spines", "oversubscription"), ("file", "edges"), ("file", "pattern")]
 _ALTERNATIVES += [("concurrency", "rate"), ("file", "prompt_tokens"), ("file", "output_tokens")]
 _REPLACES = _ALTERNATIVES + [(b, a) for a, b in _ALTERNATIVES] + [("fields", "overhead")]
+_REPLACES += [("length", "latency"), ("latency", "length")]
 # A file of requests brings its own number and timing, and one of flows its own sizes.
 _REPLACES += [("file", "count"), ("file", "concurrency"), ("file", "rate"), ("file", "warmup")]
 _REPLACES += [("file", "size"), ("graph_tokens", "graph_tokens_on")]

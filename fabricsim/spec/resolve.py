@@ -10,7 +10,7 @@ from typing import Any
 from fabricsim.files.paths import home_expanded, is_file
 from fabricsim.files.versions import check_format
 from fabricsim.spec import presets
-from fabricsim.spec.document import Document, Key, leaves, parse_value, read_document
+from fabricsim.spec.document import Document, Key, RangedSource, leaves, parse_value, read_document
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.merge import WHOLE_MAPPINGS, merge, spell_out
 
@@ -127,6 +127,7 @@ def _inherit(kind: str, document: Document, folder: Path, chain: tuple[Path, ...
     if not isinstance(sources, dict):
         raise document.error("sources", "expected a mapping from dotted keys to where their values come from")
     cited: dict[Key, str] = {tuple(key.split(".")): str(text) for key, text in sources.items()}
+    ranges = document.data.pop("ranges", None) or {}
     parent = document.data.pop("extends", None)
     base = Document("") if parent is None else _load_named(kind, parent, document, ("extends",), folder, chain)
     base.label = document.label
@@ -136,7 +137,21 @@ def _inherit(kind: str, document: Document, folder: Path, chain: tuple[Path, ...
         if covering and key[-1] != "extends":
             document.sources[key] = cited[covering[0]]
     merge(base, document, _expand(document, folder, chain))
+    _attach_ranges(base, ranges)
     return base
+
+
+def _attach_ranges(document: Document, ranges: Any) -> None:
+    """A range travels with its value's source, so a changed value loses both."""
+    if not isinstance(ranges, dict):
+        raise document.error("ranges", "expected a mapping, as in {fabric.link.latency: [50 ns, 200 ns]}")
+    for name, values in ranges.items():
+        key = tuple(str(name).split("."))
+        if not _holds(document.data, key):
+            raise document.error(("ranges", name), "this file and those that it extends give no such key; give it")
+        if not isinstance(values, list) or len(values) < 2 or any(isinstance(each, dict | list) for each in values):
+            raise document.error(("ranges", name), "expected the least and the most, as in [50 ns, 200 ns], or choices")
+        document.sources[key] = RangedSource.of(document.sources.get(key, "assumed"), values)
 
 
 def _expand(document: Document, folder: Path, chain: tuple[Path, ...]) -> frozenset[Key]:

@@ -24,7 +24,7 @@ from fabricsim.spec.resolve import FORMAT
 from fabricsim.spec.serving import Engine, parse_per_s
 from fabricsim.spec.strategy import resolve_inner
 from fabricsim.spec.topology import Topology
-from fabricsim.spec.units import parse_bytes, parse_flops, parse_rate_Bps, parse_time_ps
+from fabricsim.spec.units import parse_bytes, parse_flops, parse_length_m, parse_rate_Bps, parse_time_ps
 from fabricsim.spec.workload import WORKLOADS
 
 Schema = dict[str, Any]
@@ -37,7 +37,7 @@ FILES |= {"library": [Library], "engine": [Engine]}
 _KIND_OF = {model: kind for kind, models in FILES.items() for model in models}
 _NUMBER = r"^\s*\+?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"
 _EXAMPLES = {parse_time_ps: "250 ns", parse_bytes: "64 KiB", parse_rate_Bps: "200 Gb/s"}
-_EXAMPLES |= {parse_flops: "989 TFLOP/s", parse_per_s: "20/s"}
+_EXAMPLES |= {parse_flops: "989 TFLOP/s", parse_per_s: "20/s", parse_length_m: "3 m"}
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 # Editors read YAML 1.2, in which these are text.
 _SWITCH = {"enum": [True, False, "on", "off", "yes", "no"]}
@@ -90,6 +90,7 @@ class _Builder:
             if kind := _KIND_OF.get(model):
                 keys |= {"extends": _name(kind), "format": {"const": FORMAT}}
                 keys["sources"] = {"type": "object", "description": "Where each dotted key's value comes from"}
+                keys["ranges"] = {"type": "object", "description": "The least and most that each dotted key may be"}
             if model is Engine:
                 keys["library"] = self._value("library", Library, [])
             if model is Fabric:

@@ -10,8 +10,8 @@ from fabricsim.spec.algorithm import RequestedAlgorithm
 from fabricsim.spec.base import KeyProblem, Spec
 from fabricsim.spec.errors import suggest
 from fabricsim.spec.experts import ExpertSettings
-from fabricsim.spec.fabric import Delay
 from fabricsim.spec.library import Library
+from fabricsim.spec.link import Delay
 from fabricsim.spec.ranks import Ranks
 from fabricsim.spec.strategy import MAX_CALLS, MAX_TOKENS, Strategy, Tokens, most_calls, nested
 from fabricsim.spec.units import Count, Index, Number, Probability, Size, Time, parse_quantity

@@ -6,11 +6,13 @@ from pydantic import Field, field_validator, model_validator
 
 from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import KeyProblem, Spec
-from fabricsim.spec.fabric import Fabric, LinkErrors
+from fabricsim.spec.fabric import Fabric
 from fabricsim.spec.library import Library
+from fabricsim.spec.link import LinkErrors
 from fabricsim.spec.units import PS_PER_US, Count, Index, Rate, Time, ceil_div
 
 MAX_GPUS = 8192
+DETECTION_PS = 10 * PS_PER_US
 
 NetworkName = Literal["fabric", "scale_out"]
 
@@ -21,7 +23,7 @@ class Fault(LinkErrors):
     kind: Literal["down", "slow", "errors", "corrupt"] = "down"
     at_ps: Time = 0
     duration_ps: Time | None = Field(default=None, gt=0)
-    detection_ps: Time = 10 * PS_PER_US
+    detection_ps: Time = DETECTION_PS
     network: NetworkName = "fabric"
     plane: Index | None = None
     link: tuple[str, str] | None = None

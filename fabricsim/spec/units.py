@@ -25,6 +25,7 @@ _RATE_BITS = {
     for name, bits in {"b/s": 1, "bps": 1, "bit/s": 1, "bits/s": 1, "B/s": 8, "Bps": 8, "byte/s": 8}.items()
 }
 _FLOPS = {prefix + name: scale for prefix, scale in _DECIMAL.items() for name in ("FLOP/s", "FLOPS")}
+_MILLIMETRES = {"mm": 1, "cm": 10, "m": 1000, "km": 10**6}
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?)\s*([^\d\s.,].*)?")
 _EXPONENT = re.compile(r"\d{1,9}(\.\d{0,9})?[eE]\+?\d\d?")
 # Leaves room to add quantities in the packet core's 64-bit integers.
@@ -86,6 +87,10 @@ def parse_flops(value: object) -> float:
     return float(parse_quantity(value, _FLOPS, "989 TFLOP/s"))
 
 
+def parse_length_m(value: object) -> float:
+    return float(parse_quantity(value, _MILLIMETRES, "3 m") / 1000)
+
+
 def _format(value: float, units: dict[str, float], digits: int) -> str:
     name = next((name for name, scale in units.items() if abs(value) >= scale), list(units)[-1])
     return f"{value / units[name]:.{digits}g} {name}"
@@ -128,6 +133,7 @@ Time = Annotated[int, BeforeValidator(parse_time_ps)]
 Size = Annotated[int, BeforeValidator(parse_bytes)]
 Rate = Annotated[float, BeforeValidator(parse_rate_Bps)]
 Flops = Annotated[float, BeforeValidator(parse_flops)]
+Length = Annotated[float, BeforeValidator(parse_length_m)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 Index = Annotated[int, Field(ge=0), BeforeValidator(_number)]
 Number = Annotated[float, Field(ge=0), BeforeValidator(_number)]

@@ -8,10 +8,10 @@ from pydantic import Field, model_validator
 from fabricsim.spec.algorithm import RequestedAlgorithm
 from fabricsim.spec.base import KeyProblem, Spec
 from fabricsim.spec.experts import ExpertSettings
-from fabricsim.spec.library import Library
+from fabricsim.spec.library import Direction, Library
 from fabricsim.spec.ranks import Ranks
 from fabricsim.spec.serving import Serving
-from fabricsim.spec.units import Count, Size
+from fabricsim.spec.units import Count, Rate, Size
 
 
 class Traffic(Spec):
@@ -21,6 +21,9 @@ class Traffic(Spec):
     ranks: Count | None = None
     size_bytes: Size | None = Field(default=None, le=2**42)
     file: Path | None = None
+    direction: Direction = "push"
+    # The pace at which each GPU issues the stores or loads of the flows that it starts together.
+    issue_rate_Bps: Rate | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

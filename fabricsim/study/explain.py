@@ -26,11 +26,11 @@ GROUPS = {
     HEADERS: ["framing"],
     "link retry and flow control": [
         *("link_retry", "flow_control", "transport", "routing", "classes", "switch.buffer_bytes"),
-        *("link.frame_loss", "link.ber", "link.fec", "link.interleave"),
+        *("link.frame_loss", "link.ber", "link.fec", "link.interleave", "link.burst", "link.relock_ps"),
     ],
     "switch latency": ["switch.latency_ps", "switch.forwarding"],
     LAYOUT: [],
-    "in-switch reduction": ["switch.reduction"],
+    "in-switch reduction": ["switch.reduction", "switch.reduction_rate_Bps"],
 }
 
 Changed = frozenset[str]

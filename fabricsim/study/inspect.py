@@ -13,15 +13,15 @@ from fabricsim.compute.calibration import load_calibration
 from fabricsim.compute.model import Model, load_model
 from fabricsim.compute.shard import Shard
 from fabricsim.files.paths import home_expanded, is_file
-from fabricsim.packet.fec import frame_loss
-from fabricsim.packet.formats import make_format, message_wire_bytes
+from fabricsim.packet.formats import make_formats, message_wire_bytes
 from fabricsim.packet.hardware import Hardware
-from fabricsim.packet.sizing import Sizing
+from fabricsim.packet.link_errors import worst_frame_loss, worst_lock_losses_per_s
+from fabricsim.packet.sizing.network import Sizing
 from fabricsim.results.header import header
 from fabricsim.spec import presets
 from fabricsim.spec.base import keys_of, validate
 from fabricsim.spec.describe import flatten
-from fabricsim.spec.document import Document, dotted, read_document
+from fabricsim.spec.document import Document, RangedSource, dotted, read_document
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.fabric import Endpoint
 from fabricsim.spec.framing import Framing
@@ -63,37 +63,43 @@ def _values(spec: BaseModel, document: Document) -> dict[str, dict[str, str]]:
         shorthand = parent if last in ("kind", "enabled", "name") else key
         # A list has one source for all its entries.
         listed = re.split(r"\.\d+\.", key)[0] if key in places else key
-        rows[key] = {
-            "value": text,
-            "place": places.get(key) or places.get(shorthand, "default"),
-            "source": sources.get(key) or sources.get(shorthand) or sources.get(listed, ""),
-        }
+        source = sources.get(key) or sources.get(shorthand) or sources.get(listed, "")
+        if isinstance(source, RangedSource):
+            joint = " to " if len(source.range) == 2 and text[:1].isdigit() else " or "
+            source = f"{source} ({joint.join(map(str, source.range))})"
+        rows[key] = {"value": text, "place": places.get(key) or places.get(shorthand, "default"), "source": source}
     return rows
 
 
 def _payload_shares(framing: Framing, endpoint: Endpoint) -> dict[str, float]:
-    format = make_format(framing, endpoint)
-    return {str(size): size / message_wire_bytes(format, size) for size in PAYLOADS_BYTES}
+    """Of a write, with its responses."""
+    store, *_, response = make_formats(framing, endpoint)
+    formats = (store, response) if framing.response_bytes else (store,)
+    return {str(size): size / sum(message_wire_bytes(each, size) for each in formats) for size in PAYLOADS_BYTES}
 
 
 def _summarise_network(network: Network, sizing: Sizing) -> dict[str, Any]:
     plane, spec, fabric = network.plane, network.fabric, sizing.fabric
     roles = Counter(plane.roles.tolist())
     # The way from a GPU to a NIC that it shares is inside the server.
+    uplinks = int(plane.is_uplink.sum()) // 2 * network.planes
     cables = (plane.links // 2 - (plane.gpus if roles["nic"] else 0)) * network.planes
+    by_kind = zip(spec.links, (cables - uplinks, uplinks), strict=False)
     return {
         "planes": network.planes,
         "switches": (plane.nodes - plane.gpus - roles["nic"]) * network.planes,
         "ports_used": int(plane.degree[plane.gpus :].max(initial=0)),
         "cables": cables,
-        "optics": 2 * cables if spec.link.medium == "optical" else 0,
+        "optics": sum(2 * count for link, count in by_kind if link.medium == "optical"),
         "bandwidth_per_gpu_Bps": network.gpu_bandwidth_Bps,
         "longest_path_links": len(network.longest_path),
         "idle_latency_s": network.idle_latency_ps / PS_PER_S,
+        "line_rate_outstanding_bytes": sizing.line_rate_bytes,
         "virtual_channels": fabric.classes * fabric.layers,
         "packet_payload_bytes": fabric.format.payload_bytes,
         "packet_wire_bytes": fabric.format.wire_bytes,
-        "frame_loss": frame_loss(spec.link, fabric.format.wire_bytes),
+        "frame_loss": worst_frame_loss(network, fabric.format.wire_bytes),
+        "lock_losses_per_link_hour": 3600 * worst_lock_losses_per_s(network),
         "payload_share": _payload_shares(spec.framing, spec.endpoint),
     }
 
@@ -108,6 +114,10 @@ def _inspect_topology(source: Source, overrides: Overrides) -> Inspection:
         for key, value in sizing.defaults.items():
             text = format_time(value) if key.endswith(("timer", "timeout", "delay")) else format_bytes(value)
             values[f"{network.name}.{key}"] = {"value": text, "place": "sized from the fabric", "source": ""}
+        for key, link in zip(("link", "layout.uplink"), network.links_in_use, strict=False):
+            if link.length_m is not None:
+                text, place = format_time(link.delay_ps), "from its length, medium and FEC"
+                values[f"{network.name}.{key}.latency"] = {"value": text, "place": place, "source": ""}
     order = {part: place for place, part in enumerate(dict.fromkeys(tuple(key.split(".")[:2]) for key in values))}
     values = dict(sorted(values.items(), key=lambda row: order[tuple(row[0].split(".")[:2])]))
     caveats = [values.pop("caveat")["value"]] if topology.caveat else []

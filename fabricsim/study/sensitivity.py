@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fabricsim.results.metrics import default_metric, loss, measure
 from fabricsim.results.verdicts import Sensitivity, Swing
-from fabricsim.spec.document import dotted
+from fabricsim.spec.document import RangedSource, dotted
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, Scenario
@@ -37,7 +37,18 @@ def _assumed(scenario: Scenario) -> dict[_Input, str]:
     return found
 
 
-def _moved(load: Loader, key: str, parameter: Parameter, factor: float) -> tuple[str, Scenario | InputError]:
+def _moved(load: Loader, one: _Input, source: str | None, end: int, factor: float) -> tuple[str, Scenario | InputError]:
+    """To the low `end`, 0, or the high one: that of the source's range if it has one, and else by the factor."""
+    if not isinstance(source, RangedSource):
+        return _scaled(load, one.key, one.parameter, factor if end else 1 / factor)
+    text = str(source.range[-end])
+    try:
+        return text, load({one.key: text})
+    except InputError as error:
+        return text, error
+
+
+def _scaled(load: Loader, key: str, parameter: Parameter, factor: float) -> tuple[str, Scenario | InputError]:
     """A step that leaves the key's range, as twice a share of 0.7 does, is shortened until it fits."""
     for attempt in range(4):
         text = parameter.text((parameter.value or 0) * factor ** (0.5**attempt))
@@ -52,6 +63,7 @@ def sensitivity(
     loaders: tuple[Loader, Loader],
     within: float,
     factor: float,
+    ranges: bool,
     only: Sequence[str],
     metric: str | None,
     options: RunOptions,
@@ -73,10 +85,10 @@ def sensitivity(
     name = metric or default_metric(bases[0])
     base = [measure(run, name) for run in bases]
     moves = {
-        (one, side, end): _moved(loaders[side], one.key, one.parameter, scale)
+        (one, side, end): _moved(loaders[side], one, sources[one] if ranges else None, end, factor)
         for one in inputs
         for side in (0, 1)
-        for end, scale in enumerate((1 / factor, factor))
+        for end in (0, 1)
         if one in assumed[side]
     }
     ran = iter(batch.run([RunJob(moved, options) for _, moved in moves.values() if isinstance(moved, Scenario)]))

@@ -3,7 +3,9 @@
 import re
 import warnings
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from xml.etree.ElementTree import ParseError
 
@@ -56,6 +58,26 @@ def read_graph(layout: Graph) -> nx.MultiGraph:
             raise InputError(f"{place}: the link {a} to {b}: {error}") from None
         graph.add_edge(a, b, **attributes)
     return graph
+
+
+def typical_path(layout: Graph, link_Bps: float) -> tuple[float, float, float]:
+    """From the first GPU to the others: the links of a path, and its rates to all of them and to one, in links."""
+    return _typical_path(layout, link_Bps, layout.file and layout.file.stat().st_mtime_ns)
+
+
+@lru_cache(maxsize=16)
+def _typical_path(layout: Graph, link_Bps: float, modified_ns: int | None) -> tuple[float, float, float]:
+    graph = read_graph(layout)
+    first, *others = [node for node, role in graph.nodes(data="role") if role == "gpu"]
+    ports = [(far, data.get("rate_Bps", link_Bps) / link_Bps) for _, far, data in graph.edges(first, data=True)]
+    if not others:
+        return 1, 1, 1
+    hops = {node: nx.single_source_shortest_path_length(graph, node) for node in {first, *dict(ports)}}
+    links = fmean(hops[first][gpu] for gpu in others)
+    to_one = fmean(sum(rate for far, rate in ports if hops[far][gpu] < hops[first][gpu]) for gpu in others)
+    # GPUs that are wired to each other also carry what passes through them.
+    passing = links if any(far in others for far, _ in ports) else 1
+    return links, sum(rate for _, rate in ports) / passing, to_one
 
 
 def _parse_graphml(path: Path, text: str) -> nx.Graph:

@@ -87,12 +87,12 @@ def _leaf_spine(plane: _Plane, gpus: list[str], fabric: Fabric, layout: LeafSpin
         plane.join(host, leaves[place])
     if len(leaves) == 1:
         return
-    uplink_Bps = layout.uplink_rate_Bps or fabric.link.rate_Bps
-    uplinks = per_leaf * fabric.link.rate_Bps / uplink_Bps / (layout.oversubscription or 1)
+    uplink = fabric.links[-1]
+    uplinks = per_leaf * fabric.link.rate_Bps / uplink.rate_Bps / (layout.oversubscription or 1)
     for _ in range(layout.spines or math.ceil(uplinks / layout.links_per_spine - 1e-9)):
         spine = plane.add("spine")
         for leaf, _ in itertools.product(leaves.values(), range(layout.links_per_spine)):
-            plane.join(leaf, spine, rate_Bps=uplink_Bps)
+            plane.join(leaf, spine, rate_Bps=uplink.rate_Bps, latency_ps=uplink.delay_ps)
 
 
 def _torus(plane: _Plane, gpus: list[str], dims: tuple[int, ...]) -> None:

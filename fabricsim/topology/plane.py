@@ -39,7 +39,7 @@ class Plane:
         edges = list(graph.edges(data=True))
         ends = np.array([(index[a], index[b]) for a, b, _ in edges], dtype=np.int64).reshape(-1, 2)
         rates = np.array([data.get("rate_Bps", fabric.link.rate_Bps) for *_, data in edges], dtype=np.float64)
-        delays = np.array([data.get("latency_ps", fabric.link.latency_ps) for *_, data in edges], dtype=np.int64)
+        delays = np.array([data.get("latency_ps", fabric.link.delay_ps) for *_, data in edges], dtype=np.int64)
         tail, head = ends.ravel(), ends[:, ::-1].ravel()
         order = np.lexsort((head, tail))
         gpus = int((roles == "gpu").sum())
@@ -67,6 +67,10 @@ class Plane:
     @property
     def links(self) -> int:
         return len(self.tail)
+
+    @property
+    def is_uplink(self) -> Mask:
+        return np.asarray((self.roles[self.tail] == "spine") | (self.roles[self.head] == "spine"))
 
     @property
     def degree(self) -> Ints:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fabricsim.spec.errors import suggest
 from fabricsim.spec.fabric import Fabric
+from fabricsim.spec.link import Link
 from fabricsim.spec.scenario import System
 from fabricsim.spec.topology import NetworkName
 from fabricsim.topology.layouts import build_plane
@@ -38,6 +39,11 @@ class Network:
     @property
     def nodes(self) -> slice:
         return slice(self.first_node, self.first_node + self.planes * self.plane.nodes)
+
+    @cached_property
+    def links_in_use(self) -> tuple[Link, ...]:
+        """One leaf needs no uplinks."""
+        return self.fabric.links[: 1 + bool((self.plane.roles == "spine").any())]
 
     @property
     def gpu_bandwidth_Bps(self) -> float:

@@ -160,7 +160,7 @@ def test_show_gives_values_sources_and_idle_latency(cli):
     shown = json.loads(cli("show", "sue-256", "--set", "fabric.switch.latency=400ns", "--json")[1])
     assert shown["fabric"]["idle_latency_s"] == approx((2 * 50 + 2 * 65 + 400) * 1e-9)
     assert shown["values"]["fabric.switch.latency"] == {"value": "400 ns", "place": "--set", "source": ""}
-    assert shown["values"]["fabric.link.latency"]["source"].startswith("published")
+    assert shown["values"]["fabric.link.latency"]["source"].endswith("(65 ns to 200 ns)")
     assert shown["values"]["fabric.framing.fields.afh"]["value"] == "12 B"
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from network.networks import MIB, STUDY, US, alone, at, plain, send, simulate, study
+from network.networks import MIB, STUDY, US, alone, at, from_tables, plain, send, simulate, study
 
 import fabricsim as fs
 from fabricsim.collectives.choice import choose
@@ -131,8 +131,9 @@ def test_recorded_traffic_of_one_shape_shares_its_runs():
 )
 def test_overlapping_operations(name, first, second):
     both = at(0, first), at(2 * US, second)
-    fast, packet = (max(simulate(study(name), *both, fidelity=each)[0]) for each in ("fast", "packet"))
-    assert fast == pytest.approx(packet, rel=0.10)
+    (fast, warns), packet = from_tables(study(name), *both), simulate(study(name), *both, fidelity="packet")[0]
+    # Two rings of short steps fall into step with each other, which sharing does not see.
+    assert max(fast) == pytest.approx(max(packet), rel=0.15 if warns and first == second else 0.10)
 
 
 @pytest.mark.parametrize("size_bytes", [0, 4, 1001, 5 * 2**30])

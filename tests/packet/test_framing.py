@@ -38,7 +38,7 @@ def test_payload_shares(framing):
         ("infiniband", 2 * 4096, 2 * (4096 + 26) + 16),
         ("sue-6", 256, 256 + 42),
         ("sue-lite", 4, 84),  # Ethernet's smallest frame
-        ("ualink", 256, 276),  # (256 + 14) x 640 / 628, which is 93%
+        ("ualink", 256, 276 + 8),  # (256 + 14) x 640 / 628, and as much more for the response's 8 B
     ],
 )
 def test_wire_bytes_under_dma(framing, size_bytes, expected_bytes):

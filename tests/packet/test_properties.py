@@ -12,6 +12,7 @@ import pytest
 from fabrics import run_flows, topology
 
 from fabricsim.packet.core import state
+from fabricsim.packet.graph import PULLED, PUSHED
 
 
 def random_system(rng):
@@ -59,9 +60,33 @@ def random_system(rng):
     )
 
 
+def with_random_endpoint(system, rng):
+    fabric = system["fabric"]
+    limits = {
+        "outstanding": ["4 KiB", "40 kB", "1 MiB"],
+        "packet_time": ["3 ns", "75 ns"],
+        "pack_wait": ["20 ns", "2 us"],
+        "drain_rate": ["5 GB/s", "200 GB/s"],
+        "store_size": ["32 B", "256 B"],
+    }
+    fabric["endpoint"] |= {key: rng.choice(values) for key, values in limits.items() if rng.random() < 0.4}
+    fabric["framing"] = rng.choice([fabric["framing"], "sue-t-delivery", "sue-t"])
+    if fabric["transport"] != "none":
+        fabric["transport"] = fabric["transport"] | rng.choice([{}, {"probe": True, "timeout": "5 us"}])
+        fabric["transport"] |= rng.choice([{}, {}, {"window_packets": 3}])
+    return system
+
+
+def random_issue(seed, flows):
+    """Odd seeds pull some flows, under a kernel's limit or none, and issue some over time."""
+    rng = np.random.default_rng(seed)
+    choices = {"kind": [PUSHED, PULLED], "issue_ps": [0, 10**5, 10**7], "in_flight_bytes": [0, 0, 8192]}
+    return {key: rng.choice(values, flows) for key, values in choices.items()} if seed % 2 else {}
+
+
 def random_case(seed):
     rng = random.Random(seed)
-    system = random_system(rng)
+    system = with_random_endpoint(random_system(rng), rng) if seed % 2 else random_system(rng)
     ends = [rng.sample(range(system["gpus"]), 2) for _ in range(rng.randrange(1, 30))]
     sizes = [rng.choice([0, 4, 4097, rng.randrange(200_000)]) for _ in ends]
     if system["fabric"]["transport"] == "none":
@@ -78,7 +103,7 @@ def free_records(pool, table):
 
 def check_invariants(seed):
     system, src, dst, sizes = random_case(seed)
-    engine, finish_ns = run_flows(system, src, dst, sizes, seed)
+    engine, finish_ns = run_flows(system, src, dst, sizes, seed, **random_issue(seed, len(src)))
     core, memory, hardware = engine.core, engine.memory, engine.hardware
     assert core.delivered_bytes == core.payload_bytes == sizes.sum() <= core.wire_bytes
     assert not memory["messages"]["left_bytes"].any()
@@ -93,6 +118,7 @@ def check_invariants(seed):
         assert not (memory["vcs"]["held_bytes"].any() or memory["vcs"]["paused"].any())
         assert not memory["nodes"]["used_bytes"].any()
         assert free_records(core.packet_pool, core.packets) == core.packet_pool.used - 1
+        assert not memory["outstanding"]["used_bytes"].any()
     else:
         assert system["faults"]
     if system["fabric"]["flow_control"] != "none" and not any("drop" in warning for warning in hardware.warnings):
@@ -109,7 +135,7 @@ def test_bytes_and_credits_are_conserved_and_no_bound_is_beaten(first_seed):
 
 def fingerprint(seed):
     system, src, dst, sizes = random_case(seed)
-    engine, finish_ns = run_flows(system, src, dst, sizes // 8, seed)
+    engine, finish_ns = run_flows(system, src, dst, sizes // 8, seed, **random_issue(seed, len(src)))
     return [finish_ns.tolist(), engine.core.wire_bytes, engine.core.retransmits]
 
 

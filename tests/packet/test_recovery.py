@@ -7,7 +7,7 @@ from pytest import approx
 
 import fabricsim as fs
 from fabricsim.packet.fec import codeword_error_rate, frame_loss
-from fabricsim.spec.fabric import Link
+from fabricsim.spec.link import Link
 
 UP = ["gpu0", "switch0"]
 ACK_NS, SIGNAL_NS = 0.64, 0.08

@@ -20,6 +20,7 @@ def expert_keys(draw):
 def _protocol(draw):
     protocol = {"operations": draw.sample(OPERATIONS, draw.randint(5, len(OPERATIONS)))}
     protocol |= draw.some(0.7, signal=["inline", "flag", "fence"], handshake=[False, True])
+    protocol |= draw.some(0.3, direction=["pull"], in_flight=["64 KiB"], in_flight_per_peer=["16 KiB"])
     protocol |= draw.some(0.4, setup=["1 us"], peer=["100 ns"], sync=["500 ns"], network_sync=["2 us"])
     protocol |= draw.some(0.3, efficiency=[0.5, 0.94], network_efficiency=[0.8], chunk=["8 KiB", "512 KiB"])
     protocol |= draw.some(0.3, copy_rate=["20 GB/s", "300 GB/s"], reduce_rate=["100 GB/s"], buffer=["64 KiB"])

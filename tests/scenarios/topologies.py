@@ -32,14 +32,20 @@ def _fabric(draw, gpus, loses_frames, even):
         "layout": layout,
         "link": {"rate": draw.one("25 Gb/s", "100 Gb/s", "100 Gb/s", "200 Gb/s", "400 Gb/s", "800 Gb/s", "450 GB/s")}
         | draw.some(0.8, latency=["10 ns", "66 ns", "150 ns", "500 ns"])
-        | draw.some(0.25, fec=["none", "rs544", "rs272"], interleave=[1, 2, 4], medium=["copper", "optical"]),
+        | draw.some(
+            0.25, fec=["none", "rs544", "rs272"], interleave=[1, 2, 4], medium=["copper", "optical"], burst=[0.5]
+        ),
         "switch": draw.some(0.8, latency=["100 ns", "250 ns", "700 ns"])
         | draw.some(0.5, forwarding=["cut-through", "store-and-forward"], reduction=[True, True, False])
-        | draw.some(0.1, ports=[64, 512]),
+        | draw.some(0.1, ports=[64, 512], reduction_rate=["50 GB/s"]),
         "endpoint": {"access": draw.one("store", "dma", "dma")}
         | draw.some(0.6, latency=["50 ns", "300 ns", "1400 ns"])
         | draw.some(0.2, store_size=["32 B", "64 B", "256 B"], stripe=["256 B", "4 KiB", "64 KiB"])
-        | draw.some(0.1, train=["0 B", "1 KiB", "8 KiB"]),
+        | draw.some(0.1, train=["0 B", "1 KiB", "8 KiB"])
+        | draw.some(
+            0.15, outstanding=["32 KiB", "512 KiB"], packet_time=["10 ns", "75 ns"], pack_wait=["50 ns", "1 us"]
+        )
+        | draw.some(0.07, drain_rate=["10 GB/s", "200 GB/s"], receive_time=["40 ns"], staging_rate=["32 GB/s"]),
         "framing": _framing(draw),
         "link_retry": link_retry,
         "flow_control": flow_control,
@@ -67,6 +73,7 @@ def _layout(draw, gpus, even):
         # Left to itself, the number of spines follows from the uplinks' rate and can be large.
         if "spines" in layout:
             layout |= draw.some(0.6, uplink_rate=["100 Gb/s", "400 Gb/s", "1.6 Tb/s"])
+        layout |= draw.some(0.2, uplink=[{"latency": "600 ns"}, {"length": "30 m", "medium": "optical"}])
     elif kind == "torus":
         first = draw.divisor(gpus)
         second = draw.divisor(gpus // first)
@@ -89,7 +96,9 @@ def _framing(draw):
     if draw.chance(0.9):
         return draw.choice(preset_names("framing"))
     framing = {"overhead": draw.one("12 B", "40 B", "90 B"), "max_payload": draw.one("256 B", "1500 B", "9000 B")}
-    return framing | draw.some(0.4, min_wire=["84 B"], pad_to=["16 B"], command=["16 B"], ack=["64 B"])
+    return framing | draw.some(
+        0.4, min_wire=["84 B"], pad_to=["16 B"], command=["16 B"], ack=["64 B"], response=["16 B"]
+    )
 
 
 def _link_retry(draw):
@@ -118,7 +127,7 @@ def _transport(draw, layout, unreliable):
     timeouts = ["200 us", "1 ms"] + (["40 us"] if layout["kind"] == "single-tier" else [])
     transport = {"kind": kind, "congestion_control": _congestion_control(draw)} | draw.some(0.4, timeout=timeouts)
     transport |= draw.some(0.2, window=["16 KiB", "128 KiB", "1 MiB"], ack_spacing=["4 KiB", "64 KiB"])
-    transport |= draw.some(0.1, max_retries=[7, 1000])
+    transport |= draw.some(0.1, max_retries=[7, 1000], window_packets=[64]) | draw.some(0.25, probe=[True])
     if kind == "selective":
         transport |= draw.one({}, {}, {"trimming": False}, {"trim_above": draw.one("32 kB", "200 kB")})
     return transport

@@ -3,10 +3,13 @@
 import pytest
 
 from fabricsim.spec import presets
-from fabricsim.spec.document import leaves
+from fabricsim.spec.base import validate
+from fabricsim.spec.document import RangedSource, dotted, leaves
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.resolve import resolve
+from fabricsim.spec.resolve import override, resolve
 from fabricsim.spec.scenario import load_scenario, load_system
+from fabricsim.spec.schema import FILES
+from fabricsim.study.parameters import parameters_of
 
 PLAIN = """\
 gpus: 4
@@ -129,10 +132,44 @@ def test_every_number_in_a_preset_says_where_it_comes_from(kind, name):
     assert [key for key in numbers if not document.sources.get(key, "").startswith(statuses)] == []
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(kind, name) for kind in ("topology", "network", "framing", "library") for name in presets.preset_names(kind)],
+)
+def test_every_assumed_quantity_has_a_range_that_holds_it_and_loads(kind, name):
+    def parameters(key=None, value=None):
+        document = resolve(kind, name)
+        if key:
+            override(document, key, value)
+        if kind == "network":
+            document.data.pop("name")
+        return parameters_of(validate(FILES[kind][0], document)), document
+
+    found, document = parameters()
+    for key, source in ((dotted(key), source) for key, source in document.sources.items()):
+        own = found.get(key)
+        # Counts are the design that is being studied, and an example's values are for its reader to replace.
+        if own and own.value and source.startswith("assumed") and not own.is_count and "example" not in source:
+            assert isinstance(source, RangedSource), key
+            low, high = (parameters(key, end)[0][key].value for end in source.range)
+            assert low <= own.value <= high, key
+            assert low < high, key
+
+
+def test_a_changed_value_loses_its_range_and_a_range_needs_its_key():
+    key = ("fabric", "transport", "timeout")
+    assert load_system("sue-72").document.sources[key].range == ["4 us", "8.4 ms"]
+    assert key not in load_system("sue-72", {dotted(key): "1 ms"}).document.sources
+    with pytest.raises(
+        InputError, match=r"ranges.fabric.link.latncy: this file and those that it extends give no such key"
+    ):
+        load_system({"extends": "sue-72", "ranges": {"fabric.link.latncy": ["1 ns", "2 ns"]}})
+
+
 def test_the_study_presets_differ_only_in_their_fabric_s_design():
     names = ("roce-256", "sue-256", "ualink-256", "uec-256", "nvlink-256")
     topologies = [load_system(name).topology for name in names]
     held = {(t.gpus, t.accelerator.name, t.fabric.layout.planes, t.fabric.link) for t in topologies}
     assert len(held) == 1
-    assert [t.fabric.switch.reduction for t in topologies] == [False, True, False, False, True]
+    assert [t.fabric.switch.reduction for t in topologies] == [False, True, True, False, True]
     assert [t.fabric.endpoint.access for t in topologies] == ["dma", "store", "store", "dma", "store"]

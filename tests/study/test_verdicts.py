@@ -65,6 +65,14 @@ def test_less_is_worse_for_a_rate_and_better_for_a_time():
     assert loss(90, 100, "serving.tpot_s.p99") == approx(-0.1)
 
 
+def test_ranges_take_the_place_of_the_factor():
+    key = "fabric.link.latency"
+    found = fs.sensitivity("pair", "sue-72", "nvlink-256", ranges=True, only=key, jobs=1)
+    assert [swing.values for swing in found.inputs] == [["65 ns", "200 ns"]]
+    low_s, high_s = found.inputs[0].measured
+    assert high_s - low_s == pytest.approx(2 * 135e-9)
+
+
 def cited(topology, **sources):
     return topology | {"sources": {f"fabric.{part}.latency": text for part, text in sources.items()}}
 

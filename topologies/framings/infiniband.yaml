@@ -11,3 +11,5 @@ sources:
   pad_to: "assumed: recalled from the InfiniBand specification"
   command: "published: Linux rxe_hdr.h"
   ack: "published: the fields above and a 4 B AETH"
+ranges:
+  pad_to: [1 B, 4 B]

@@ -7,6 +7,9 @@ packed_command: 8 B
 commands_per_packet: 128
 dma_commands: in-payload
 ack: 84 B
+request: 8 B
+load_header: 4 B
+ack_wait: 100 ns
 sources:
   fields: "published: OCP SUE framework 1.0, read in summaries"
   max_payload: "published: OCP SUE framework 1.0, read in summaries"
@@ -14,4 +17,15 @@ sources:
   command: "assumed: as SUE-T; the framework leaves commands to the XPU"
   packed_command: "assumed: as SUE-T"
   commands_per_packet: "assumed: limited only by the payload"
-  ack: "assumed: a smallest frame, though SUE can carry ACKs on reverse traffic"
+  ack: "assumed: a smallest frame"
+  request: "assumed: as SUE-T"
+  load_header: "assumed: as SUE-T"
+  ack_wait: "assumed: as SUE-T; the framework lets ACKs ride on reverse traffic"
+ranges:
+  command: [8 B, 18 B]
+  packed_command: [4 B, 18 B]
+  commands_per_packet: [16, 128]
+  ack: [84 B, 102 B]
+  request: [8 B, 18 B]
+  load_header: [4 B, 16 B]
+  ack_wait: [50 ns, 500 ns]

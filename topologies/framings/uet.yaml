@@ -10,3 +10,5 @@ sources:
   min_wire: "published: Ethernet's 64 B frame with preamble and gap"
   command: "published: Wireshark's UET dissector"
   ack: "assumed: a 12 B ACK with the published 20 B extension, in place of the request header"
+ranges:
+  ack: [84 B, 114 B]

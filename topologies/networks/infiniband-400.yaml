@@ -14,3 +14,5 @@ sources:
   link.latency: "assumed: a third of the 450 ns measured per switch and cable"
   switch.latency: "fitted: to 450 ns per switch and cable (DeepSeek, arXiv 2505.09343, table 5)"
   endpoint.latency: "fitted: to 2.8 us through one switch (DeepSeek, arXiv 2505.09343, table 5)"
+ranges:
+  link.latency: [100 ns, 250 ns]

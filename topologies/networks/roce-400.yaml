@@ -14,3 +14,6 @@ sources:
   switch: "assumed: recalled for Tomahawk 5"
   endpoint.latency: "fitted: to 3.6 us through one switch (DeepSeek, arXiv 2505.09343, table 5)"
   flow_control: "published: 905 pause quanta at 400 Gb/s (SONiC's headroom formula)"
+ranges:
+  switch.latency: [600 ns, 800 ns]
+  switch.buffer: [114 MB, 267 MB]

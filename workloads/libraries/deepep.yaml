@@ -27,18 +27,18 @@ protocols:
     min_tokens: 257
     chunk: 128 KiB
     signal: fence
-    setup: 29.3 us
-    network_efficiency: 0.766
-    copy_rate: 330 GB/s
+    setup: 29 us
+    network_efficiency: 0.782
+    copy_rate: 329 GB/s
   normal-combine:
     operations: [combine]
     algorithms: [normal]
     min_tokens: 257
     chunk: 128 KiB
     signal: fence
-    setup: 48.7 us
-    network_efficiency: 0.59
-    copy_rate: 339 GB/s
+    setup: 48.2 us
+    network_efficiency: 0.605
+    copy_rate: 338 GB/s
 sources:
   protocols: "fitted: to DeepEP on H100 and H800 (docs/validation.md)"
   protocols.low-latency-dispatch.max_tokens: &limit "assumed: decode batches, up to the largest measured across nodes"
@@ -47,3 +47,10 @@ sources:
   protocols.normal-combine.min_tokens: *limit
   protocols.normal-dispatch.chunk: &chunk "assumed: 10 to 20 tokens"
   protocols.normal-combine.chunk: *chunk
+ranges:
+  protocols.low-latency-dispatch.max_tokens: [128, 512]
+  protocols.low-latency-combine.max_tokens: [128, 512]
+  protocols.normal-dispatch.min_tokens: [129, 513]
+  protocols.normal-combine.min_tokens: [129, 513]
+  protocols.normal-dispatch.chunk: [64 KiB, 256 KiB]
+  protocols.normal-combine.chunk: [64 KiB, 256 KiB]

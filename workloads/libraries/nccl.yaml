@@ -6,50 +6,50 @@ protocols:
   ll:
     operations: &collectives [all_reduce, all_gather, reduce_scatter, broadcast, reduce]
     algorithms: [ring]
-    setup: 4.62 us
-    sync: 404 ns
+    setup: 4.69 us
+    sync: 397 ns
     efficiency: 0.5
-    reduce_rate: 201 GB/s
+    reduce_rate: 198 GB/s
   # A flag in every 128 bytes.
   ll128:
     operations: *collectives
     algorithms: [ring]
-    setup: 12.9 us
-    sync: 335 ns
-    network_sync: 2.73 us
-    efficiency: 0.722
+    setup: 13.2 us
+    sync: 273 ns
+    network_sync: 3.17 us
+    efficiency: 0.715
     network_efficiency: 0.793
-    reduce_rate: 1.9 TB/s
+    reduce_rate: 1.96 TB/s
   # Plain data, then a fence and a flag.
   simple:
     operations: *collectives
     algorithms: [ring]
     signal: fence
-    setup: 23.6 us
-    sync: 259 ns
-    network_sync: 1.23 us
+    setup: 21.5 us
+    sync: 137 ns
+    network_sync: 1.06 us
     efficiency: 1.0
-    network_efficiency: 0.858
-    reduce_rate: 923 GB/s
+    network_efficiency: 0.856
+    reduce_rate: 896 GB/s
   tree-ll:
     operations: [all_reduce]
     algorithms: [tree]
     reach: across
-    setup: 4.46 us
-    sync: 422 ns
-    network_sync: 5.25 us
-    efficiency: 0.2
-    network_efficiency: 0.0835
+    setup: 4.48 us
+    sync: 426 ns
+    network_sync: 5.28 us
+    efficiency: 0.164
+    network_efficiency: 0.103
   tree:
     operations: [all_reduce]
     algorithms: [tree]
     reach: across
-    setup: 4.87 us
-    sync: 431 ns
-    network_sync: 22.7 us
-    network_efficiency: 0.642
-    reduce_rate: 63 GB/s
-    buffer: 61.4 MB
+    setup: 3.73 us
+    sync: 333 ns
+    network_sync: 24.3 us
+    network_efficiency: 0.64
+    reduce_rate: 63.7 GB/s
+    buffer: 63.9 MB
   # NVLink SHARP.
   nvls:
     operations: [all_reduce]
@@ -59,53 +59,53 @@ protocols:
     signal: fence
     handshake: true
     setup: 36.7 us
-    efficiency: 0.78
-    reduce_rate: 256 GB/s
-    buffer: 33 MB
+    efficiency: 0.779
+    reduce_rate: 232 GB/s
+    buffer: 29.1 MB
   nvls-tree:
     operations: [all_reduce]
     algorithms: [in-switch]
     reach: across
     signal: flag
-    setup: 34.8 us
+    setup: 34.9 us
     network_sync: 32.3 us
     efficiency: 0.797
     network_efficiency: 0.87
-    reduce_rate: 302 GB/s
-    buffer: 27.6 MB
+    reduce_rate: 300 GB/s
+    buffer: 27.8 MB
   # Send and receive, which all-to-all is made of.
   p2p-ll:
     operations: [all_to_all, send_recv]
     algorithms: [direct]
-    setup: 5.7 us
-    peer: 176 ns
+    setup: 5.63 us
+    peer: 180 ns
     network_sync: 10 us
     efficiency: 0.5
-    reduce_rate: 18.3 GB/s
+    reduce_rate: 18 GB/s
   p2p:
     operations: [all_to_all, send_recv]
     algorithms: [direct]
     signal: fence
-    setup: 9.11 us
-    peer: 174 ns
+    setup: 8.75 us
+    peer: 186 ns
     network_sync: 14 us
-    efficiency: 0.948
+    efficiency: 0.947
     network_efficiency: 0.9
-    copy_rate: 576 GB/s
-    reduce_rate: 972 GB/s
-    buffer: 36.8 MB
+    copy_rate: 572 GB/s
+    reduce_rate: 959 GB/s
+    buffer: 36.6 MB
 generations:
   ampere:
     accelerators: [a100-sxm]
     factors:
-      all: {setup: 1.74, sync: 1.34, rates: 0.601, efficiency: 0.919}
+      all: {setup: 1.75, sync: 1.33, rates: 0.605, efficiency: 0.917}
   blackwell:
     accelerators: [b200, gb200, gb300]
     factors:
-      all: {setup: 1.44, sync: 2.45, rates: 1.26}
-      nvls: {efficiency: 0.8}
+      all: {setup: 1.4, sync: 1.55, rates: 1.28}
+      nvls: {efficiency: 0.806}
       nvls-tree: {efficiency: 0.8}
-      p2p: {efficiency: 0.894}
+      p2p: {efficiency: 0.898}
 sources:
   launch: "assumed: a kernel's launch; only its sum with a protocol's setup is measured"
   protocols: &fit "fitted: to public nccl-tests runs on A100, H100, H200, B200 and GB200 (docs/validation.md)"
@@ -116,3 +116,9 @@ sources:
   protocols.p2p.network_sync: *proxy
   generations.blackwell.factors.nvls-tree: "assumed: as nvls"
   protocols.nvls-tree.network_efficiency: "assumed: so that rings take over at the largest sizes, as in NCCL"
+ranges:
+  launch: [0.5 us, 2 us]
+  protocols.p2p-ll.network_sync: [3 us, 20 us]
+  protocols.p2p.network_sync: [5 us, 25 us]
+  protocols.nvls-tree.network_efficiency: [0.7, 0.95]
+  generations.blackwell.factors.nvls-tree.efficiency: [0.7, 1.0]

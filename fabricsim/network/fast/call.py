@@ -83,10 +83,11 @@ class FastCall:
             duty = math.sqrt(most_ps / max(1.0, wire_ps))
         to_everyone = point.fan == len(operation.gpus) - 1 > 1
         queue = (operation.gpus, operation.traffic_class, to_everyone or (point.fan, len(point.plan.senders)))
-        inline = stages == rounds and chunks == 1 and choice.protocol.signal == "inline"
+        pulled = choice.protocol.direction == "pull"
+        inline = stages == rounds and chunks == 1 and choice.protocol.signal == "inline" and not pulled
         burst_ps = max(1.0, most_ps / (rounds if chunks == 1 else chunks))
         queueing = Queueing(
-            operation.traffic_class, point.fan, queue, burst_ps, inline, duty, frozenset(operation.gpus)
+            operation.traffic_class, point.fan, queue, burst_ps, inline, duty, frozenset(operation.gpus), pulled
         )
         ends_ps: Ints = np.array([int(wire_ps / stages)])
         for stage in range(stages):

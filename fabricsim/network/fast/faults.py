@@ -13,10 +13,12 @@ from fabricsim.network.fast.microbenchmark import Microbenchmark
 from fabricsim.network.fast.profiles import Profiles
 from fabricsim.network.fast.shortening import BUDGET_HOPS
 from fabricsim.network.fast.tables import Tables
-from fabricsim.packet.fec import hazards
-from fabricsim.packet.hardware import Hardware
+from fabricsim.packet.hardware import LEAST_LOCK_LOSSES_PER_S, Hardware
+from fabricsim.packet.link_errors import ErrorRates
 from fabricsim.spec.fabric import Fabric
+from fabricsim.spec.layout import LeafSpine
 from fabricsim.spec.library import Library
+from fabricsim.spec.link import Link, Uplink
 from fabricsim.spec.topology import Fault
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.topology.plane import Floats, Ints
@@ -26,7 +28,16 @@ _MOST_MISSES = 16
 
 
 def _without_errors(fabric: Fabric) -> dict[str, object]:
-    return {"link": fabric.link.model_copy(update={"ber": None, "frame_loss": None, "fec": "none", "interleave": 1})}
+    """Runs that differ only in their error rates then share their tables."""
+
+    def clean(link: Link) -> Link:
+        return Link.model_construct(rate_Bps=link.rate_Bps, latency_ps=link.delay_ps, medium=link.medium)
+
+    if not isinstance(fabric.layout, LeafSpine):
+        return {"link": clean(fabric.link)}
+    uplink = Uplink.model_construct(rate_Bps=fabric.links[1].rate_Bps, latency_ps=fabric.links[1].delay_ps)
+    layout = fabric.layout.model_copy(update={"uplink": uplink, "uplink_rate_Bps": None})
+    return {"link": clean(fabric.link), "layout": layout}
 
 
 def _span_ps(fault: Fault) -> tuple[float, float]:
@@ -53,12 +64,10 @@ class Epoch:
         self.faults = tuple(
             f.model_copy(update={"at_ps": 0, "duration_ps": None, "detection_ps": 0}) for f, _ in faults
         )
-        rates_Bps, link_hazards = groups.link_rate_Bps.copy(), np.zeros((wiring.links, 2))
-        for network in wiring.networks:
-            link_hazards[network.links] = hazards(network.fabric.link, network.fabric.link)
+        rates_Bps, errors = groups.link_rate_Bps.copy(), np.array(ErrorRates.of(wiring, np.arange(wiring.links)))
         for fault, links in sorted(faults, key=lambda pair: pair[0].kind == "down"):
             if fault.kind == "errors":
-                link_hazards[links] = hazards(wiring.topology.fabrics[fault.network].link, fault)
+                errors[:, links] = ErrorRates.of(wiring, links, fault)
             else:
                 rates_Bps[links] = fault.rate_Bps or 0
         # The link groups on which the fault-free tables do not hold.
@@ -76,11 +85,18 @@ class Epoch:
         carried = np.where(rates_Bps > 0, groups.link_rate_Bps, 0)
         self.link_share = carried / np.maximum(1, groups.total(carried))[groups.of_link]
         # For each network, the errors that a byte and a frame meet on each link group.
-        per_frame, per_byte = (groups.total(each * self.link_share) for each in link_hazards.T)
+        rates = ErrorRates(*errors)
+        per_frame, per_byte = (groups.total(each * self.link_share) for each in (rates.per_frame, rates.per_byte))
         self.hazards = np.array(
             [np.where(groups.network == n, [per_byte, per_frame], 0) for n in range(len(wiring.networks))]
         )
-        self.lossy = bool(link_hazards.any())
+        self.lossy = bool(rates.per_frame.any() or rates.per_byte.any())
+        # On each link group: how often one of its links loses lock, and for how long on the whole.
+        self.lock_losses_per_s = groups.total(rates.lock_losses_per_s * (rates_Bps > 0))
+        self.loses_lock = bool(self.lock_losses_per_s.max(initial=0) > LEAST_LOCK_LOSSES_PER_S)
+        self.relock_ps = groups.total(rates.lock_losses_per_s * rates.relock_ps) / np.maximum(
+            1e-300, self.lock_losses_per_s
+        )
 
     @property
     def profiles(self) -> Profiles:
@@ -97,7 +113,7 @@ class FaultSchedule:
     def __init__(self, hardware: Hardware, library: Library, budget_hops: int = BUDGET_HOPS) -> None:
         self.hardware, self.library, self.budget_hops = hardware, library, budget_hops
         self.link_groups = LinkGroups(hardware.wiring)
-        self.faults = list(zip(hardware.topology.faults, hardware.wiring.fault_links, strict=True))
+        self.faults = hardware.faults
         self.profiles_under = functools.cache(self._profiles_under)
         self._epoch = functools.cache(lambda numbers: Epoch(self, [self.faults[number] for number in numbers]))
         self._transients = [

@@ -29,10 +29,12 @@ from fabricsim.network.fast.tables import SamplePoint
 from fabricsim.network.fast.timing import FastTiming
 from fabricsim.network.interface import Series
 from fabricsim.packet.engine import Engine
-from fabricsim.packet.fec import frame_loss
 from fabricsim.packet.graph import MessageGraph
+from fabricsim.packet.link_errors import worst_frame_loss
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.fabric import Fabric, Reliable
+from fabricsim.spec.topology import DETECTION_PS
+from fabricsim.spec.units import PS_PER_S, ceil_div
 from fabricsim.topology.plane import Floats, Ints
 
 # An operation is cut to the first size, and repeated as often as the second allows.
@@ -135,6 +137,8 @@ class LossPenalties:
             uniform = _uniform(series.chances, shape, network)
             if uniform.min() * series.repeats < (timing.loads * hazards).sum(axis=(1, 2)).max():
                 found += self._strike(timing, series, epoch, network, uniform)
+        if epoch.loses_lock:
+            found += self._unlock(timing, series, epoch, _uniform(series.chances, shape, len(epoch.hazards)))
         if not found:
             return timing
         late_ps, uncertain_ps = np.zeros((2, len(series.chances), *shape))
@@ -173,6 +177,28 @@ class LossPenalties:
                 self.expected_give_ups += float(errors.sum()) * penalty.gives_up
                 yield _Struck(repeats, group, recovery_ps + timeouts_ps, uncertain_ps, counts)
 
+    def _unlock(self, timing: FastTiming, series: Series, epoch: Epoch, uniform: Floats) -> Iterator[_Struck]:
+        """An operation waits for a link that has lost its lock under it, or in the silence before it."""
+        for group, profile in enumerate(timing.profiles):
+            rates_per_s = epoch.lock_losses_per_s * (profile.loads[0, 0] > 0)
+            worst = int(rates_per_s.argmax())
+            relock_ps, silence_ps = epoch.relock_ps[worst], series.usage.silence_ps
+            before_ps = relock_ps if silence_ps is None else min(relock_ps, silence_ps + profile.choice.launch_ps)
+            expected = rates_per_s.sum() * (before_ps + profile.time_ps.mean()) / PS_PER_S
+            if not (struck := uniform[:, :, group] < expected).any():
+                continue
+            sizing = self._schedule.hardware.sizings[self._schedule.link_groups.network[worst]]
+            wait_ps = relock_ps - before_ps / 2
+            if not sizing.fabric.link_retry:
+                wait_ps = ceil_div(math.ceil(wait_ps), sizing.fabric.timeout_ps) * sizing.fabric.timeout_ps
+            elif sizing.give_up_ps < wait_ps:
+                wait_ps = min(wait_ps, sizing.give_up_ps + DETECTION_PS)
+            if not sizing.fabric.transport and (not sizing.fabric.link_retry or sizing.give_up_ps < relock_ps):
+                self.expected_give_ups += float(struck.sum())
+                continue
+            delays_ps = struck * max(1.0, expected) * wait_ps
+            yield _Struck(slice(None), group, delays_ps, delays_ps, np.zeros((len(struck), len(COUNTS))))
+
     def _timeout_ps(self, network: int) -> int | None:
         """None where links resend, so that no loss ever reaches the transport."""
         fabric = self._schedule.hardware.sizings[network].fabric
@@ -189,11 +215,9 @@ class LossPenalties:
         errors, whole_errors = (
             max(1e-300, float(np.vdot(loads, epoch.hazards[network]))) for loads in (short[2:4], whole_loads)
         )
-        name, fabric = list(system.topology.fabrics.items())[network]
-        sources = [fabric.link, *(fault for fault in epoch.faults if fault.network == name)]
-        loss = max(frame_loss(fabric.link, fabric.framing.max_payload_bytes, each) for each in sources)
-        retry = fabric.link_retry
-        gives_up = loss ** (retry.max_replays if retry.enabled else getattr(fabric.transport, "max_retries", 0))
+        sizing = self._schedule.hardware.sizings[network]
+        loss = worst_frame_loss(sizing.network, sizing.spec.framing.max_payload_bytes, epoch.faults)
+        gives_up = loss ** (sizing.fabric.max_replays if sizing.fabric.link_retry else sizing.fabric.max_retries)
         system = system.variant(_patient) if loss < _HOPELESS_LOSS else system
 
         def chain(wanted_errors: float) -> tuple[_Chain, float]:
@@ -236,6 +260,8 @@ def _run_chain(
         for column in ("per_frame", "per_byte"):
             hazards = engine.memory["errors"][column]
             hazards[:] = np.where(np.isin(np.arange(len(hazards)), links), hazards * factor, 0)
+        # Losses of lock are drawn apart, since they come with time and not with frames.
+        engine.memory["errors"]["lock_period_ps"] = 0
         hardware.make_lossy(engine.memory, links)
         job = _in_a_row(jobs, repeats, silence_ps)
         return np.diff(run_job(engine, job, [0] * len(job.entries))), counts_of(engine) / repeats

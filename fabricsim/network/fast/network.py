@@ -49,6 +49,8 @@ class FastNetwork:
         self._uncertain_ps, self._uncertain_share = np.zeros(self._link_groups.count), 0.0
         # What the run would have cost in packets.
         self.hops = 0.0
+        # Each operation's `Choice.limit`, once.
+        self._limits: dict[str, None] = {}
 
     @property
     def epoch(self) -> Epoch:
@@ -75,7 +77,9 @@ class FastNetwork:
         return FastTiming.of(found, series.repeats, self._schedule.epoch_at(-1).ps_per_byte)
 
     def fault_free_timing(self, series: Series) -> FastTiming:
-        return self._timing(self._schedule.profiles_under(()), series)
+        timing = self._timing(self._schedule.profiles_under(()), series)
+        self._limits[timing.profiles[0].choice.limit] = None
+        return timing
 
     def _in_epoch(self, fault_free: FastTiming, series: Series, epoch: Epoch) -> FastTiming | None:
         """None if it cannot finish with the epoch's faults."""
@@ -200,7 +204,7 @@ class FastNetwork:
             self._uncertain_ps[(load > 0) & self._link_groups.at_gpus] += uncertain_ps
 
     def finish(self, time_ps: int, busy_ps: int | Ints) -> tuple[NetworkTotals, dict[str, Columns], list[str]]:
-        of_link, warnings = self._link_groups.of_link, []
+        of_link, warnings = self._link_groups.of_link, list(filter(None, self._limits))
         link_bytes = np.zeros(len(of_link))
         for epoch, group_bytes in self._group_bytes.items():
             link_bytes += group_bytes[of_link] * epoch.link_share

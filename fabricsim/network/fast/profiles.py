@@ -11,12 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fabricsim.collectives.choice import Choice
+from fabricsim.collectives.estimate import wires_of
 from fabricsim.collectives.exchanges import expert_copies, is_forwarded
 from fabricsim.collectives.group import Group
 from fabricsim.collectives.operation import Operation
-from fabricsim.network.fast.microbenchmark import DELIVERED, PAYLOAD, Sample
+from fabricsim.network.fast.microbenchmark import DELIVERED, PAYLOAD, WIRE, Sample
 from fabricsim.network.fast.queues import PortTimes
 from fabricsim.network.fast.tables import SamplePoint, Tables
+from fabricsim.spec.library import Protocol
 from fabricsim.topology.plane import Floats, Ints
 
 # The share of an operation's time on the wire that may be wrong where queues, or links unlike the rest, decide it.
@@ -47,6 +49,9 @@ class Profiles:
         self.tables, self._link_groups = tables, tables.benchmark.link_groups
         self.of = functools.lru_cache(8192)(self._of)
         self._token_ps = functools.lru_cache(4096)(self._even_token_ps)
+        self._answers = functools.cache(self._answer_share)
+        self._has_limited_end = functools.lru_cache(4096)(self._limits_an_end)
+        self._limits_packets = any(each.fabric.packet_ps for each in tables.benchmark.hardware.sizings)
         self._leaves = functools.cache(self._link_groups.leaves)
         self._ports = functools.cache(self._link_groups.ports)
         self._group = functools.cache(lambda gpus: Group.of(gpus, tables.topology))
@@ -121,9 +126,45 @@ class Profiles:
             sent, received = (each @ self._leaves(operation.gpus)[:, None] for each in times.amounts)
             leaf_ps = PortTimes(sent, received, times.each_ps).busiest_ps
             even_sizes = even_sizes * leaf_ps / np.maximum(1e-9, times.mean_ps)
-        one_sender = self.tables.one_sender(operation)
-        sizes = times.busiest_ps * (_UNIT_BYTES / one_sender.point(_UNIT_BYTES).port_times.busiest_ps)
-        return np.maximum(even.times_ps(even_sizes), one_sender.times_ps(sizes))
+        # A port also carries the answers to what goes the other way.
+        answers_ps = times.mean_ps * self._answers(choice.protocol.direction)
+        sending_ps, receiving_ps = (each.busiest_ps.max(axis=0) for each in (times.sending, times.receiving))
+        if self._has_limited_end(operation.gpus, choice.protocol):
+            sent_ps = self._port_ps(operation, True, sending_ps)
+            ports_ps = np.maximum(sent_ps, self._port_ps(operation, False, receiving_ps))
+        else:
+            ports_ps = self._port_ps(operation, True, np.maximum(sending_ps, receiving_ps) + answers_ps)
+        if choice.paced:
+            # Senders that keep up with their kernels fill few frames, and a hot receiver gets them as they are.
+            unfilled_ps = receiving_ps * self._wire_over_full(even.nearest(float(even_sizes.mean())))
+            ports_ps = np.maximum(ports_ps, even.point(0).sample.time_ps + unfilled_ps)
+        return np.maximum(even.times_ps(even_sizes), ports_ps)
+
+    def _port_ps(self, operation: Operation, sends: bool, loads_ps: Floats) -> Floats:
+        table = self.tables.one_port(operation, sends)
+        return table.times_ps(loads_ps * (_UNIT_BYTES / table.point(_UNIT_BYTES).port_times.busiest_ps))
+
+    def _wire_over_full(self, point: SamplePoint) -> float:
+        """The wire bytes of this point's traffic, over those of its payload in full frames."""
+        counts, format = point.sample.counts, self.tables.benchmark.hardware.sizings[0].fabric.format
+        return float(counts[WIRE] / max(1.0, counts[PAYLOAD]) * format.payload_bytes / format.wire_bytes)
+
+    def _answer_share(self, direction: str) -> float:
+        """A port's time for what comes back against a frame of data, over its time for sending that frame."""
+        sizing = self.tables.benchmark.hardware.sizings[0]
+        fabric, back_ps = sizing.fabric, sizing.fabric.receive_ps
+        data, back = (fabric.load_data, fabric.request) if direction == "pull" else (fabric.format, fabric.response)
+        if (direction == "pull" or fabric.responds) and not back.prepaid:
+            back_ps += max(sizing.time_ps(back.wire_bytes), fabric.packet_ps)
+        return back_ps / max(sizing.time_ps(data.wire_bytes), fabric.packet_ps)
+
+    def _limits_an_end(self, gpus: tuple[int, ...], protocol: Protocol) -> bool:
+        """Whether a GPU may send at another rate than it receives."""
+        wires, sizings = wires_of(gpus, self.tables.topology), self.tables.benchmark.hardware.sizings
+        return any(
+            wire.limit_bytes(protocol, len(gpus) - 1) < sizing.line_rate_bytes or sizing.fabric.drain_ps_per_byte > 0
+            for wire, sizing in zip(wires[: len(self._group(gpus).domains)], sizings, strict=False)
+        )
 
     def _exchange(
         self, operation: Operation, choice: Choice, times: PortTimes, even_sizes: Floats, usual_size: float
@@ -136,7 +177,9 @@ class Profiles:
         uncertain = tables.queues.is_deep(times, point.fan)
         # Only even traffic has run on faulty links. Recorded traffic, or a user's algorithm, may crowd a few paths.
         spread = isinstance(operation.algorithm, str) and (operation.routing or self._link_groups.single_tier)
-        if tables.topology.faults or not spread:
+        # Under an endpoint's limit, a hot member also holds up what its peers have for the others.
+        limited = self._has_limited_end(operation.gpus, choice.protocol) or self._limits_packets
+        if tables.topology.faults or not spread or limited:
             uncertain = np.maximum(uncertain, 1 - times.mean_ps / np.maximum(1, busiest_ps))
         totals = self._exchange_totals(operation.gpus, times, *even.weights(even_sizes.mean(axis=1)))
         uncertain_ps = ((point.uncertain_share + UNCERTAIN_SHARE * uncertain) * time_ps).mean(axis=1)

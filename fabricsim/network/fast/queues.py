@@ -1,7 +1,7 @@
 """Where queues decide an operation's time, so that no shortened or interpolated run can tell it.
 
-A hot receiver sets off DCQCN's rate cuts, or overflows a buffer that no flow control guards. Both strike by chance,
-and the unluckiest plane decides.
+A hot receiver sets off rate cuts, DCQCN's or a user's own, or overflows a buffer that no flow control guards. Both
+strike by chance, and the unluckiest plane decides.
 """
 
 import math
@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fabricsim.loops.ports import port_times
-from fabricsim.packet.core import state
+from fabricsim.packet.controls import built_in
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.native.loops import compiled
 from fabricsim.spec.units import PS_PER_S
@@ -57,21 +57,21 @@ class Queues:
         rows, self._links = [], []
         for sizing, network in zip(hardware.sizings, hardware.wiring.networks, strict=True):
             fabric, limits_bytes = sizing.fabric, (math.inf, math.inf)
-            if fabric.congestion_control == state.DCQCN:
+            if sizing.control and sizing.control is not built_in("nscc"):
                 limits_bytes = fabric.ecn_min_bytes, fabric.ecn_max_bytes
             elif network.fabric.flow_control.kind == "none":
                 port_bytes = float(np.max(sizing.buffer_bytes)) / max(1, network.plane.degree.max())
                 limits_bytes = port_bytes, 2 * port_bytes
-            rows.append(np.array([fabric.train_wire_bytes, *limits_bytes]) * PS_PER_S / fabric.line_Bps)
+            rows.append(np.array([fabric.format.train_wire_bytes, *limits_bytes]) * PS_PER_S / fabric.line_Bps)
             self._links.append(fabric.planes * fabric.gpu_ports)
         self._packet_ps, self._shallow_ps, self._deep_ps = np.array(rows).T
         self._has_limit = bool(np.isfinite(self._deep_ps).any())
         self.shallow_bytes = self._shallow_ps * [sizing.fabric.line_Bps / PS_PER_S for sizing in hardware.sizings]
         # How long a rate stays cut at least. None without congestion control.
-        controlled = [sizing.fabric for sizing in hardware.sizings if sizing.fabric.congestion_control]
-        self.recovery_ps = max((int(fabric.increase_period_ps) for fabric in controlled), default=None)
+        paths = [sizing.path for sizing in hardware.sizings if sizing.control]
+        self.recovery_ps: int | None = max((getattr(path, "increase_period_ps", 0) for path in paths), default=None)
         self.react = any(
-            network.fabric.flow_control.kind != "credit" or sizing.fabric.congestion_control
+            network.fabric.flow_control.kind != "credit" or sizing.control
             for sizing, network in zip(hardware.sizings, hardware.wiring.networks, strict=True)
         )
 

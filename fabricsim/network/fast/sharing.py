@@ -30,6 +30,11 @@ class Queueing(NamedTuple):
     # The share of its busiest link that it takes while it is on the wire.
     intensity: float = 1.0
     gpus: frozenset[int] = frozenset()
+    # Its loads start with flags, which wait behind the stores that came before on the same connections.
+    pulled: bool = False
+
+    def holds_up(self, later: "Queueing") -> bool:
+        return self.goes_first or (later.pulled and not self.pulled)
 
     def may_wait_behind(self, other: "Queueing") -> bool:
         """Two GPUs have one connection for each class, whichever of their groups a message is for."""
@@ -175,7 +180,10 @@ class Sharing:
         heads: dict[object, Flow] = {}
         firsts = [heads.setdefault(flow.queueing.queue or flow, flow) for flow in flows]
         active = np.array(
-            [first is flow or not first.queueing.goes_first for first, flow in zip(firsts, flows, strict=True)]
+            [
+                first is flow or not first.queueing.holds_up(flow.queueing)
+                for first, flow in zip(firsts, flows, strict=True)
+            ]
         )
         loads = np.array([flow.load() for flow in flows])
         contended = active @ loads > 1 + 1e-9
@@ -214,7 +222,7 @@ class Sharing:
         queued_ps = dict.fromkeys(firsts, 0.0)
         for flow, first, name, burst_ps in zip(flows, firsts, classes, bursts_ps, strict=True):
             connections[name] += flow.queueing.connections * (flow is first)
-            queued_ps[first] += burst_ps * (flow is first or not first.queueing.goes_first)
+            queued_ps[first] += burst_ps * (flow is first or not first.queueing.holds_up(flow.queueing))
         return np.array(
             [
                 self._class_weights[name] * first.queueing.connections / connections[name] * burst_ps / queued_ps[first]

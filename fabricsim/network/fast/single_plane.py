@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fabricsim.network.cost import CostEstimator
-from fabricsim.packet.graph import NO_GATE, MessageGraph, Messages
+from fabricsim.packet.graph import NO_GATE, PULLED, MessageGraph, Messages
 from fabricsim.spec.units import ceil_div
 from fabricsim.topology.plane import Ints
 
@@ -50,13 +50,17 @@ def one_plane(graph: MessageGraph, estimator: CostEstimator, keep_flags: bool) -
     unused_bytes = ((last - plane) % planes == 0) * (stripes * stripe_bytes - messages.size_bytes)
     size_bytes = count * stripe_bytes - unused_bytes
     kept = (count > 0) | (keep_flags & (messages.size_bytes == 0))
+    in_flight_bytes = ceil_div(messages.in_flight_bytes, planes)
     sampled = MessageGraph()
     sampled.gates(graph.gate_count, graph.delays_ps)
     sampled.then(*graph.edges)
-    sampled.send(*(column[kept] for column in messages._replace(size_bytes=size_bytes)))
-    for number in np.unique(network[~kept]).tolist():
-        rows = ~kept & (network == number)
-        latency_ps = estimator.latency_ps(number, messages.src[rows], messages.dst[rows])
+    sampled.send(
+        *(column[kept] for column in messages._replace(size_bytes=size_bytes, in_flight_bytes=in_flight_bytes))
+    )
+    trips = np.where(messages.kind == PULLED, 2, 1)
+    for number, count in np.unique(np.array([network[~kept], trips[~kept]]), axis=1).T.tolist():
+        rows = ~kept & (network == number) & (trips == count)
+        latency_ps = count * estimator.latency_ps(number, messages.src[rows], messages.dst[rows])
         starts, start = np.unique(messages.after[rows], return_inverse=True)
         landed = sampled.gates(len(starts), latency_ps)
         sampled.then(starts, landed)

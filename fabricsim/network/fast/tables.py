@@ -37,7 +37,7 @@ class SamplePoint:
     @cached_property
     def plan(self) -> Plan:
         plan = make_plan(self.operation, self._tables.library, self._tables.topology, self.choice)
-        return replace(plan, algorithm="", launch_ps=0, floor_ps=0, tail_ps=0)
+        return replace(plan, algorithm="", launch_ps=0, floor_ps=0, tail_ps=0, issuing_ps=0)
 
     @cached_property
     def fan(self) -> int:
@@ -138,7 +138,7 @@ class Tables:
         self.own_point = functools.lru_cache(256)(lambda op: SamplePoint(self, op, self.choose(op), may_run_whole=True))
         self._tables: dict[object, InterpolationTable] = {}
         self.even = functools.lru_cache(_REMEMBERED)(self._even)
-        self.one_sender = functools.lru_cache(_REMEMBERED)(self._one_sender)
+        self.one_port = functools.lru_cache(_REMEMBERED)(self._one_port)
 
     def _table(
         self, shape: object, choice: Choice, ratio: int, sized: Callable[[int], Operation]
@@ -159,12 +159,13 @@ class Tables:
 
         return self._table(sized(0), self.choose(operation), 2, sized)
 
-    def _one_sender(self, operation: Operation) -> InterpolationTable:
-        """An exchange in which only the first member has data, by its bytes for each other member."""
+    def _one_port(self, operation: Operation, sends: bool) -> InterpolationTable:
+        """An exchange in which only the first member sends, or receives, by its bytes with each other member."""
         members, bare = len(operation.gpus), replace(operation, size_bytes=0, routing=None, bytes_between=None)
 
         def sized(size: int) -> Operation:
-            return replace(bare, bytes_between=((size,) * members, *[(0,) * members] * (members - 1)))
+            rows = ((size,) * members, *[(0,) * members] * (members - 1))
+            return replace(bare, bytes_between=rows if sends else tuple(zip(*rows, strict=True)))
 
-        # A single port's time is so nearly linear that few points will do.
-        return self._table((bare, "one sender"), self.choose(operation), 8, sized)
+        # A single port's time is so nearly linear that few points will do. Its kernel's rate is in the floor.
+        return self._table((bare, sends), replace(self.choose(operation), paced=False), 8, sized)

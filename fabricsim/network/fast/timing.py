@@ -54,12 +54,15 @@ class FastTiming:
         ports_ps = None
         if ports := [profile.ports_ps for profile in profiles if profile.ports_ps]:
             sending_ps, receiving_ps = (_by_group(list(each)) for each in zip(*ports, strict=True))
-            if choices[0].protocol.handshake:
+            if choices[0].protocol.direction == "pull":
+                # No load starts before every member has flagged, and then all wait for the busiest sender.
+                after_ps = after_ps + np.maximum(receiving_ps, sending_ps.max(axis=-1, keepdims=True))
+            elif choices[0].protocol.handshake:
                 # Nothing can be sent to a member before it has come.
                 after_ps = after_ps + np.maximum(receiving_ps, sending_ps.max(axis=-1, keepdims=True))
                 sending_ps = np.maximum(sending_ps, receiving_ps)
                 after_ps -= sending_ps.max(axis=-1, keepdims=True)
-            ports_ps = sending_ps, receiving_ps
+            ports_ps = None if choices[0].protocol.direction == "pull" else (sending_ps, receiving_ps)
         return cls(
             profiles,
             repeats,

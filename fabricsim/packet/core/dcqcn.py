@@ -6,51 +6,58 @@ rises by the timer alone: fast recovery, one round of additive increase per reco
 
 import math
 
-from fabricsim.packet.core.state import Core, Fabric, Rate
+from fabricsim.packet.core import hooks
+from fabricsim.packet.core.hooks import Feedback
+from fabricsim.packet.core.records import record
 
 
-def _recover(core: Core, fabric: Fabric, rate: Rate) -> None:
-    due = (core.now_ps - rate.cut_ps) // fabric.increase_period_ps
-    while rate.increases < due and rate.current_Bps < fabric.line_Bps:
-        rate.increases += 1
-        if rate.increases > 2 * fabric.fast_recovery_rounds:
-            rate.target_Bps += fabric.hyper_increase_Bps
-        elif rate.increases > fabric.fast_recovery_rounds:
-            rate.target_Bps += fabric.additive_increase_Bps
-        rate.target_Bps = min(rate.target_Bps, fabric.line_Bps)
-        rate.current_Bps = min(rate.target_Bps, (rate.current_Bps + rate.target_Bps) / 2 + 1)
+@record
+class Flow(hooks.Flow):
+    target_Bps: float
+    alpha: float
+    cut_ps: int
+    increases: int
 
 
-def should_notify(core: Core, fabric: Fabric, index: int) -> bool:
-    """The receiver sends at most one notification per cut period."""
-    rate = core.rates[index]
-    if rate.notified_ps and core.now_ps < rate.notified_ps + fabric.cut_period_ps:
-        return False
-    rate.notified_ps = core.now_ps
-    return True
+@record
+class Path(hooks.Path):
+    gain: float
+    alpha_period_ps: int
+    increase_period_ps: int
+    fast_recovery_rounds: int
+    additive_increase_Bps: float
+    hyper_increase_Bps: float
+    min_rate_Bps: float
 
 
-def cut_rate(core: Core, fabric: Fabric, index: int) -> None:
-    connection = core.connections[index]
-    rate = core.rates[index]
-    if not connection.controlled:
-        connection.controlled = 1
-        rate.current_Bps = fabric.line_Bps
-        rate.target_Bps = fabric.line_Bps
-        rate.alpha = 1.0
+def _recover(flow: Flow, path: Path, now_ps: int) -> None:
+    due = (now_ps - flow.cut_ps) // path.increase_period_ps
+    while flow.increases < due and flow.rate_Bps < path.line_Bps:
+        flow.increases += 1
+        if flow.increases > 2 * path.fast_recovery_rounds:
+            flow.target_Bps += path.hyper_increase_Bps
+        elif flow.increases > path.fast_recovery_rounds:
+            flow.target_Bps += path.additive_increase_Bps
+        flow.target_Bps = min(flow.target_Bps, path.line_Bps)
+        flow.rate_Bps = min(flow.target_Bps, (flow.rate_Bps + flow.target_Bps) / 2 + 1)
+
+
+def on_send(flow: Flow, path: Path, feedback: Feedback) -> None:
+    _recover(flow, path, feedback.now_ps)
+
+
+def on_notification(flow: Flow, path: Path, feedback: Feedback) -> None:
+    if not flow.rate_Bps:
+        flow.rate_Bps = path.line_Bps
+        flow.target_Bps = path.line_Bps
+        flow.alpha = 1.0
     else:
-        _recover(core, fabric, rate)
-        quiet_periods = max(0, (core.now_ps - rate.cut_ps) // fabric.alpha_period_ps - 1)
-        rate.alpha = rate.alpha * math.pow(1 - fabric.gain, quiet_periods + 1.0) + fabric.gain
+        _recover(flow, path, feedback.now_ps)
+        quiet_periods = max(0, (feedback.now_ps - flow.cut_ps) // path.alpha_period_ps - 1)
+        flow.alpha = flow.alpha * math.pow(1 - path.gain, quiet_periods + 1.0) + path.gain
         # Cuts with no rise between them keep the first one's target.
-        if rate.increases:
-            rate.target_Bps = rate.current_Bps
-    rate.current_Bps = max(fabric.min_rate_Bps, rate.current_Bps * (1 - rate.alpha / 2))
-    rate.cut_ps = core.now_ps
-    rate.increases = 0
-
-
-def pace(core: Core, fabric: Fabric, index: int, wire_bytes: int) -> None:
-    rate = core.rates[index]
-    _recover(core, fabric, rate)
-    rate.next_send_ps = core.now_ps + int(wire_bytes * 1e12 / rate.current_Bps)
+        if flow.increases:
+            flow.target_Bps = flow.rate_Bps
+    flow.rate_Bps = max(path.min_rate_Bps, flow.rate_Bps * (1 - flow.alpha / 2))
+    flow.cut_ps = feedback.now_ps
+    flow.increases = 0

@@ -1,7 +1,7 @@
 """Dependencies between messages. A gate counts its inputs, waits, and starts what follows it."""
 
 from fabricsim.packet.core.events import schedule
-from fabricsim.packet.core.state import OPEN, START, Core
+from fabricsim.packet.core.state import OPEN, START, Core, Message
 
 
 def signal_gate(core: Core, index: int, time_ps: int) -> None:
@@ -10,6 +10,12 @@ def signal_gate(core: Core, index: int, time_ps: int) -> None:
     gate.waiting -= 1
     if gate.waiting == 0:
         schedule(core, gate.ready_ps + gate.delay_ps, OPEN, index, 0)
+
+
+def _endpoint_ps(core: Core, message: Message) -> int:
+    """Stripes are staged while others are on the wire, so only one's copy adds to the latency."""
+    fabric = core.fabrics[message.fabric]
+    return fabric.endpoint_ps + int(min(message.size_bytes, fabric.stripe_bytes) * fabric.staging_ps_per_byte)
 
 
 def open_gate(core: Core, index: int) -> None:
@@ -21,8 +27,7 @@ def open_gate(core: Core, index: int) -> None:
             continue
         message = core.messages[follower]
         message.start_ps = core.now_ps
-        endpoint_ps = core.fabrics[message.fabric].endpoint_ps if message.src >= 0 else 0
-        schedule(core, core.now_ps + endpoint_ps, START, follower, 0)
+        schedule(core, core.now_ps + (_endpoint_ps(core, message) if message.src >= 0 else 0), START, follower, 0)
     if gate.reported:
         # Finish this instant, so that gates which open together are reported together.
         core.opened[core.opened_count] = index
@@ -36,6 +41,6 @@ def deliver_bytes(core: Core, index: int, payload_bytes: int) -> None:
     if message.src >= 0:
         core.delivered_bytes += payload_bytes
     if message.left_bytes == 0:
-        message.finish_ps = core.now_ps + (core.fabrics[message.fabric].endpoint_ps if message.dst >= 0 else 0)
+        message.finish_ps = core.now_ps + (_endpoint_ps(core, message) if message.dst >= 0 else 0)
         if message.done_gate:
             signal_gate(core, message.done_gate, message.finish_ps)

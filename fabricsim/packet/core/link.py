@@ -40,17 +40,24 @@ def poke(core: Core, index: int) -> None:
 
 def _transmit(core: Core, fabric: Fabric, index: int, number: int) -> None:
     link = core.links[index]
+    start_ps = max(core.now_ps, link.busy_until_ps)
+    idle_ps = start_ps - link.busy_until_ps
     if link.retry == KEEPS_FRAMES:
         send_kept(core, index, number)
-        return
-    packet = core.packets[number]
-    start_ps = occupy(core, link, packet.wire_bytes)
-    if loses_frame(core, index, packet.frames, packet.wire_bytes):
-        discard(core, index, number, link.busy_until_ps + link.latency_ps)
     else:
-        propagate(core, index, number, start_ps)
-    if link.retry == ACKS_ONLY:
-        send_ack(core, fabric, link, packet.wire_bytes)
+        packet = core.packets[number]
+        occupy(core, link, packet.wire_bytes)
+        if loses_frame(core, index, packet.frames, packet.wire_bytes):
+            discard(core, index, number, link.busy_until_ps + link.latency_ps)
+        else:
+            propagate(core, index, number, start_ps)
+        if link.retry == ACKS_ONLY:
+            send_ack(core, fabric, link, packet.wire_bytes)
+    if (fabric.packet_ps or fabric.receive_ps) and link.from_gpu:
+        # A port that was idle has had the time to take in what came meanwhile.
+        receiving_ps = max(0, core.stats[index].receiving_ps - idle_ps)
+        core.stats[index].receiving_ps = 0
+        link.busy_until_ps = max(link.busy_until_ps, start_ps + fabric.packet_ps + receiving_ps)
 
 
 def send_control(core: Core, index: int, number: int) -> None:
@@ -112,6 +119,14 @@ def _choose_vc(core: Core, fabric: Fabric, index: int) -> int:
     return best
 
 
+def _has_waiting(core: Core, fabric: Fabric, index: int) -> bool:
+    first = index << core.vc_shift
+    found = False
+    for vc in range(first, first + fabric.classes * fabric.layers):
+        found |= core.vcs[vc].packets.head != 0 or core.vcs[vc].connections.head != 0
+    return found
+
+
 def _dequeue(core: Core, fabric: Fabric, link: Link, vc: VirtualChannel) -> int:
     """Take the virtual channel's first packet out of the switch's buffer, marking it if a queue remains."""
     number = pop(core.packets, vc.packets)
@@ -157,5 +172,5 @@ def serve(core: Core, index: int) -> None:
             cost = core.class_costs[(link.fabric << core.vc_shift) + packet.channel]
             share.served += packet.wire_bytes * cost
         _transmit(core, fabric, index, number)
-    if vc.packets.head or vc.connections.head or core.vc_shift:
+    if vc.packets.head or vc.connections.head or (core.vc_shift and _has_waiting(core, fabric, index)):
         wake(core, index)

@@ -5,8 +5,8 @@ fetches one step of the chain, some events before the next stage reads it.
 """
 
 from fabricsim.packet.core.events import KIND_BITS, KIND_MASK
+from fabricsim.packet.core.pieces import message_number
 from fabricsim.packet.core.records import prefetch
-from fabricsim.packet.core.sender import message_number
 from fabricsim.packet.core.state import ARRIVE, CREDIT, NO_TRANSPORT, WAKE, Core, Event
 
 STAGE_EVENTS = 4

@@ -1,16 +1,23 @@
 """The event loop: the one entry to the compiled core."""
 
+from fabricsim.packet.core.acks import send_overdue_acks
+from fabricsim.packet.core.connections import activate
+from fabricsim.packet.core.drain import drain, on_drained
 from fabricsim.packet.core.events import KIND_BITS, KIND_MASK, drop_heap_top, heap_time_ps, turn_wheel
 from fabricsim.packet.core.failover import reroute
 from fabricsim.packet.core.gates import open_gate
 from fabricsim.packet.core.link import poke, serve
 from fabricsim.packet.core.lookahead import look_ahead
+from fabricsim.packet.core.outstanding import release
 from fabricsim.packet.core.receiver import receive_data
 from fabricsim.packet.core.retry import on_nack, on_replay_timer
-from fabricsim.packet.core.sender import activate
 from fabricsim.packet.core.state import (
+    ACK_TIMER,
+    ANSWER,
     ARRIVE,
     CREDIT,
+    DATA,
+    DRAIN,
     DRAINED,
     ENQUEUE,
     IDLE,
@@ -18,21 +25,24 @@ from fabricsim.packet.core.state import (
     NEVER,
     OPEN,
     PACE,
+    PACED,
     PAUSE,
     PAUSED,
     REACHED,
+    RELEASE,
     REPLAY_TIMER,
     RUNNING,
     SCAN,
     START,
-    TIMEOUT,
+    TIMER,
     TRIMMED,
     WAKE,
     Core,
 )
 from fabricsim.packet.core.striping import start_message
 from fabricsim.packet.core.switch import enqueue, forward
-from fabricsim.packet.core.transport import on_answer, on_timeout, scan_timeouts
+from fabricsim.packet.core.transactions import post_answer
+from fabricsim.packet.core.transport import on_answer, on_timeout, scan_timeouts, take_riders
 
 
 def _arrive(core: Core, index: int, number: int) -> None:
@@ -40,10 +50,19 @@ def _arrive(core: Core, index: int, number: int) -> None:
     packet = core.packets[number]
     if packet.dst >= 0 and packet.dst != link.far_gpu:
         forward(core, index, number)
-    elif packet.kind <= TRIMMED:
-        receive_data(core, index, number)
+        return
+    fabric = core.fabrics[link.fabric]
+    if packet.kind > TRIMMED:
+        on_answer(core, fabric, number)
+        return
+    if fabric.receive_ps:
+        core.stats[link.reverse].receiving_ps += fabric.receive_ps
+    if packet.riders:
+        take_riders(core, fabric, packet)
+    if packet.kind == DATA and (fabric.drain_ps_per_byte if link.far_gpu >= 0 else fabric.adder_ps_per_byte):
+        drain(core, index, number)
     else:
-        on_answer(core, core.fabrics[link.fabric], number)
+        receive_data(core, index, number)
 
 
 def _handle(core: Core, kind: int, target: int, value: int) -> None:
@@ -66,13 +85,22 @@ def _handle(core: Core, kind: int, target: int, value: int) -> None:
         core.vcs[target].paused = value
         poke(core, target >> core.vc_shift)
     elif kind == PACE:
-        core.connections[target].state = IDLE
-        activate(core, target)
+        if core.connections[target].state == PACED:
+            core.connections[target].state = IDLE
+            activate(core, target)
+    elif kind == ANSWER:
+        post_answer(core, target, value)
+    elif kind == RELEASE:
+        release(core, target, value)
+    elif kind == DRAIN:
+        on_drained(core, target, value)
     elif kind == NACK:
         on_nack(core, target, value)
     elif kind == REPLAY_TIMER:
         on_replay_timer(core, target)
-    elif kind == TIMEOUT:
+    elif kind == TIMER and value == ACK_TIMER:
+        send_overdue_acks(core, target)
+    elif kind == TIMER:
         on_timeout(core, target)
     elif kind == SCAN:
         scan_timeouts(core, target)

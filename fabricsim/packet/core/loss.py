@@ -18,6 +18,10 @@ def discard(core: Core, index: int, number: int, time_ps: int) -> None:
     fabric = core.fabrics[core.links[index].fabric]
     if packet.kind == DATA and fabric.flow_control == CREDITS:
         free_credits(core, packet.vc, packet.cost_bytes, time_ps)
+    while packet.riders:
+        rider = packet.riders
+        packet.riders = core.packets[rider].next
+        give_back(core.packet_pool, core.packets, rider)
     give_back(core.packet_pool, core.packets, number)
     if fabric.transport == NO_TRANSPORT:
         core.status = DATA_LOST

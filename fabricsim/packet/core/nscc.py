@@ -1,76 +1,104 @@
 """A window in the style of Ultra Ethernet's NSCC, steered by ECN marks and queueing delay.
 
-The constants are those of the consortium's reference simulator, scaled by the bandwidth-delay
+The rules and constants are those of the consortium's reference simulator, scaled by the bandwidth-delay
 product. Left out: receiver credits, and steering entropy values away from marked paths.
 """
 
-from fabricsim.packet.core.state import Core, Fabric, Packet, Window
+from fabricsim.packet.core import hooks
+from fabricsim.packet.core.hooks import Feedback
+from fabricsim.packet.core.records import record
 
 REFERENCE_BDP_BYTES = 150_000
 REFERENCE_DELAY_PS = 12_000_000
 DELAY_WEIGHT = 0.0125
+# Under this delay the path counts as empty, whatever its round trip.
+EMPTY_PATH_DELAY_PS = 1_000_000
 
 
-def window_of(core: Core, fabric: Fabric, index: int) -> Window:
-    window = core.windows[index]
-    connection = core.connections[index]
-    if not connection.controlled:
-        connection.controlled = 1
-        window.size_bytes = fabric.window_bytes
-        window.period_end_ps = core.now_ps + fabric.round_trip_ps + fabric.target_delay_ps
-    return window
+@record
+class Flow(hooks.Flow):
+    delay_ps: float
+    cut_ps: int
+    stepped_ps: int
+    period_end_ps: int
+    ignore_before_ps: int
+    period_bytes: int
+    clear_bytes: int
+    trimmed: int
 
 
-def _resize(fabric: Fabric, window: Window, size_bytes: float) -> None:
-    window.size_bytes = min(max(size_bytes, fabric.format.payload_bytes), fabric.window_bytes)
+@record
+class Path(hooks.Path):
+    target_delay_ps: int
 
 
-def _scale(fabric: Fabric) -> float:
-    return fabric.line_Bps * fabric.round_trip_ps * 1e-12 / REFERENCE_BDP_BYTES
+def _resize(flow: Flow, path: Path, size_bytes: float) -> None:
+    flow.window_bytes = min(max(size_bytes, path.packet_bytes), path.max_window_bytes)
 
 
-def _end_period(core: Core, fabric: Fabric, window: Window, delay_ps: int) -> None:
-    """Quick adapt: under heavy congestion, drop at once to what the last period delivered."""
-    if core.now_ps < window.period_end_ps:
+def _scale(path: Path) -> float:
+    return path.line_Bps * path.round_trip_ps * 1e-12 / REFERENCE_BDP_BYTES
+
+
+def _average_in(flow: Flow, delay_ps: float) -> None:
+    flow.delay_ps += DELAY_WEIGHT * (delay_ps - flow.delay_ps)
+
+
+def _quick_adapt(flow: Flow, path: Path, now_ps: int, delay_ps: int) -> None:
+    """Under heavy congestion, drop at once to what the last period delivered."""
+    if now_ps < flow.period_end_ps:
         return
-    congested = window.trimmed or delay_ps > 4 * fabric.target_delay_ps
-    if congested and window.period_bytes < fabric.window_bytes / 8:
-        _resize(fabric, window, 1.0 * window.period_bytes)
-        window.ignore_before_ps = core.now_ps
-    else:
-        _resize(fabric, window, window.size_bytes + 0.15 * fabric.format.payload_bytes * _scale(fabric))
-    window.trimmed = 0
-    window.period_bytes = 0
-    window.period_end_ps = core.now_ps + fabric.round_trip_ps + fabric.target_delay_ps
+    congested = flow.trimmed or delay_ps > 4 * path.target_delay_ps
+    if congested and flow.period_bytes < path.max_window_bytes / 8:
+        _resize(flow, path, 1.0 * flow.period_bytes)
+        flow.ignore_before_ps = now_ps
+    flow.trimmed = 0
+    flow.period_bytes = 0
+    flow.period_end_ps = now_ps + path.round_trip_ps + path.target_delay_ps
 
 
-def on_acked(core: Core, fabric: Fabric, ack: Packet, acked_bytes: int) -> None:
-    window = window_of(core, fabric, ack.connection)
-    target_ps = fabric.target_delay_ps
-    delay_ps = max(0, core.now_ps - ack.sent_ps - fabric.round_trip_ps)
-    window.delay_ps += DELAY_WEIGHT * (delay_ps - window.delay_ps)
-    window.period_bytes += acked_bytes
-    _end_period(core, fabric, window, delay_ps)
-    if ack.sent_ps < window.ignore_before_ps:
+def _grow(flow: Flow, path: Path, acked_bytes: int, delay_ps: int) -> None:
+    step_bytes = path.packet_bytes * _scale(path) * acked_bytes / flow.window_bytes
+    if delay_ps >= path.target_delay_ps:
+        _resize(flow, path, flow.window_bytes + 5 * step_bytes)
         return
-    step_bytes = fabric.format.payload_bytes * _scale(fabric) * acked_bytes / window.size_bytes
-    window.clear_bytes = 0 if ack.ecn or delay_ps > target_ps // 8 else window.clear_bytes + acked_bytes
-    if ack.ecn:
-        if min(delay_ps, window.delay_ps) > target_ps and core.now_ps >= window.cut_ps + fabric.round_trip_ps:
-            window.cut_ps = core.now_ps
-            kept = max(0.5, 1 - 0.8 * (window.delay_ps - target_ps) / window.delay_ps)
-            _resize(fabric, window, window.size_bytes * kept)
-    elif window.clear_bytes > window.size_bytes:
-        _resize(fabric, window, window.size_bytes + 0.25 * _scale(fabric) * acked_bytes)
-    elif delay_ps < target_ps:
-        _resize(fabric, window, window.size_bytes + 4 * step_bytes * (target_ps - delay_ps) / REFERENCE_DELAY_PS)
+    flow.clear_bytes = flow.clear_bytes + acked_bytes if delay_ps < EMPTY_PATH_DELAY_PS else 0
+    if flow.clear_bytes > flow.window_bytes:
+        _resize(flow, path, flow.window_bytes + 0.25 * _scale(path) * acked_bytes)
     else:
-        _resize(fabric, window, window.size_bytes + 5 * step_bytes)
+        _resize(flow, path, flow.window_bytes + 4 * step_bytes * (path.target_delay_ps - delay_ps) / REFERENCE_DELAY_PS)
 
 
-def on_lost(core: Core, fabric: Fabric, index: int, lost_bytes: int, sent_ps: int) -> None:
-    window = window_of(core, fabric, index)
-    window.trimmed = 1
-    _end_period(core, fabric, window, 0)
-    if sent_ps >= window.ignore_before_ps:
-        _resize(fabric, window, window.size_bytes - lost_bytes)
+def start(flow: Flow, path: Path, feedback: Feedback) -> None:
+    flow.window_bytes = path.max_window_bytes
+    flow.stepped_ps = feedback.now_ps
+    flow.period_end_ps = feedback.now_ps + path.round_trip_ps + path.target_delay_ps
+
+
+def on_ack(flow: Flow, path: Path, feedback: Feedback) -> None:
+    now_ps, target_ps = feedback.now_ps, path.target_delay_ps
+    delay_ps = max(0, now_ps - feedback.sent_ps - path.round_trip_ps)
+    # A late packet with no mark met a queue that has since gone, so it counts for little.
+    _average_in(flow, path.round_trip_ps / 4 if delay_ps > target_ps and not feedback.marked else 1.0 * delay_ps)
+    flow.period_bytes += feedback.size_bytes
+    _quick_adapt(flow, path, now_ps, delay_ps)
+    if feedback.sent_ps < flow.ignore_before_ps:
+        return
+    if not feedback.marked:
+        _grow(flow, path, feedback.size_bytes, delay_ps)
+    elif delay_ps >= target_ps:
+        flow.clear_bytes = 0
+        if flow.delay_ps > target_ps and now_ps >= flow.cut_ps + path.round_trip_ps:
+            flow.cut_ps = now_ps
+            _resize(flow, path, flow.window_bytes * max(0.5, 1 - 0.8 * (flow.delay_ps - target_ps) / flow.delay_ps))
+    if now_ps >= flow.stepped_ps + path.round_trip_ps:
+        flow.stepped_ps = now_ps
+        _resize(flow, path, flow.window_bytes + 0.15 * path.packet_bytes * _scale(path))
+
+
+def on_loss(flow: Flow, path: Path, feedback: Feedback) -> None:
+    _average_in(flow, 1.0 * path.round_trip_ps)
+    flow.trimmed = 1
+    _quick_adapt(flow, path, feedback.now_ps, 0)
+    if feedback.sent_ps >= flow.ignore_before_ps:
+        _resize(flow, path, flow.window_bytes - feedback.size_bytes)

@@ -44,6 +44,13 @@ def push(table: Table[Linked], queue: Queue, index: int) -> None:
     queue.tail = index
 
 
+def push_front(table: Table[Linked], queue: Queue, index: int) -> None:
+    table[index].next = queue.head
+    if queue.head == 0:
+        queue.tail = index
+    queue.head = index
+
+
 def pop(table: Table[Linked], queue: Queue) -> int:
     index = queue.head
     queue.head = table[index].next

@@ -126,8 +126,10 @@ def _start_replay(core: Core, index: int) -> None:
     retry = core.retries[index]
     retry.cursor = retry.frames.head
     retry.progress_ps = core.now_ps
-    retry.replays += 1
-    if retry.replays > core.fabrics[core.links[index].fabric].max_replays:
+    fabric = core.fabrics[core.links[index].fabric]
+    if not (fabric.replays_while_down and core.links[index].down):
+        retry.replays += 1
+    if retry.replays > fabric.max_replays:
         core.status = LINK_FAILED
         core.culprit = index
     wake(core, index)

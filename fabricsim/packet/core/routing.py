@@ -20,7 +20,8 @@ def route(core: Core, fabric: Fabric, index: int, packet: Packet) -> int:
     if count <= 1:
         return node.first_link + core.choices[at + 1] if count else -1
     if packet.kind != DATA or fabric.routing == ECMP:
-        return node.first_link + core.choices[at + 1 + mix(packet.entropy + mix(index)) % count]
+        entropy = mix(packet.connection + core.seed) >> 1
+        return node.first_link + core.choices[at + 1 + mix(entropy + mix(index)) % count]
     # Spraying deals the packets for one far switch to the ports in turn, which evens out both the
     # links up and the links down to that switch.
     dealer = fabric.first_dealer + (index - fabric.first_node) * fabric.last_hops

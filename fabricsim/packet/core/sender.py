@@ -1,61 +1,47 @@
 """The sending end of a connection: whose turn it is on a link, and the packet it sends."""
 
-from fabricsim.packet.core.chance import mix
-from fabricsim.packet.core.dcqcn import pace
+from fabricsim.packet.core.congestion import flow_of, pace, tell
+from fabricsim.packet.core.connections import connection_for, has_work, leg_connection, window_is_open
 from fabricsim.packet.core.events import schedule
-from fabricsim.packet.core.framing import frame
-from fabricsim.packet.core.gates import signal_gate
+from fabricsim.packet.core.framing import format_of, frame
 from fabricsim.packet.core.loss import watch_timeouts
-from fabricsim.packet.core.nscc import window_of
-from fabricsim.packet.core.pools import give_back, pop, push, take
+from fabricsim.packet.core.outstanding import has_grant, is_answered_by_ack, limit_of, return_grant
+from fabricsim.packet.core.packing import consume, fill, ready_ps, size_packed
+from fabricsim.packet.core.pools import pop, push, take
 from fabricsim.packet.core.records import prefetch
 from fabricsim.packet.core.state import (
     DATA,
-    DCQCN,
     IDLE,
+    NEVER,
     NO_TRANSPORT,
-    NSCC,
     PACE,
     PACED,
+    PACKED,
+    PROBE,
+    PROBING,
     READY,
+    STORE,
     Connection,
     Core,
     Fabric,
     Packet,
     VirtualChannel,
 )
-from fabricsim.packet.core.wire import serialisation_ps, wake
-
-# After this many rewinds with no progress, one packet goes at a time. Otherwise the burst that
-# follows each rewind can overflow the same buffer at the same packet for ever.
-PROBE_AFTER_RETRIES = 4
 
 
-def _window_is_open(core: Core, fabric: Fabric, index: int) -> bool:
-    in_flight_bytes = core.connections[index].in_flight_bytes
-    if core.connections[index].retries >= PROBE_AFTER_RETRIES:
-        return in_flight_bytes == 0
-    if fabric.congestion_control == NSCC and in_flight_bytes:
-        return in_flight_bytes < window_of(core, fabric, index).size_bytes
-    return in_flight_bytes < fabric.window_bytes
-
-
-def _has_work(core: Core, fabric: Fabric, index: int) -> bool:
+def _may_go_now(core: Core, fabric: Fabric, index: int) -> bool:
+    """If not, the connection is woken once its rate, its kernel and its GPU's limit allow."""
     connection = core.connections[index]
-    if connection.pieces.head == 0 and connection.resend == 0:
+    time_ps = flow_of(core, index).next_send_ps if fabric.controlled else 0
+    takes_piece = fabric.transacts != 0 and connection.resend == 0
+    if takes_piece and core.timed:
+        time_ps = max(time_ps, ready_ps(core, fabric, format_of(fabric, connection.role), connection))
+    if time_ps > core.now_ps:
+        connection.state = PACED
+        schedule(core, time_ps, PACE, index, 0)
         return False
-    # A window that shrank must still let out the packet that asks for the ACK.
-    return connection.since_ack > 0 or _window_is_open(core, fabric, index)
-
-
-def activate(core: Core, index: int) -> None:
-    """Put an idle connection that can send in line on its link."""
-    connection = core.connections[index]
-    if connection.state == IDLE and _has_work(core, core.fabrics[core.links[connection.link].fabric], index):
-        connection.state = READY
-        vc = core.vcs[(connection.link << core.vc_shift) + connection.channel]
-        push(core.connections, vc.connections, index)
-        wake(core, connection.link)
+    limit_bytes = limit_of(core, connection) if takes_piece and core.pieces[connection.pieces.head].left_bytes else 0
+    return limit_bytes == 0 or has_grant(core, index, limit_bytes)
 
 
 def next_packet(core: Core, fabric: Fabric, vc: VirtualChannel) -> int:
@@ -65,18 +51,18 @@ def next_packet(core: Core, fabric: Fabric, vc: VirtualChannel) -> int:
         prefetch(core.connections, vc.connections.head)
         connection = core.connections[index]
         connection.state = IDLE
-        limited = fabric.congestion_control == DCQCN and connection.controlled
         number = 0
-        if limited and core.rates[index].next_send_ps > max(core.now_ps, core.links[connection.link].busy_until_ps):
-            connection.state = PACED
-            schedule(core, core.rates[index].next_send_ps, PACE, index, 0)
-        elif _has_work(core, fabric, index):
+        if has_work(core, fabric, index) and _may_go_now(core, fabric, index):
             number = _make_packet(core, fabric, index)
-            if limited:
+            if fabric.controlled:
+                prefetch(core.flows, vc.connections.head * core.flow_rows)
                 pace(core, fabric, index, core.packets[number].wire_bytes)
-            if _has_work(core, fabric, index):
+            if has_work(core, fabric, index):
                 connection.state = READY
                 push(core.connections, vc.connections, index)
+        elif core.limited:
+            # Room that it cannot use now must not be kept from the others.
+            return_grant(core, index, 0)
         if connection.state == IDLE and connection.unacked.head:
             watch_timeouts(core)
         if number:
@@ -93,9 +79,9 @@ def _make_packet(core: Core, fabric: Fabric, index: int) -> int:
     packet.dst = connection.dst
     packet.channel = connection.channel
     packet.round = connection.round
-    packet.entropy = mix(index + core.seed) >> 1
     packet.sent_ps = core.now_ps
     packet.ecn = 0
+    packet.riders = _take_held_acks(core, fabric, index) if fabric.ack_wait_ps else 0
     resent = connection.resend != 0
     packet.resent = resent
     if resent:
@@ -111,12 +97,30 @@ def _make_packet(core: Core, fabric: Fabric, index: int) -> int:
         connection.active_ps = core.now_ps
         connection.since_ack += 1
         last = connection.pieces.head == 0 and connection.resend == 0
+        due = last or resent or connection.since_ack >= fabric.ack_every or is_answered_by_ack(fabric, connection)
         packet.wants_ack = (
-            last or resent or connection.since_ack >= fabric.ack_every or not _window_is_open(core, fabric, index)
+            PROBE if connection.since_ack > PROBING else int(due or not window_is_open(core, fabric, index))
         )
         if packet.wants_ack:
             connection.since_ack = 0
     return number
+
+
+def _take_held_acks(core: Core, fabric: Fabric, index: int) -> int:
+    connection = core.connections[index]
+    holder = index
+    if connection.role != STORE:
+        if core.held[index].holder == 0:
+            link, src, group = connection.link, connection.src, connection.channel // fabric.layers
+            group %= fabric.traffic_classes
+            if connection.dst < 0:
+                core.held[index].holder = leg_connection(core, link, src, group, STORE, False)
+            else:
+                core.held[index].holder = connection_for(core, fabric, link, src, connection.dst, group, STORE)
+        holder = core.held[index].holder
+    first = core.held[holder].acks.head
+    core.held[holder].acks.head = 0
+    return first
 
 
 def _fill_again(core: Core, fabric: Fabric, connection: Connection, packet: Packet) -> None:
@@ -124,44 +128,44 @@ def _fill_again(core: Core, fabric: Fabric, connection: Connection, packet: Pack
     packet.owner = connection.resend
     packet.seq = sent.seq
     connection.resend = sent.next
-    frame(fabric, packet, sent.payload_bytes, sent.message < 0)
+    format = format_of(fabric, connection.role)
+    if sent.message >= PACKED:
+        size_packed(core, fabric, format, packet, sent.message - PACKED)
+    else:
+        frame(fabric, format, packet, sent.payload_bytes, sent.message < 0)
     core.retransmits += packet.frames
+
+
+def _fill_transaction(core: Core, fabric: Fabric, index: int, packet: Packet) -> int:
+    connection = core.connections[index]
+    format = format_of(fabric, connection.role)
+    if limit_of(core, connection) == 0:
+        return fill(core, fabric, format, connection, packet, NEVER)
+    content = fill(core, fabric, format, connection, packet, core.grants[index].size_bytes)
+    return_grant(core, index, packet.payload_bytes)
+    return content
 
 
 def _fill(core: Core, fabric: Fabric, index: int, packet: Packet) -> None:
     connection = core.connections[index]
-    piece = core.pieces[connection.pieces.head]
-    # A complemented message number marks the packet that opens a write, where that one is longer.
-    first = piece.message < 0
-    message = message_number(piece.message)
-    payload_bytes = min(piece.left_bytes, fabric.format.payload_bytes * (1 if first else fabric.train_packets))
-    frame(fabric, packet, payload_bytes, first)
+    if connection.next_seq == 0:
+        tell(core, fabric, fabric.hooks.start, index, 0, core.now_ps, 0)
+    if fabric.transacts:
+        content = _fill_transaction(core, fabric, index, packet)
+    else:
+        format, piece = fabric.format, core.pieces[connection.pieces.head]
+        content = piece.message
+        size_bytes = min(piece.left_bytes, format.payload_bytes * (1 if content < 0 else format.train_packets))
+        frame(fabric, format, packet, size_bytes, content < 0)
+        consume(core, connection, size_bytes, packet.wire_bytes)
     packet.seq = connection.next_seq
     connection.next_seq += 1
-    packet.owner = message
+    packet.owner = content
     if fabric.transport != NO_TRANSPORT:
         packet.owner = take(core, core.sent_pool, core.sent)
         sent = core.sent[packet.owner]
         sent.connection = index
         sent.seq = packet.seq
-        sent.message = piece.message
-        sent.payload_bytes = payload_bytes
+        sent.message = content
+        sent.payload_bytes = packet.payload_bytes
         sent.arrival = 0
-    piece.message = message
-    piece.left_bytes -= payload_bytes
-    if piece.left_bytes == 0:
-        give_back(core.piece_pool, core.pieces, pop(core.pieces, connection.pieces))
-        link = core.links[connection.link]
-        _piece_sent(core, message, max(core.now_ps, link.busy_until_ps) + serialisation_ps(link, packet.wire_bytes))
-
-
-def _piece_sent(core: Core, index: int, time_ps: int) -> None:
-    message = core.messages[index]
-    message.unsent_pieces -= 1
-    if message.unsent_pieces == 0 and message.sent_gate:
-        signal_gate(core, message.sent_gate, time_ps)
-        message.sent_gate = 0
-
-
-def message_number(marked: int) -> int:
-    return ~marked if marked < 0 else marked

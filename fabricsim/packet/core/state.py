@@ -1,21 +1,31 @@
 """All the state of a packet run. Record 0 of every pool is never used, so 0 ends a list."""
 
+from fabricsim.packet.core.hooks import Feedback, Flow, Hooks, Path
 from fabricsim.packet.core.records import Table, f64, i8, i16, i32, i64, record
 
 NEVER = 2**62
 
 # Event kinds.
-ARRIVE, WAKE, CREDIT, ENQUEUE, START, OPEN, PAUSE, NACK, REPLAY_TIMER, PACE, TIMEOUT, SCAN, REROUTE = range(13)
+ARRIVE, WAKE, CREDIT, ENQUEUE, START, OPEN, PAUSE, NACK, REPLAY_TIMER, PACE, TIMER, SCAN, REROUTE = range(13)
+ANSWER, RELEASE, DRAIN = range(13, 16)
+# A connection's timers.
+RESEND_TIMER, ACK_TIMER = range(2)
+# What a connection carries. The last two answer the first two.
+STORE, LOAD, LOAD_DATA, RESPONSE = range(4)
+ROLES = 4
+# Added to the first of a list of pieces, where a message's number is expected: the frame holds all of them.
+PACKED = 2**30
 # Packet kinds. All but DATA are small, go first, and are exempt from flow control.
 DATA, TRIMMED, ACK, NAK, CNP = range(5)
 # Connection states.
 IDLE, READY, PACED = range(3)
+# `Connection.since_ack` while a probe is due, and `Packet.wants_ack` of that probe.
+PROBING, PROBE = 32_000, 2
 # Why `advance` returned.
-RUNNING, REACHED, DRAINED, PAUSED, LINK_FAILED, DATA_LOST, GAVE_UP = range(7)
+RUNNING, REACHED, DRAINED, PAUSED, LINK_FAILED, DATA_LOST, GAVE_UP, HOOK_FAILED = range(8)
 
 NO_FLOW_CONTROL, CREDITS, PFC = range(3)
 NO_TRANSPORT, GO_BACK_N, SELECTIVE = range(3)
-NO_CONGESTION_CONTROL, DCQCN, NSCC = range(3)
 # Link retry. A link that can lose nothing, and whose replay buffer cannot fill, need only pay for its ACKs.
 NO_RETRY, ACKS_ONLY, KEEPS_FRAMES = range(3)
 ECMP, SPRAY, ADAPTIVE = range(3)
@@ -64,7 +74,7 @@ class Bucket:
 
 @record
 class Format:
-    """A framing under one kind of access."""
+    """A framing under one kind of access, in one role. A request's or response's payload is that which it is about."""
 
     overhead_bytes: i32
     command_bytes: i32
@@ -75,9 +85,17 @@ class Format:
     min_wire_bytes: i32
     flit_bytes: i32
     flit_payload_bytes: i32
-    # The sizes of a full packet.
+    carries_data: i8
+    # The overhead of the packets that carry the data already pays for these.
+    prepaid: i8
+    # The sizes of a full packet, and of a train of them.
+    commands: i32
     payload_bytes: i32
     wire_bytes: i32
+    cost_bytes: i32
+    train_packets: i32
+    train_wire_bytes: i32
+    train_cost_bytes: i32
 
 
 @record
@@ -85,7 +103,14 @@ class Fabric:
     format: Format
     flow_control: i8
     transport: i8
-    congestion_control: i8
+    # Whether anything but plain writes may be under way.
+    transacts: i8
+    # Whether a store is answered, by a response or by its ACK.
+    responds: i8
+    ack_answers: i8
+    controlled: i8
+    probes: i8
+    unequal_links: i8
     routing: i8
     cut_through: i8
     link_retry: i8
@@ -98,20 +123,30 @@ class Fabric:
     plane_links: i32
     first_link: i32
     gpu_ports: i32
+    # With those of the answers, which follow the `traffic_classes` where there are any.
     classes: i32
+    traffic_classes: i32
     layers: i32
     last_hops: i32
     first_last_hop: i32
     first_dealer: i64
     endpoint_ps: i64
     stripe_bytes: i64
-    train_packets: i32
-    train_wire_bytes: i32
-    train_cost_bytes: i32
+    packet_ps: i64
+    receive_ps: i64
+    pack_wait_ps: i64
+    ack_wait_ps: i64
+    staging_ps_per_byte: f64
+    drain_ps_per_byte: f64
+    adder_ps_per_byte: f64
+    outstanding_bytes: i64
+    # The payload that a GPU's links carry in a round trip.
+    path_bytes: i64
+    # The most that is issued at once, and sent as one train of unpacked stores.
+    grain_bytes: i32
     largest_bytes: i32
     largest_cost_bytes: i32
     cell_bytes: i32
-    packet_cost_bytes: i32
     signal_bytes: i32
     ack_bytes: i32
     credit_spacing_bytes: i32
@@ -122,25 +157,24 @@ class Fabric:
     replay_timer_ps: i64
     link_ack_spacing_bytes: i64
     max_replays: i32
+    replays_while_down: i8
     max_retries: i32
     ack_every: i32
     window_bytes: i32
+    window_packets: i32
     timeout_ps: i64
     trim_above_bytes: i64
     ecn_min_bytes: i64
     ecn_max_bytes: i64
     ecn_probability: f64
     round_trip_ps: i64
-    target_delay_ps: i64
     line_Bps: f64
-    gain: f64
-    alpha_period_ps: i64
-    cut_period_ps: i64
-    increase_period_ps: i64
-    fast_recovery_rounds: i64
-    additive_increase_Bps: f64
-    hyper_increase_Bps: f64
-    min_rate_Bps: f64
+    # Its congestion control, and that one's row of `Core.paths`.
+    hooks: Hooks
+    path: i32
+    request: Format
+    load_data: Format
+    response: Format
 
 
 @record
@@ -152,6 +186,8 @@ class Node:
     first_link: i32
     buffer_bytes: i64
     used_bytes: i64
+    # When its adders, or on a GPU's first plane its memory, will have taken all that has arrived.
+    drained_ps: i64
     # A NIC that GPUs share holds them back without marking their packets.
     marks_ecn: i8
 
@@ -211,6 +247,8 @@ class Share:
 @record
 class LinkStats:
     blocked_ps: i64
+    # The time that its port has spent on packets received, which the next one that it sends must wait for.
+    receiving_ps: i64
     # Busy time up to the last change of rate, and the wire bytes that it covers.
     busy_ps: i64
     busy_wire_bytes: i64
@@ -229,6 +267,10 @@ class Errors:
     budget: f64
     # The frame that brings this count to 0 is corrupted on purpose.
     forced_in: i64
+    # The mean time between losses of lock, or 0 for none; the latest or next one; and how long each lasts.
+    lock_period_ps: f64
+    unlocked_ps: i64
+    relock_ps: i64
 
 
 @record
@@ -264,7 +306,7 @@ class Packet:
 
     next: i32
     connection: i32
-    # The `Sent` record under a reliable transport, else the message.
+    # The `Sent` record under a reliable transport, else the message or PACKED pieces.
     owner: i32
     seq: i32
     payload_bytes: i32
@@ -274,10 +316,13 @@ class Packet:
     vc: i32
     tail_ps: i64
     sent_ps: i64
-    entropy: i32
+    # The first of the ACKs that ride on it.
+    riders: i32
     # The destination GPU, or -1 for a packet that ends at the far end of its first link.
     dst: i16
     frames: i16
+    # In a train, the wire bytes of each frame but the last.
+    frame_bytes: i16
     kind: i8
     # The number of its virtual channel within a link.
     channel: i8
@@ -289,11 +334,49 @@ class Packet:
 
 @record
 class Piece:
-    """The part of a message that one connection still has to send."""
+    """The part of a message that one connection still has to send, or that a packed frame holds.
+
+    Responses and probes belong to message 0, since they may outlive their own.
+    """
 
     next: i32
     message: i32
     left_bytes: i64
+
+
+@record
+class Issue:
+    """When a piece's bytes come from the kernel: a grain at each interval, and the last at `end_ps`."""
+
+    end_ps: i64
+    interval_ps: i64
+    grain_bytes: i64
+
+
+@record
+class Outstanding:
+    """What one GPU has asked for or stored and not had answered, and the connections that wait for room."""
+
+    used_bytes: i64
+    waiting: Queue
+
+
+@record
+class Grant:
+    """A connection's claim on its GPU's outstanding bytes."""
+
+    next: i32
+    size_bytes: i32
+    # While it waits, the limit that it is under.
+    limit_bytes: i64
+
+
+@record
+class HeldAcks:
+    """ACKs wait at the `holder`, the connection for stores to their peer, for a frame of any role to go that way."""
+
+    acks: Queue
+    holder: i32
 
 
 @record
@@ -311,7 +394,7 @@ class Sent:
 
 @record
 class Connection:
-    """Both ends of the flow from one GPU port to one destination in one traffic class."""
+    """Both ends of the flow from one GPU port to one destination, in one traffic class and role."""
 
     next: i32
     link: i32
@@ -331,52 +414,30 @@ class Connection:
     round: i8
     channel: i8
     state: i8
-    # Whether it has had a rate cut (DCQCN), or has been given a window (NSCC).
-    controlled: i8
-
-
-@record
-class Rate:
-    """DCQCN state of a connection."""
-
-    current_Bps: f64
-    target_Bps: f64
-    alpha: f64
-    next_send_ps: i64
-    cut_ps: i64
-    increases: i64
-    notified_ps: i64
-
-
-@record
-class Window:
-    """NSCC state of a connection."""
-
-    size_bytes: f64
-    delay_ps: f64
-    cut_ps: i64
-    period_end_ps: i64
-    ignore_before_ps: i64
-    period_bytes: i64
-    clear_bytes: i64
-    trimmed: i8
+    role: i8
 
 
 @record
 class Message:
-    size_bytes: i64
     left_bytes: i64
+    src: i16
+    dst: i16
+    fabric: i8
+    traffic_class: i8
+    # `dst` loads it from `src`. On one link of a tree: the switch adds it to others.
+    pulled: i8
+    added: i8
+    size_bytes: i64
     start_ps: i64
     finish_ps: i64
+    # Its stores or loads are issued evenly over this time, while its GPU has less than the limit outstanding.
+    issue_ps: i64
+    limit_bytes: i64
     # A link that the message crosses and then ends, or -1 to route it to `dst`.
     link: i32
     done_gate: i32
     sent_gate: i32
     unsent_pieces: i32
-    src: i16
-    dst: i16
-    fabric: i8
-    traffic_class: i8
 
 
 @record
@@ -409,6 +470,10 @@ class Core:
     needs_room: i8
     timers_on: i8
     scanning: i8
+    # Whether there are tables of `issues` and of `grants`, and whether routes have ever changed.
+    timed: i8
+    limited: i8
+    rerouted: i8
     gpus: i64
     # Virtual channel `c` of link `l` is `vcs[(l << vc_shift) + c]`.
     vc_shift: i64
@@ -429,6 +494,8 @@ class Core:
     wire_bytes: i64
     retransmits: i64
     timeouts: i64
+    packed_stores: i64
+    packed_frames: i64
 
     chunk_pool: Pool
     heap_pool: Pool
@@ -457,6 +524,8 @@ class Core:
     last_hops: Table[i32]
     dealt: Table[i64]
     links: Table[Link]
+    # As built, whatever faults do.
+    link_rates_Bps: Table[f64]
     vcs: Table[VirtualChannel]
     vc_shares: Table[Share]
     link_shares: Table[Share]
@@ -472,10 +541,18 @@ class Core:
     stripers: Table[Striper]
     first_hops: Table[i32]
     connections: Table[Connection]
-    rates: Table[Rate]
-    windows: Table[Window]
+    grants: Table[Grant]
+    held: Table[HeldAcks]
+    outstanding: Table[Outstanding]
     pieces: Table[Piece]
+    issues: Table[Issue]
     sent: Table[Sent]
+
+    # A congestion control's records extend these, so each takes several rows.
+    flows: Table[Flow]
+    flow_rows: i64
+    paths: Table[Path]
+    feedback: Feedback
 
     messages: Table[Message]
     gates: Table[Gate]

@@ -1,10 +1,14 @@
-"""A message is dealt out, in whole stripes, to every link by which its sender can reach its receiver."""
+"""A message is dealt out, in whole stripes, to every link by which its sender can reach its receiver.
 
+A message that is pulled is dealt out as requests, from its receiver.
+"""
+
+from fabricsim.packet.core.connections import connection_for, leg_connection, post
 from fabricsim.packet.core.framing import ceil_div
-from fabricsim.packet.core.pools import extend, push, take
-from fabricsim.packet.core.records import Table
-from fabricsim.packet.core.sender import activate
-from fabricsim.packet.core.state import Core, Fabric, Message
+from fabricsim.packet.core.issuing import GOLDEN, plan_issue
+from fabricsim.packet.core.pieces import new_piece
+from fabricsim.packet.core.pools import push
+from fabricsim.packet.core.state import LOAD, STORE, Core, Fabric, Striper
 
 
 def find_first_hops(core: Core, fabric: Fabric, src: int, dst: int) -> int:
@@ -30,47 +34,43 @@ def _stand_in(core: Core, fabric: Fabric, index: int, link: int) -> int:
     return core.first_hops[index % count] if count else -1
 
 
-def _connection_in(core: Core, slots: Table[int], slot: int, message: Message, link: int) -> int:
-    if slots[slot] == 0:
-        slots[slot] = extend(core, core.connection_pool, 1)
-        connection = core.connections[slots[slot]]
-        connection.link = link
-        connection.src = message.src
-        connection.dst = message.dst if message.link < 0 else -1
-        connection.channel = message.traffic_class * core.fabrics[message.fabric].layers
-    return slots[slot]
-
-
-def _connection(core: Core, fabric: Fabric, message: Message, link: int) -> int:
-    """The connection for `message` over its sender's `link`, made on first use."""
-    if message.link >= 0:
-        # Legs that stand in get a connection of their own, so as not to wait behind all of the plane's own share.
-        slot = 2 * ((link << core.vc_shift) + message.traffic_class) + (link != message.link)
-        return _connection_in(core, core.link_slots, slot, message, link)
-    pair = message.src * core.gpus + message.dst
-    if core.pairs[pair] == 0:
-        core.pairs[pair] = extend(core, core.slot_pool, fabric.classes * fabric.planes * fabric.gpu_ports)
-    plane = (link - fabric.first_link) // fabric.plane_links
-    port = link - core.nodes[core.links[link].near].first_link
-    slot = core.pairs[pair] + (message.traffic_class * fabric.planes + plane) * fabric.gpu_ports + port
-    return _connection_in(core, core.slots, slot, message, link)
-
-
 def _new_piece(core: Core, index: int, size_bytes: int) -> int:
-    number = take(core, core.piece_pool, core.pieces)
-    core.pieces[number].message = index
-    core.pieces[number].left_bytes = size_bytes
     core.messages[index].unsent_pieces += 1
-    return number
+    return new_piece(core, index, size_bytes)
 
 
 def _post(core: Core, fabric: Fabric, index: int, link: int, size_bytes: int) -> None:
+    message = core.messages[index]
     number = _new_piece(core, index, size_bytes)
-    if fabric.format.first_packet_bytes:
+    if fabric.format.first_packet_bytes and not message.pulled:
         core.pieces[number].message = ~index
-    connection = _connection(core, fabric, core.messages[index], link)
-    push(core.pieces, core.connections[connection].pieces, number)
-    activate(core, connection)
+    if message.link >= 0:
+        # Legs that stand in get a connection of their own, so as not to wait behind all of the plane's own share.
+        connection = leg_connection(core, link, message.src, message.traffic_class, STORE, link != message.link)
+    elif message.pulled:
+        connection = connection_for(core, fabric, link, message.dst, message.src, message.traffic_class, LOAD)
+    else:
+        connection = connection_for(core, fabric, link, message.src, message.dst, message.traffic_class, STORE)
+    if message.issue_ps:
+        plan_issue(core, fabric, message, number, link)
+    post(core, fabric, connection, number)
+
+
+def _deal_by_rate(core: Core, fabric: Fabric, striper: Striper, index: int, size_bytes: int, links: int) -> None:
+    """Each message rounds its shares from another offset, so that small ones follow the rates too."""
+    stripes = max(1, ceil_div(size_bytes, fabric.stripe_bytes))
+    total_Bps = 0.0
+    for turn in range(links):
+        total_Bps += core.link_rates_Bps[core.first_hops[turn]]
+    striper.position = (striper.position + 1) & 0xFFFFF
+    edge, dealt = striper.position * GOLDEN % 1, 0
+    for turn in range(links):
+        link = core.first_hops[turn]
+        edge += stripes * core.link_rates_Bps[link] / total_Bps
+        end = stripes if turn == links - 1 else min(stripes, int(edge))
+        if end > dealt:
+            _post(core, fabric, index, link, min(end * fabric.stripe_bytes, size_bytes) - dealt * fabric.stripe_bytes)
+            dealt = end
 
 
 def park(core: Core, index: int, size_bytes: int) -> None:
@@ -89,17 +89,21 @@ def stripe(core: Core, index: int, size_bytes: int) -> None:
         else:
             _post(core, fabric, index, link, size_bytes)
         return
-    links = find_first_hops(core, fabric, message.src, message.dst)
+    src, dst = (message.dst, message.src) if message.pulled else (message.src, message.dst)
+    links = find_first_hops(core, fabric, src, dst)
     if links == 0:
         park(core, index, size_bytes)
+        return
+    striper = core.stripers[message.fabric * core.gpus + src]
+    if fabric.unequal_links:
+        _deal_by_rate(core, fabric, striper, index, size_bytes, links)
         return
     stripes = max(1, ceil_div(size_bytes, fabric.stripe_bytes))
     # A busy sender continues its round robin, which evens out its own links. An idle one
     # starts by the distance to the receiver, which evens out the receiver's links in an incast.
-    striper = core.stripers[message.fabric * core.gpus + message.src]
     last = core.links[striper.last_link]
     if striper.position == 0 or not (last.waking or last.busy_until_ps > core.now_ps):
-        striper.position = (message.dst - message.src) % core.gpus * stripes % links
+        striper.position = (dst - src) % core.gpus * stripes % links
     for turn in range(min(stripes, links)):
         piece_bytes = (stripes // links + (turn < stripes % links)) * fabric.stripe_bytes
         if turn == (stripes - 1) % links:

@@ -1,7 +1,7 @@
 """An output-queued switch with one shared buffer, accounted by the virtual channel that each packet came by.
 
 Head-of-line blocking and the spreading of pauses follow from that accounting. Left out: the
-crossbar, cells, dynamic thresholds and limits on packets per second.
+crossbar, cells, dynamic thresholds and limits on its packets per second.
 """
 
 from fabricsim.packet.core.credits import free_credits
@@ -16,7 +16,7 @@ from fabricsim.packet.core.state import CREDITS, DATA, ENQUEUE, PFC, TRIMMED, Co
 from fabricsim.packet.core.wire import serialisation_ps
 
 
-def _overflows(core: Core, fabric: Fabric, index: int, packet: Packet) -> bool:
+def overflows_buffer(core: Core, fabric: Fabric, index: int, packet: Packet) -> bool:
     node = core.nodes[index]
     if fabric.flow_control == CREDITS:
         return False
@@ -55,7 +55,7 @@ def forward(core: Core, index: int, number: int) -> None:
     # Turning from down to up the node numbers takes the next virtual channel, which rules out deadlock.
     if out_link.ascends and not link.ascends and (packet.channel + 1) % fabric.layers:
         packet.channel += 1
-    overflows = _overflows(core, fabric, link.far, packet)
+    overflows = overflows_buffer(core, fabric, link.far, packet)
     if fabric.trimming and (
         overflows or core.vcs[(out << core.vc_shift) + packet.channel].queued_bytes >= fabric.trim_above_bytes
     ):
@@ -70,7 +70,7 @@ def forward(core: Core, index: int, number: int) -> None:
         hold(core, packet.vc, packet.cost_bytes)
     if out_link.ps_per_byte < link.ps_per_byte:
         # A faster link must not run ahead of the bits that are still arriving.
-        unsent_bytes = packet.wire_bytes - (0 if fabric.cut_through else last_frame_bytes(fabric, packet))
+        unsent_bytes = packet.wire_bytes - (0 if fabric.cut_through else last_frame_bytes(packet))
         earliest_ps = packet.tail_ps - serialisation_ps(out_link, unsent_bytes)
         if earliest_ps > core.now_ps:
             schedule(core, earliest_ps, ENQUEUE, out, number)

@@ -1,7 +1,7 @@
 """A link's wire: serialisation, propagation, frame errors and the link's own small signals.
 
 A link is first-in first-out with a fixed delay, so a frame's fate is settled as it is sent.
-Left out: burst errors, and forwarding a damaged frame with a poisoned checksum.
+Left out: forwarding a damaged frame with a poisoned checksum.
 """
 
 import math
@@ -9,7 +9,7 @@ import math
 from fabricsim.packet.core.chance import uniform
 from fabricsim.packet.core.events import schedule
 from fabricsim.packet.core.framing import first_frame_bytes
-from fabricsim.packet.core.state import ARRIVE, WAKE, Core, Link
+from fabricsim.packet.core.state import ARRIVE, NEVER, WAKE, Core, Errors, Link
 
 
 def serialisation_ps(link: Link, size_bytes: int) -> int:
@@ -49,8 +49,18 @@ def send_signal(core: Core, link: Link, size_bytes: int) -> int:
     return time_ps + link.latency_ps
 
 
+def _is_unlocked(core: Core, errors: Errors) -> bool:
+    """Losses of lock have no memory, so those that came and went on an idle link need never be drawn."""
+    since_ps = core.now_ps - errors.relock_ps
+    if errors.unlocked_ps <= since_ps:
+        errors.unlocked_ps = since_ps + 1 + int(min(-math.log(uniform(core)) * errors.lock_period_ps, NEVER / 2))
+    return errors.unlocked_ps <= core.now_ps
+
+
 def _strikes(core: Core, index: int, frames: int, size_bytes: int) -> bool:
     errors = core.errors[index]
+    if errors.lock_period_ps and _is_unlocked(core, errors):
+        return True
     errors.budget -= frames * errors.per_frame + size_bytes * errors.per_byte
     if errors.budget >= 0:
         return False
@@ -92,5 +102,5 @@ def propagate(core: Core, index: int, number: int, start_ps: int) -> None:
     if packet.dst < 0:
         ready_ps = last_bit_ps if link.far_gpu >= 0 else packet.tail_ps
     elif not fabric.cut_through:
-        ready_ps += serialisation_ps(link, first_frame_bytes(fabric, packet))
+        ready_ps += serialisation_ps(link, first_frame_bytes(packet))
     schedule(core, ready_ps, ARRIVE, index, number)

@@ -16,8 +16,8 @@ from llvmlite import binding as llvm
 from numba.extending import register_jitable
 
 from fabricsim import loops
-from fabricsim.packet import core
-from fabricsim.packet.core import loop, records, state
+from fabricsim.packet import controls, core
+from fabricsim.packet.core import hooks, loop, records, state
 from fabricsim.packet.native import numba_records
 from fabricsim.packet.native.loader import symbol_of, target_machine
 from fabricsim.packet.native.loops import LOOPS, parameters_of
@@ -48,13 +48,22 @@ def _entry_of(function: Callable[..., None]) -> Any:
     return numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
 
 
+def _hook_entries() -> dict[str, Any]:
+    entries = {}
+    for control in map(controls.built_in, controls.BUILT_IN):
+        signature = numba.void(*map(numba_records.RecordPointer, (control.flow, control.path, hooks.Feedback)))
+        for name, hook in control.hooks.items():
+            entries[controls.entry_name(control.name, name)] = numba.cfunc(signature, error_model="numpy")(hook)
+    return entries
+
+
 def compile_core() -> bytes:
     numba_records.register()
     _register(core)
     # Loops allocate nothing, so their arrays need no reference counts.
     _register(loops, _nrt=False)
     advance = numba.cfunc(numba.void(numba_records.RecordPointer(state.Core)), error_model="numpy")(loop.advance)
-    entries = {"advance": advance} | {each.__name__: _entry_of(each) for each in LOOPS}
+    entries = {"advance": advance} | {each.__name__: _entry_of(each) for each in LOOPS} | _hook_entries()
     module = llvm.parse_assembly("")
     for name, entry in entries.items():
         own = llvm.parse_assembly(entry.inspect_llvm())

@@ -9,7 +9,7 @@ from numba import types
 from numba.core.typing import signature, templates
 from numba.extending import lower_builtin, lower_getattr_generic, lower_setattr_generic, models, register_model
 
-from fabricsim.packet.core.records import prefetch
+from fabricsim.packet.core.records import call, prefetch
 
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
@@ -18,7 +18,7 @@ _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 class Pointer(types.Type):  # type: ignore[misc]
     def __init__(self, ctype: Any) -> None:
         self.ctype = ctype
-        super().__init__(f"{type(self).__name__}.{ctype.__name__}")
+        super().__init__(f"{type(self).__name__}.{ctype.__module__}.{ctype.__name__}")
 
 
 class RecordPointer(Pointer):
@@ -115,6 +115,20 @@ def _prefetch(context: Any, builder: Any, call: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
+def _call(context: Any, builder: Any, typed: Any, values: Any) -> Any:
+    kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER] * 3)
+    builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+    return context.get_dummy_value()
+
+
+def _register_call() -> None:
+    def generic(self: Any, arguments: Any, keywords: Any) -> Any:
+        return signature(types.none, types.int64, *arguments[1:])
+
+    templates.infer_global(call)(type("Call", (templates.AbstractTemplate,), {"generic": generic}))
+    lower_builtin(call, types.Integer, RecordPointer, RecordPointer, RecordPointer)(_call)
+
+
 def _register_indexing(function: Any, lowering: Any, returns_item: bool, *more: Any) -> None:
     def generic(self: Any, arguments: Any, keywords: Any) -> Any:
         table = arguments[0]
@@ -136,3 +150,4 @@ def register() -> None:
     _register_indexing(operator.getitem, _get_item, True)
     _register_indexing(operator.setitem, _set_item, False, types.Any)
     _register_indexing(prefetch, _prefetch, False)
+    _register_call()

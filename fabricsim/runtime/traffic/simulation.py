@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from fabricsim.packet.core.framing import packet_wire_bytes
 from fabricsim.packet.core.state import NEVER
 from fabricsim.packet.counters import link_table, totals
 from fabricsim.packet.engine import Engine, Flight
-from fabricsim.packet.graph import MessageGraph
+from fabricsim.packet.graph import PULLED, PUSHED, MessageGraph
 from fabricsim.packet.hardware import Hardware
+from fabricsim.packet.sizing.endpoint import outstanding_warning
 from fabricsim.results.percentiles import summarise
 from fabricsim.results.result import Columns, NetworkTotals, Result
 from fabricsim.runtime.traffic.flows import MAX_FLOWS, Flows, pattern_flows, read_flows
@@ -66,19 +68,52 @@ def _run_to_the_end(engine: Engine, exits: int) -> dict[str, Columns]:
     }
 
 
-def _submit(engine: Engine, flows: Flows, number: int) -> Flight:
+def _issue_ps(flows: Flows, workload: Traffic) -> Ints:
+    """A GPU issues the flows that it starts together side by side, so each takes the time of them all."""
+    if workload.issue_rate_Bps is None:
+        return np.zeros_like(flows.size_bytes)
+    issuers = flows.dst if workload.direction == "pull" else flows.src
+    batch = np.unique(np.array([issuers, flows.start_ps]), axis=1, return_inverse=True)[1]
+    return np.rint(np.bincount(batch, flows.size_bytes)[batch] * PS_PER_S / workload.issue_rate_Bps).astype(np.int64)
+
+
+def _limit_warnings(flows: Flows, workload: Traffic, hardware: Hardware) -> list[str]:
+    """Where the endpoint holds these flows below what their links could carry."""
+    pulls, span, found = workload.direction == "pull", hardware.topology.domain_gpus, []
+    for number, sizing in enumerate(hardware.sizings):
+        rows, endpoint = (flows.src // span != flows.dst // span) == number, sizing.spec.endpoint
+        if not rows.any():
+            continue
+        issued_bytes = np.bincount((flows.dst if pulls else flows.src)[rows], flows.size_bytes[rows]).max()
+        limit_bytes = endpoint.outstanding_bytes if pulls or sizing.spec.answers_stores else None
+        if limit_bytes and limit_bytes < min(issued_bytes, sizing.line_rate_bytes):
+            found.append(outstanding_warning(sizing.network.name, limit_bytes))
+        format, usual_bytes = sizing.fabric.format, int(np.median(flows.size_bytes[rows]))
+        small_ps = sizing.time_ps(packet_wire_bytes(format, min(usual_bytes, format.payload_bytes), True))
+        if rows.sum() > 1 and small_ps < endpoint.packet_time_ps <= sizing.time_ps(format.wire_bytes):
+            limit = "so the endpoint, not the link, is the limit"
+            found.append(f"{sizing.network.name}.endpoint.packet_time: is longer than these flows' packets, {limit}")
+    return found
+
+
+def _submit(engine: Engine, flows: Flows, workload: Traffic, number: int) -> Flight:
     """The flows of one traffic class."""
     rows, graph = flows.traffic_class == number, MessageGraph()
     starts_ps, start = np.unique(flows.start_ps[rows], return_inverse=True)
     starts, end = graph.gates(len(starts_ps), starts_ps), graph.gates(1)
-    graph.send(flows.src[rows], flows.dst[rows], flows.size_bytes[rows], starts[start], end)
+    kind, issue_ps = PULLED if workload.direction == "pull" else PUSHED, _issue_ps(flows, workload)[rows]
+    graph.send(
+        flows.src[rows], flows.dst[rows], flows.size_bytes[rows], starts[start], end, kind=kind, issue_ps=issue_ps
+    )
     return engine.submit(graph, exits=end, traffic_class=flows.classes[number])
 
 
-def _follow(flows: Flows, hardware: Hardware, seed: int) -> tuple[Ints, NetworkTotals, dict[str, Columns], list[str]]:
+def _follow(
+    flows: Flows, workload: Traffic, hardware: Hardware, seed: int
+) -> tuple[Ints, NetworkTotals, dict[str, Columns], list[str]]:
     """Each flow's finish, with totals, tables and warnings. The core's memory is freed on return."""
     engine = Engine(hardware, seed)
-    flights = [_submit(engine, flows, number) for number in range(len(flows.classes))]
+    flights = [_submit(engine, flows, workload, number) for number in range(len(flows.classes))]
     tables = _run_to_the_end(engine, len(flights))
     time_ps = engine.now_ps
     engine.settle()
@@ -94,7 +129,8 @@ def run(scenario: Scenario, workload: Traffic, hardware: Hardware, options: RunO
     topology = scenario.topology
     ranks = workload.ranks or topology.gpus
     flows = _flows(workload, ranks, options.seed)
-    finish_ps, network, tables, warnings = _follow(flows, hardware, options.seed)
+    finish_ps, network, tables, warnings = _follow(flows, workload, hardware, options.seed)
+    warnings += _limit_warnings(flows, workload, hardware)
     time_s, completion_s = int(finish_ps.max()) / PS_PER_S, (finish_ps - flows.start_ps) / PS_PER_S
     tables["messages"] = {
         "src": flows.src,

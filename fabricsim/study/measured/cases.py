@@ -29,8 +29,6 @@ def _quad(planes: int) -> dict[str, Any]:
 
 # Measured systems with no preset of their own: the nearest one, and what differs.
 _SYSTEMS: dict[str, tuple[str, dict[str, Any]]] = {
-    "gb300-nvl72": ("gb200-nvl72", {}),
-    "hgx-b300": ("hgx-b200", {}),
     "hgx-h800": ("hgx-h100", {"fabric.layout.planes": 8}),
     "8-gpu-node": ("hgx-h100", {}),
     "gh200-quad": ("hgx-h200", _quad(6)),

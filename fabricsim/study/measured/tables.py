@@ -52,7 +52,7 @@ def _size(text: str) -> int:
 
 
 def _dtype(text: str) -> str | None:
-    name = re.sub(r"^(nv|mx)", "", text.lower()).replace("fp16", "bf16")
+    name = re.sub(r"^(nv|mx)", "", text.lower()).replace("fp16", "bf16").replace("int8", "fp8")
     if name and name not in PAYLOADS:
         raise ValueError(f"'{text[:40]}' is not a payload type; {suggest(text, PAYLOADS)}")
     return name or None

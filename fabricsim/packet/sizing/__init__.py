@@ -1,0 +1,1 @@
+"""From a fabric's keys to the core's record of it."""
