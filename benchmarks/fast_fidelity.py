@@ -1,8 +1,9 @@
-"""The fast fidelity against the packet fidelity: python benchmarks/fast_fidelity.py [alone|overlap|loss|step|cold]...
+"""The fast fidelity against the packet fidelity: python benchmarks/fast_fidelity.py [PART]...
 
-With no argument it runs them all, which takes a few minutes.
+The parts are alone, endpoints, overlap, loss, step and cold. With none it runs them all, which takes a few minutes.
 """
 
+import itertools
 import os
 import sys
 import tempfile
@@ -98,6 +99,49 @@ def alone():
     compare({label: [(0, operation)] for label, operation in operations.items()})
 
 
+def endpoints():
+    """Each limit where it binds. Experts' times are interpolated, as in serving. ? marks a warning."""
+    limits = {
+        "the preset": {},
+        "256 KiB outstanding": {"endpoint.outstanding": "256 KiB"},
+        "a 4 us switch, 1 MiB": {"switch.latency": "4 us", "endpoint.outstanding": "1 MiB"},
+        "20 ns a packet": {"endpoint.packet_time": "20 ns"},
+        "a wait of 200 ns": {"endpoint.pack_wait": "200 ns"},
+        "draining 200 GB/s": {"endpoint.drain_rate": "200 GB/s"},
+        "adding 100 GB/s": {"switch.reduction_rate": "100 GB/s"},
+    }
+    rows = np.rint(64 * 8 * np.random.default_rng(0).lognormal(-0.125, 0.5, 32)).astype(int)
+    routing = ExpertRouting(64, 8, 256, rank_tokens=(64,) * 32, rank_rows=tuple(rows.tolist()))
+    cases = {
+        "pulled all-reduce": ("vllm", on(8, "all_reduce", 12 * MB, "two-shot")),
+        "in-switch": ("nccl", on(16, "all_reduce", 40 * MB, "in-switch")),
+        "dispatch": ("custom", on(32, "dispatch", 7392, routing=routing)),
+        "pulled combine": ("custom", on(32, "combine", 14336, routing=routing)),
+        "DeepEP dispatch": ("deepep", on(32, "dispatch", 7392, routing=routing)),
+        "DeepEP combine": ("deepep", on(32, "combine", 14336, routing=routing)),
+    }
+    print(f"{'':36}" + "".join(f"{name:>18}" for name in cases))
+    for topology, (label, changes) in itertools.product(("sue-256", "ualink-256"), limits.items()):
+        system = load_system(topology, {"gpus": 32} | {f"fabric.{key}": value for key, value in changes.items()})
+        hardware, cells = Hardware(system), []
+        for name, operation in cases.values():
+            times_ps, library = [], load_library(name, system)
+            for fast in (True, False):
+                env = simpy.Environment()
+                network = (
+                    FastNetwork(env, FaultSchedule(hardware, library), 0)
+                    if fast
+                    else PacketNetwork(env, hardware, library, 0)
+                )
+                env.run(arrive_together(env, network.open(operation, Usage(exact=False)), len(operation.gpus)))
+                times_ps.append(env.now)
+                if fast:
+                    network.finish(env.now, env.now)
+                    mark = "?" if network.is_uncertain else " "
+            cells.append(f"{times_ps[1] / US:.0f} us {times_ps[0] / times_ps[1] - 1:+.1%}{mark}")
+        print(f"{topology:12}{label:24}" + "".join(f"{cell:>18}" for cell in cells), flush=True)
+
+
 def overlap():
     ring, exchange = on(64, "all_reduce", 32 * MB, "ring"), on(64, "all_to_all", 16 * MB)
     moves, two_shot = on(64, "send_recv", 16 * MB, traffic_class="kv"), on(64, "all_reduce", 8 * MB, "two-shot")
@@ -163,7 +207,7 @@ def cold():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (alone, overlap, loss, step, cold)}
+    parts = {part.__name__: part for part in (alone, endpoints, overlap, loss, step, cold)}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FABRICSIM_FAST_CACHE"] = folder
         for name in sys.argv[1:] or parts:
