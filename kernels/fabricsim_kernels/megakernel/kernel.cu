@@ -43,9 +43,9 @@ DEVICE void run_worker(Shared& shared, const Program& program) {
       if (op.columns <= 4 * 8 * THREADS) norm<4>(worker, op);
       else norm<8>(worker, op);
     } else if (op.kind == PROJECT) {
-      if (op.has(BLOCK_SCALES)) project<true, true>(worker, op);
-      else if (op.has(FP8)) project<true>(worker, op);
-      else project<false>(worker, op);
+      if (FULL) project(worker, op, op.has(FP8));
+      else if (op.has(FP8)) project(worker, op, true);
+      else project(worker, op, false);
     } else if (op.kind == MERGE) {
       merge(worker, op);
     } else if (FULL && op.kind == ROUTE) {
@@ -64,6 +64,9 @@ DEVICE void run_worker(Shared& shared, const Program& program) {
   }
 }
 
+// The workers take the rest, and need them most for two octets.
+constexpr int LOADER_REGISTERS = FULL && OCTETS == 1 ? 72 : 56;
+
 __global__ void __launch_bounds__(THREADS + 128, 1) decode_megakernel(const __grid_constant__ Program program) {
   extern __shared__ __align__(128) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -74,11 +77,11 @@ __global__ void __launch_bounds__(THREADS + 128, 1) decode_megakernel(const __gr
   }
   __syncthreads();
   if (uniform(threadIdx.x / 32) >= WARPS) {
-    shed_registers<FULL ? 72 : 56>();
+    shed_registers<LOADER_REGISTERS>();
     if (threadIdx.x < THREADS + 32) run_loader(shared, program);
     if (threadIdx.x >= THREADS + 96) clear_counter(program);
   } else {
-    grow_registers<FULL ? 216 : 224>();
+    grow_registers<252 - LOADER_REGISTERS / 2>();
     run_worker(shared, program);
   }
 }

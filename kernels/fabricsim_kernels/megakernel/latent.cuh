@@ -41,7 +41,8 @@ struct Entry {
   template <bool E4M3> DEVICE void store(uint8_t* to, int lane) const {
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i) {
-      if constexpr (E4M3) reinterpret_cast<uint16_t*>(to)[32 * i + lane] = pack_fp8(low_bf16(pairs[i]), high_bf16(pairs[i]));
+      if constexpr (E4M3)
+        reinterpret_cast<uint16_t*>(to)[32 * i + lane] = pack_fp8(low_bf16(pairs[i]), high_bf16(pairs[i]));
       else reinterpret_cast<uint32_t*>(to)[32 * i + lane] = pairs[i];
     }
     position.store<E4M3>(to + LATENT_RANK * (E4M3 ? 1 : 2), lane % 16);
