@@ -1,4 +1,4 @@
 # The step of deepseek-v3-one-request, with a kernel for each PyTorch call.
-# fabricsim capture deepseek-v3 --tp 8 --ep 8 --batch 1 --precision fp8 --cache bf16 --kernels unfused
+# fabricsim capture deepseek-v3 --tp 8 --ep 8 --batch 1 --precision fp8 --skew 0.8 --kernels unfused
 extends: deepseek-v3-one-request
 trace: traces/deepseek-v3-one-request-unfused.trace.json

@@ -51,6 +51,8 @@ def _features(kind: str, shape: tuple[int, ...]) -> tuple[float, ...]:
         return requests, new_tokens, context, hidden, heads**2, query_rank, cache_bytes, octets(kind, shape) ** 2
     if kind == "experts_block":
         tokens, hidden, experts, _, shared_width, width, experts_read = shape
+        # The width of experts that are not read cannot matter.
+        width = width if experts_read else 64
         return tokens, hidden, experts**0.5, shared_width + 64, width, experts_read + 0.25, octets(kind, shape) ** 2
     if kind in MEGAKERNEL_KINDS:
         return *shape, octets(kind, shape) ** 2

@@ -5,6 +5,7 @@ import pytest
 
 from fabricsim import InputError
 from fabricsim.compute import grid
+from fabricsim.compute.block_scales import with_block_scales
 from fabricsim.compute.calibration import (
     Calibration,
     load_calibration,
@@ -151,7 +152,11 @@ def test_warnings_say_what_was_not_measured():
 def test_the_cached_parts_add_up_to_the_ops(name):
     shard, batch = Shard(load_model(name), 2, 1, 8, "fp8", "fp8"), Batch(7, 9000, 2, ((100, 300),))
     times = OpTimes(load_calibration("h200-sxm"), accelerator("h200-sxm"), "fused")
-    total_ps = sum(repeat * times.time_ps(op) for repeat, op in items(shard, batch, Op))
+    ops = [
+        (b.repeat, with_block_scales(b.items) if shard.model.block_scales else b.items)
+        for b in step_blocks(shard, batch)
+    ]
+    total_ps = sum(repeat * times.time_ps(op) for repeat, each in ops for _, op in each if isinstance(op, Op))
     assert StepCosts(shard, accelerator("h200-sxm")).compute_ps(batch) == total_ps
 
 

@@ -71,6 +71,7 @@ def test_eager_mode_records_the_hosts_gaps_without_the_profilers_cost(capture):
     assert {(op.time_ns, op.gap_ns) for op in ops_of(trace)} == {(KERNEL_NS, HOST_NS)}
     assert "notes" not in trace.source.details
     assert "the gaps are too long" in capture(DENSE, "--mode", "eager").source.details["notes"][0]
+    assert "small kernels are too long" in capture(DENSE).source.details["notes"][0]
 
 
 @pytest.mark.parametrize("phase", ["decode", "prefill"])
@@ -176,6 +177,7 @@ def test_rows_fall_on_a_gpus_experts_by_their_shares():
 
 def test_a_model_with_block_scales_gets_them_in_all_of_a_layer_or_in_none(gpu, capture):
     def precisions(*arguments):
+        gpu.has_profiled = False
         trace = capture(model, "--precision", "fp8", *arguments)
         used = {op.shape["precision"] for op in trace.programs[0].blocks[1].ops if op.op in kinds}
         return used, "".join(trace.source.details.get("notes", []))

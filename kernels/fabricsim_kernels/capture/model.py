@@ -47,21 +47,18 @@ def _collective(shard: Shard, exchange: Exchange) -> dict[str, Any]:
     return head | {"experts": experts, "dtype": shard.traffic if exchange.op == "dispatch" else "bf16"}
 
 
-def _eager_times_ns(stages: list[list[Block]], chooser: Chooser) -> list[float]:
-    """All stages are timed before the first is profiled, which would slow the host for the others."""
+def _step_times_ns(stages: list[list[Block]], chooser: Chooser, graph: bool) -> list[float]:
+    """All stages are timed before the first is profiled, which would slow the others' launches, in a graph too."""
     if chooser.gpu.has_profiled:
-        chooser.note(
-            "an earlier capture's profiler still slows this process, so the gaps are too long; start a new one"
-        )
-    return [Step(blocks, chooser).time_ns(_STEADY_S, graph=False) for blocks in stages]
+        slowed = "small kernels" if graph else "the gaps"
+        chooser.note(f"an earlier capture's profiler slows this process, so {slowed} are too long; start a new one")
+    return [Step(blocks, chooser).time_ns(_STEADY_S, graph) for blocks in stages]
 
 
 def _program(
-    shard: Shard, batch: Batch, stage: int, blocks: list[Block], chooser: Chooser, eager_ns: float | None
+    shard: Shard, batch: Batch, stage: int, blocks: list[Block], chooser: Chooser, total_ns: float, graph: bool
 ) -> dict[str, Any]:
-    step, graph = Step(blocks, chooser), eager_ns is None
-    total_ns = step.time_ns(_STEADY_S) if eager_ns is None else eager_ns
-    times = step.op_times(total_ns, graph)
+    times = Step(blocks, chooser).op_times(total_ns, graph)
     log.info("stage %d of %d: %s of kernels", stage + 1, shard.pp, format_time(total_ns * 1000, 4))
     written: list[dict[str, Any]] = []
     for number, block in enumerate(blocks):
@@ -114,8 +111,8 @@ def capture_step(
         details["busiest_gpu"] = {"rows": load.rows, "experts_read": load.experts_read}
     try:
         stages = [chooser.fuse(shard, blocks) for blocks in stages]
-        eager_ns = [None] * shard.pp if graph else _eager_times_ns(stages, chooser)
-        programs = [_program(shard, batch, n, blocks, chooser, eager_ns[n]) for n, blocks in enumerate(stages)]
+        times_ns = _step_times_ns(stages, chooser, graph)
+        programs = [_program(shard, batch, n, blocks, chooser, times_ns[n], graph) for n, blocks in enumerate(stages)]
     except torch.OutOfMemoryError:
         memory = format_bytes(gpu.memory_bytes, 3)
         raise InputError(f"a layer and its check do not fit in {memory}; lower --batch or --context") from None
