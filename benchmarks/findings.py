@@ -78,6 +78,10 @@ CAPTURED = {
     "DeepSeek-V3, EP32, prefill": "deepseek-v3-prefill",
 }
 
+ONE_REQUEST = {"Llama 70B, TP8": "llama-70b-one-request", "DeepSeek-V3, TP8, EP8": "deepseek-v3-one-request"}
+# Only this calibration has the megakernel's times.
+OUR_KERNELS = {"calibration": "h200-sxm"}
+
 NIC = {"fabric.endpoint": {"access": "dma", "latency": "1385 ns"}}
 STORES = {"fabric.endpoint": {"access": "store", "latency": "50 ns"}}
 TWO_TIERS = {"fabric.layout": {"kind": "leaf-spine", "gpus_per_leaf": 32, "links_per_spine": 8}}
@@ -167,6 +171,34 @@ def fusion(folder: str) -> Rows:
             share = 1 - reference["breakdown_s"]["compute"] / time_s
             gaps = [flagged(run["time_s"] / time_s - 1) for run in runs]
             rows.append([name, kernels, f"{time_s * 1e3:.1f}", f"{share:.0%}", *gaps])
+    return rows
+
+
+def megakernel(folder: str) -> Rows:
+    cases = [
+        (kernels, Case(f"{name}, one request, captured", preset + suffix, {}, "time_s"))
+        for name, preset in ONE_REQUEST.items()
+        for kernels, suffix in (("fused", "-fused"), ("megakernel", ""))
+    ]
+    served = [
+        Case("Llama 70B, TP8, 1 user", "llama-70b-chat", users(1) | DECODING),
+        WIDE._replace(settings=WIDE.settings | DECODING),
+    ]
+    served += [
+        case._replace(name=f"{case.name}, no library time", settings=case.settings | NO_SOFTWARE) for case in served
+    ]
+    for case in served:
+        for kernels in ("fused", "megakernel"):
+            cases.append((kernels, case._replace(settings=case.settings | OUR_KERNELS | {"kernels": kernels})))
+    *others, nvlink = FABRICS.values()
+    rows = [["Workload", "Kernels", f"{nvlink} (ms)", *others, "Slowest switch"]]
+    for kernels, case in cases:
+        runs = measured(case, [{"topology": name} for name in FABRICS], folder)
+        *values, reference = (measure(run, case.metric) for run in runs)
+        gaps = [flagged(value / reference - 1) for value in values]
+        search = {"between": ("250 ns", "16 us"), "metric": case.metric, "set": case.settings}
+        switch = fs.break_even(case.workload, "sue-256", "nvlink-256", "fabric.switch.latency", WITHIN, **search)
+        rows.append([case.name, kernels, f"{reference * 1e3:.2f}", *gaps, switch.value or switch.verdict])
     return rows
 
 
@@ -266,7 +298,7 @@ def save_picture(figure: go.Figure, path: Path) -> None:
 
 SECTIONS = {
     one.__name__: one
-    for one in (workloads, fusion, enhancements, break_evens, bandwidth, outage, what_ifs, assumed_inputs)
+    for one in (workloads, fusion, megakernel, enhancements, break_evens, bandwidth, outage, what_ifs, assumed_inputs)
 }
 
 

@@ -2,7 +2,8 @@
 
     python benchmarks/kernel_megakernel_deepseek.py
 
-The weights are block-scaled FP8, and the experts have the busiest GPU's load. It fails if one request gains nothing.
+The weights are block-scaled FP8, and the experts have the busiest GPU's load. It fails if one request gains nothing
+where the whole layer is fused. With a dispatch in it, the last two forms are the same.
 """
 
 import sys
@@ -57,7 +58,7 @@ def main():
         names = "a kernel for each op", "MLA in one launch", "the experts too"
         times = ", ".join(f"{name} {us:.1f} ({floor_us / us:.0%})" for name, us in zip(names, times_us, strict=True))
         print(f"TP{tp} EP{ep}, {requests} x {context} in {cache}, {load.experts_read} experts read: {times}")
-        missed |= requests == 1 and times_us[-1] >= times_us[0]
+        missed |= requests == shard.dp == 1 and times_us[-1] >= times_us[0]
     return missed
 
 
