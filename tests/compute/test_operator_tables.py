@@ -98,6 +98,15 @@ def test_a_step_does_not_count_twice_what_a_table_includes(fit):
     assert (routed_ps + around_ps) / times.in_step_ps(1000, 0) == pytest.approx(experts_us(8, 8), rel=0.03)
 
 
+def test_after_a_dispatch_a_kernel_sees_only_its_own_tokens():
+    times, shard = op_times(preset("gb200"), choice=KernelChoice("sglang")), Shard(load_model("deepseek-v3"), ep=64)
+    ops = [op for _, op in expert_ops(shard, "fp4", 1024, 4)]
+    dispatched, own, all_tokens = (
+        times.experts_ps(ops, Routing(*each)) for each in ((True, 8), (False, 1), (False, 8))
+    )
+    assert dispatched == own < all_tokens / 2
+
+
 def test_the_load_that_a_distribution_gives():
     assert busiest_load("balanced", 64, 8, 256, 32) == (8, 16)
     assert busiest_load("random", 32, 8, 256, 1) == (round(256 * (1 - (31 / 32) ** 32)), 256)

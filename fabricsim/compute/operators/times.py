@@ -106,6 +106,12 @@ class FittedTimes:
         if not (fits := self._fits("experts", products[0].precision, routing.dispatched)):
             return self._base.experts_ps(ops, routing)
         first, weights = products[0].sizes, sum(op.sizes["n"] * op.sizes["k"] for op in products)
-        rows = first["m"]
-        shape = first.get("groups", 1), rows, round(rows * routing.tokens_per_row), first["k"], weights
-        return self._in_kernel_set(min(self._fitted_ps(*fit, shape, 2 * rows * weights) for fit in fits), ops)
+        rows, times_ps = first["m"], []
+        for fit, costs_ns in fits:
+            tokens = round(rows * routing.tokens_per_row)
+            if routing.dispatched and not fit.dispatched:
+                # It was timed on the whole group's tokens, and a dispatch gives it only its own.
+                tokens = min(tokens, rows)
+            shape = first.get("groups", 1), rows, tokens, first["k"], weights
+            times_ps.append(self._fitted_ps(fit, costs_ns, shape, 2 * rows * weights))
+        return self._in_kernel_set(min(times_ps), ops)
