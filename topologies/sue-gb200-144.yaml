@@ -1,0 +1,9 @@
+# Study: 144 Blackwell GPUs on Scale-Up Ethernet, through one tier of the switches of sue-256.
+extends: sue-256
+gpus: 144
+accelerator: gb200
+fabric:
+  layout: {planes: 36}
+sources:
+  gpus: "assumed: the size of the study"
+  fabric.layout: "assumed: the same 900 GB/s a GPU as NVLink 5"
