@@ -35,11 +35,13 @@ RANGES = {
     "step_time": (300, 0, 4000, 300),
     "sequence_time": (15, 0, 100, 10),
     "kernel_gap": (1, 0, 40, 0.7),
-    "launch_time": (80, 0, 1000, 40),
+    "launch_time": (50, 0, 1000, 40),
     "request_time": (8000, 0, 100_000, 5000),
     "token_time": (2, 0, 50, 2),
     "prefill_factor": (1.1, 0.7, 3, 0.1),
 }
+# An eager vLLM prefill of 1,024 tokens took 41.9 ms without its all-reduces, in about 730 of our kernels (TokenWeave).
+VLLM_MOST_LAUNCH_US = 57
 # The errors that we accept in TPOT and in TTFT.
 TPOT_ERROR, TTFT_ERROR = 0.08, 0.5
 # An engine's rows of one model on one generation count as this many at most.
@@ -114,6 +116,7 @@ def fit(runs: Sequence[Run]) -> dict[str, np.ndarray]:
         return np.r_[misses, ((values - values.mean(axis=0)) / spreads).ravel()]
 
     start, *bounds = (np.tile(each, len(ENGINES)) for each in (guesses, least, most))
+    bounds[1][ENGINES.index("vllm") * len(RANGES) + list(RANGES).index("launch_time")] = VLLM_MOST_LAUNCH_US
     found = least_squares(residuals, start, bounds=bounds, ftol=1e-3, x_scale=start, diff_step=1e-4).x
     return dict(zip(ENGINES, found.reshape(len(ENGINES), -1), strict=True))
 

@@ -12,13 +12,13 @@ pad_ranks: true
 all_gather_gpus: 8
 side_stream_tokens: 1024
 collective_share: 0.165
-step_time: 200 us
-sequence_time: 16 us
+step_time: 220 us
+sequence_time: 18 us
 kernel_gap: 0
-launch_time: 100 us
-request_time: 16000 us
-token_time: 1.2 us
-prefill_factor: 1.12
+launch_time: 78 us
+request_time: 26000 us
+token_time: 0.31 us
+prefill_factor: 1.11
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults

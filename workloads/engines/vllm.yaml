@@ -15,13 +15,13 @@ side_stream_tokens: 256
 collective_share: 0.165
 micro_batch_decode_tokens: 32
 micro_batch_prefill_tokens: 512
-step_time: 260 us
-sequence_time: 16 us
-kernel_gap: 0.62 us
-launch_time: 120 us
-request_time: 15000 us
-token_time: 1.2 us
-prefill_factor: 1.23
+step_time: 280 us
+sequence_time: 20 us
+kernel_gap: 0.59 us
+launch_time: 57 us
+request_time: 24000 us
+token_time: 0.091 us
+prefill_factor: 1.24
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults
