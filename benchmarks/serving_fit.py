@@ -125,7 +125,9 @@ def spelled(values: np.ndarray) -> dict[str, str]:
     """As an engine's file gives them."""
     texts = {}
     for key, value in zip(RANGES, values, strict=True):
-        time = f"{float(f'{value:.2g}'):g} us" if value > 0.01 * RANGES[key][0] else "0"
+        rounded = float(f"{value:.2g}")
+        time = f"{rounded / 1000:g} ms" if rounded >= 1000 else f"{rounded:g} us"
+        time = time if value > 0.01 * RANGES[key][0] else "0"
         texts[key] = f"{value:.2f}" if key == "prefill_factor" else time
     return texts
 

@@ -16,7 +16,7 @@ step_time: 220 us
 sequence_time: 18 us
 kernel_gap: 0
 launch_time: 78 us
-request_time: 26000 us
+request_time: 26 ms
 token_time: 0.31 us
 prefill_factor: 1.11
 sources:

@@ -16,7 +16,7 @@ step_time: 310 us
 sequence_time: 6.3 us
 kernel_gap: 0.25 us
 launch_time: 58 us
-request_time: 27000 us
+request_time: 27 ms
 token_time: 0.2 us
 prefill_factor: 1.21
 sources:

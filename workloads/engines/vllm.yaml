@@ -19,7 +19,7 @@ step_time: 280 us
 sequence_time: 20 us
 kernel_gap: 0.59 us
 launch_time: 57 us
-request_time: 24000 us
+request_time: 24 ms
 token_time: 0.091 us
 prefill_factor: 1.24
 sources:
