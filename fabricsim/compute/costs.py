@@ -57,7 +57,7 @@ class StepCosts:
         # Whether experts get every rank's tokens by an all-gather, and not their own by a dispatch.
         self.gathers = shard.dp > 1 and shard.stage_gpus <= engine.all_gather_gpus
         self._fused_norm_bytes = fused_norm_limit_bytes(engine.fused_norm_bytes, shard.tp)
-        choice = KernelChoice(engine.operators, shard.model.fp4_format)
+        choice = KernelChoice(engine.operators and engine.operators.lower(), shard.model.fp4_format)
         self._times = op_times(accelerator, kernels, calibration, choice)
         self._routing = Routing(shard.dp > 1 and not self.gathers, shard.ep / moe.top_k if moe else 0)
         self._fusable = self._times.measured_kinds.intersection(MEGAKERNEL_KINDS if kernels == "megakernel" else ())

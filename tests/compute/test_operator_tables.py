@@ -80,6 +80,14 @@ def test_each_engine_takes_its_own_kernels_and_others_the_fastest(fit):
     result, op = fit(slow, gemm_table(framework="Quick")), Op("gemm", (64, 8000, 8000))
     times = [alone_us(result, op, engine=engine) / gemm_us(*op.shape) for engine in ("slow", "quick", "third", None)]
     assert times == pytest.approx([2, 1, 1, 1], rel=0.05)
+    notes = op_times(preset("b200"), "fused", result.path, KernelChoice("third")).notes
+    assert "no kernels of third, so the fastest of quick, slow stand in" in notes["engine"]
+
+
+@pytest.mark.parametrize("name", ["h200-sxm", "b200"])
+def test_a_misspelt_engine_is_refused(name):
+    with pytest.raises(fs.InputError, match=r"engine\.operators: .* 'sglng'; did you mean 'sglang'"):
+        op_times(preset(name), choice=KernelChoice("sglng"))
 
 
 def test_a_step_does_not_count_twice_what_a_table_includes(fit):

@@ -38,6 +38,12 @@ class FittedTimes:
         self.time_ps = lru_cache(maxsize=2**16)(self._time_ps)
         self.in_step_ps, self.measured_kinds = self._base.in_step_ps, self._base.measured_kinds
         self.scaled_from = self._base.scaled_from
+        engines = sorted({fit.engine for fit in calibration.fits if fit.engine})
+        if choice.engine and engines and choice.engine not in engines:
+            self._notes["engine"] = (
+                f"the calibration of {calibration.gpu} has no kernels of {choice.engine}, so the fastest of "
+                f"{', '.join(engines)} stand in; `engine.operators` chooses one"
+            )
 
     @property
     def notes(self) -> dict[str, str]:
