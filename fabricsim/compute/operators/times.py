@@ -37,7 +37,7 @@ class FittedTimes:
         self._fits, self._notes, self._unfitted = cache(self._choose), dict[str, str](), set[str]()
         self.time_ps = lru_cache(maxsize=2**16)(self._time_ps)
         self.in_step_ps, self.measured_kinds = self._base.in_step_ps, self._base.measured_kinds
-        self.scaled_from = self._base.scaled_from
+        self.scaled_from = calibration.gpu if scaling_note(calibration, accelerator) else None
         engines = sorted({fit.engine for fit in calibration.fits if fit.engine})
         if choice.engine and engines and choice.engine not in engines:
             self._notes["engine"] = (
@@ -48,10 +48,10 @@ class FittedTimes:
     @property
     def notes(self) -> dict[str, str]:
         """That the base is of another GPU matters only where it times more than the small ops between products."""
-        notes = self._notes | {key: note for key, note in self._base.notes.items() if key != "gpu"}
-        if self._unfitted and self.scaled_from:
-            kinds = " and ".join(sorted(self._unfitted))
-            notes["base"] = f"no table has {kinds} on {self._calibration.gpu}: times are scaled from {self.scaled_from}"
+        notes = {key: note for key, note in self._base.notes.items() if key != "gpu"} | self._notes
+        if self._unfitted and (source := self._base.scaled_from):
+            kinds, gpu = " and ".join(sorted(self._unfitted)), self._calibration.gpu
+            notes[f"base of {gpu}"] = f"no table has {kinds} on {gpu}: times are scaled from {source}"
         return notes
 
     def _choose(self, kind: str, wanted: OpPrecision, dispatched: bool) -> list[tuple[KernelFit, dict[Term, float]]]:

@@ -3,14 +3,18 @@
 from contextlib import suppress
 from typing import get_args
 
+from fabricsim.compute.calibration import shipped
+from fabricsim.compute.operators.times import KernelChoice
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, OpPrecision
-from fabricsim.compute.sources import op_times
+from fabricsim.compute.sources import calibration_name, op_times
 from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.errors import InputError
 from fabricsim.traces.format import Block, Kernel, Trace
 
 # What the smallest kernels take on every GPU that we know of.
 _LAUNCH_NS = 2000.0
+# The one engine whose attention is in the tables.
+_TIMED_EVERYWHERE = "trtllm"
 
 
 def _op_of(kernel: Kernel) -> Op | None:
@@ -23,7 +27,10 @@ def _op_of(kernel: Kernel) -> Op | None:
 
 class _Scaler:
     def __init__(self, source: Accelerator, target: Accelerator, kernels: KernelSet) -> None:
-        self.source, self.target = op_times(source, kernels), op_times(target, kernels)
+        # The ratio must be of GPUs and not of kernels, so where one side has only engines' kernels, both take them.
+        fits = (fit for each in (source, target) for fit in shipped(calibration_name(each)).fits)
+        choice = KernelChoice(_TIMED_EVERYWHERE if any(fit.engine for fit in fits) else None)
+        self.source, self.target = (op_times(each, kernels, choice=choice) for each in (source, target))
         # Without a shape, either limit may be the one that holds, so the lesser gain counts.
         self.speedup = min(
             target.memory_bandwidth_Bps / source.memory_bandwidth_Bps, target.bf16_flops / source.bf16_flops

@@ -43,5 +43,6 @@ def test_a_trace_must_say_what_it_ran_on(replay):
 
 def test_a_captured_step_gains_less_than_the_datasheet_promises():
     own, scaled = (fs.run("gb200-nvl72", "llama-70b-decode", set={"scale_kernels": each}) for each in (False, True))
-    assert 1.2 < own.breakdown_s["compute"] / scaled.breakdown_s["compute"] < 8 / 3.35
+    # The trace is of an H200, and mostly waits for memory.
+    assert 1.1 < own.breakdown_s["compute"] / scaled.breakdown_s["compute"] < 8 / 4.8
     assert not any("no shape" in warning for warning in scaled.warnings)
