@@ -86,21 +86,31 @@ NIC = {"fabric.endpoint": {"access": "dma", "latency": "1385 ns"}}
 STORES = {"fabric.endpoint": {"access": "store", "latency": "50 ns"}}
 TWO_TIERS = {"fabric.layout": {"kind": "leaf-spine", "gpus_per_leaf": 32, "links_per_spine": 8}}
 BEST_NVLINK = {"gpus": 64, "fabric.layout": "single-tier", "fabric.framing": "nvlink-header-only"}
-NO_SOFTWARE = {"library": "ideal"}
+NO_SOFTWARE, LOADS = {"library": "ideal"}, {"library": "vllm"}
+NO_PACKING, SMALL_STORES = {"fabric.framing.commands_per_packet": 1}, {"fabric.endpoint.store_size": "64 B"}
+SLOW_SWITCH = {"fabric.switch.latency": "3.8 us"}
+DIRTY = {"fabric.link_retry": False, "fabric.link.ber": 8e-4}
 # Changes to Scale-Up Ethernet, and to the NVLink that it is held against.
 WHAT_IFS: dict[str, tuple[Settings, Settings]] = {
     "The presets": ({}, {}),
     "NVLink's overhead is 16 B a packet, not 32 B": ({}, {"fabric.framing": "nvlink-header-only"}),
     "16 B, and NVLink in one tier of 64 GPUs": ({}, BEST_NVLINK),
     "16 B, one tier, and no library time on either fabric": (NO_SOFTWARE, BEST_NVLINK | NO_SOFTWARE),
-    "Ethernet cannot pack stores into one frame": ({"fabric.framing.commands_per_packet": 1}, {}),
+    "Ethernet cannot pack stores into one frame": (NO_PACKING, {}),
+    "Both take stores of 64 B, and Ethernet cannot pack them": (SMALL_STORES | NO_PACKING, SMALL_STORES),
+    "Ethernet answers every store, as SUE-T's delivery mode": ({"fabric.framing": "sue-t-delivery"}, {}),
+    "Ethernet may have 256 KiB outstanding, not 4.5 MiB": ({"fabric.endpoint.outstanding": "256 KiB"}, {}),
+    "Ethernet's links are 30 m of fibre": ({"fabric.link": {"length": "30 m", "medium": "optical"}}, {}),
+    "Ethernet's switch takes 3.8 us": (SLOW_SWITCH, {}),
+    "The same, with vLLM's kernels, which load, on both": (SLOW_SWITCH | LOADS, LOADS),
     "Ethernet sits behind a NIC": (NIC, {}),
     "A NIC, and no library time on either fabric": (NIC | NO_SOFTWARE, NO_SOFTWARE),
     "Ethernet's switch does not reduce": ({"fabric.switch.reduction": False}, {}),
     "Ethernet has NVLink's two tiers, with ECMP": (TWO_TIERS, {}),
     "Ethernet has half the bandwidth": ({"fabric.link.rate": "100 Gb/s"}, {}),
     "Ethernet has 800 Gb/s a GPU, not 3.6 Tb/s": ({"fabric.layout.planes": 4}, {}),
-    "Ethernet has no link retry, and a BER of 8e-4": ({"fabric.link_retry": False, "fabric.link.ber": 8e-4}, {}),
+    "Ethernet has no link retry, and a BER of 8e-4": (DIRTY, {}),
+    "The same, with a timeout of 8.4 ms and not 20 us": (DIRTY | {"fabric.transport.timeout": "8.4 ms"}, {}),
 }
 OVERLAPS = {"none": {}, "two micro-batches": {"parallel.micro_batches": 2}, "`overlap: tile`": {"overlap": "tile"}}
 OUTAGE = {"at": "2 s", "duration": "200 ms", "node": "switch0"}
@@ -208,7 +218,7 @@ def break_evens(_: str) -> Rows:
         ("Slowest switch", "250 ns", "sue-256", "fabric.switch.latency", ("1 us", "16 us")),
         ("Least link rate, on 18 planes", "200 Gb/s", "sue-256", "fabric.link.rate", ("50 Gb/s", "200 Gb/s")),
         ("Highest BER before FEC, with link retry", "0.0002", "sue-256", "fabric.link.ber", (6e-4, 2e-3)),
-        ("The same without retry, 8.4 ms timeout", "-", no_retry, "fabric.link.ber", (2e-4, 8e-4)),
+        ("The same without retry", "-", no_retry, "fabric.link.ber", (4e-4, 1.2e-3)),
     ]
     rows = [["", "Preset", *(case.name for case in STUDIED)]]
     for name, preset, topology, key, between in searches:
@@ -256,7 +266,9 @@ def assumed_inputs(folder: str) -> Rows:
     rows = [["Workload", "Inputs", "Worst single change", "Gap there", "Overturned by"]]
     for case in STUDIED:
         only = ["fabric", "library", "engine"]
-        found = fs.sensitivity(case.workload, "sue-256", "nvlink-256", WITHIN, only=only, set=case.settings, out=folder)
+        found = fs.sensitivity(
+            case.workload, "sue-256", "nvlink-256", WITHIN, ranges=True, only=only, set=case.settings, out=folder
+        )
         gap, change = max(
             (ours / theirs - 1, f"`{swing.key}` = {value} ({', '.join(swing.of)})")
             for swing in found.inputs

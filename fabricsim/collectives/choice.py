@@ -35,9 +35,12 @@ class Choice:
     tail_ps: int
     library_ps: int
     estimate_ps: int
-    # Whether the kernel's rate decides how full frames are, and so how long the wire then waits for it.
+    # Where the kernel's rate decides how full frames are: the time in which it issues all that a member sends.
     paced: bool = False
-    issuing_ps: int = 0
+    issue_ps: int = 0
+    # What a member sends then takes this long in full frames, and each byte this.
+    moving_ps: int = 0
+    port_ps: float = 0.0
     # A warning, where the kernel or the endpoint and not the link sets its pace.
     limit: str = ""
 
@@ -167,11 +170,12 @@ def choose(operation: Operation, library: Library, topology: Topology) -> Choice
     best, candidate, protocol = min(timed, key=lambda each: round(each[0].time_ps))
     launch_ps = library.launch_ps + best.setup_ps
     paced = bool(protocol.copy_rate_Bps) and wires[0].packs and not candidate.load.network_steps
-    # A member's copy to itself never reaches a port.
-    sent_share = max(candidate.load.total.port, 1e-300) / max(candidate.load.handled, 1e-300)
-    copy_ps = size_bytes * candidate.load.handled * PS_PER_S / (protocol.copy_rate_Bps or math.inf)
-    issuing_ps = max(0, round(best.copying_ps - (1 - sent_share) * copy_ps)) if paced else 0
-    library_ps = launch_ps + best.sync_ps + issuing_ps + best.tail_ps
+    issue_ps = moving_ps = 0
+    if paced:
+        sent_bytes = size_bytes * candidate.load.total.port
+        issue_ps = round(sent_bytes * PS_PER_S / (protocol.copy_rate_Bps or math.inf))
+        moving_ps = round(sent_bytes / protocol.efficiency * wires[0].port_ps)
+    library_ps = launch_ps + best.sync_ps + best.tail_ps
     time_ps = round(library.launch_ps + best.time_ps)
     return Choice(
         candidate.algorithm,
@@ -184,7 +188,9 @@ def choose(operation: Operation, library: Library, topology: Topology) -> Choice
         library_ps,
         time_ps,
         paced,
-        issuing_ps,
+        issue_ps,
+        moving_ps,
+        wires[0].port_ps,
         _limit(best, f"library.protocols.{candidate.protocol_name}", protocol, wires, candidate.load),
     )
 

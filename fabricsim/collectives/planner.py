@@ -27,8 +27,13 @@ def make_plan(operation: Operation, library: Library, topology: Topology, choice
             ]
         if choice.protocol.handshake and moves:
             phases = [*phases, *_closing(moves)] if phases[-1].pulled else [*_handshake(moves), *phases]
-    times_ps = choice.tail_ps, choice.floor_ps, choice.issuing_ps
-    return Plan(choice.algorithm, group.size, choice.launch_ps, tuple(phases), choice.chunks, *times_ps)
+    times_ps = choice.tail_ps, choice.floor_ps
+    plan = Plan(choice.algorithm, group.size, choice.launch_ps, tuple(phases), choice.chunks, *times_ps)
+    if not choice.paced:
+        return plan
+    src, dst, size_bytes = plan.traffic()
+    busiest_bytes = max(np.bincount(end, size_bytes).max(initial=0) for end in (src, dst))
+    return replace(plan, issuing_ps=max(0, round(choice.issue_ps - busiest_bytes * choice.port_ps)))
 
 
 def _with_protocol(phase: Phase, protocol: Protocol, group: Group, chunk_bytes: float) -> Phase:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fabricsim.packet.core.framing import packet_wire_bytes
 from fabricsim.packet.core.issuing import GRAINS
 from fabricsim.packet.graph import PULLED, MessageGraph, Tree
 from fabricsim.packet.hardware import Hardware
@@ -10,7 +11,7 @@ from fabricsim.topology.plane import Floats, Ints
 
 # Planning an operation and loading it into the core takes as long as this many hops.
 OPERATION_HOPS = 3_000
-_PACED_STORES = 4
+_PACED_STORES = 2
 
 
 class CostEstimator:
@@ -24,7 +25,14 @@ class CostEstimator:
         self.stripe_bytes = np.array([fabric.stripe_bytes for fabric in fabrics])
         self.frame_bytes = np.array([fabric.format.payload_bytes for fabric in fabrics])
         self.train_bytes = self.frame_bytes * [fabric.format.train_packets for fabric in fabrics]
-        self._store_bytes = np.array([fabric.format.command_data_bytes for fabric in fabrics])
+        self.store_bytes = np.array([fabric.format.command_data_bytes for fabric in fabrics])
+        # A payload byte's time on all of a GPU's links, with one store in each frame.
+        self.unpacked_ps_per_byte = [
+            sizing.time_ps(packet_wire_bytes(fabric.format, size_bytes, False)) / size_bytes / links
+            for sizing, fabric, size_bytes, links in zip(
+                hardware.sizings, fabrics, self.store_bytes.tolist(), self.first_hops, strict=True
+            )
+        ]
         self._responds = np.array([bool(fabric.responds) for fabric in fabrics])
         self._path_links = np.array([max(1, len(network.longest_path)) for network in hardware.wiring.networks])
 
@@ -42,7 +50,7 @@ class CostEstimator:
         pieces = np.clip(messages.size_bytes // self.stripe_bytes[network], 1, self.first_hops[network])
         packets = np.maximum(pieces, messages.size_bytes / self.train_bytes[network])
         # What is issued over time leaves a few stores at once, and what is answered crosses the fabric twice.
-        paced = np.minimum(GRAINS * pieces, messages.size_bytes / (_PACED_STORES * self._store_bytes[network]))
+        paced = np.minimum(GRAINS * pieces, messages.size_bytes / (_PACED_STORES * self.store_bytes[network]))
         packets = np.where(messages.issue_ps > 0, np.maximum(packets, paced), packets)
         crossings = np.where((messages.kind == PULLED) | self._responds[network], 2, 1)
         hops = float((packets * crossings) @ self._path_links[network])

@@ -88,6 +88,12 @@ def test_tables_know_what_a_hot_receiver_pays(name, endpoint):
     assert fast == approx(packet, rel=0.08)
 
 
+@pytest.mark.parametrize("fidelity", FIDELITIES)
+def test_a_hot_receiver_s_time_is_the_wire_s_whether_or_not_stores_are_packed(fidelity):
+    for name in ("sue-256", "nvlink-256"):
+        assert alone(study(name), hot_dispatch(), fidelity, library=library(copy_rate="280 GB/s")).library_ps == 0
+
+
 def test_tables_warn_where_lock_is_often_lost():
     def runs(hardware):
         return from_tables(

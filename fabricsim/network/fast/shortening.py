@@ -22,6 +22,7 @@ _PIPELINE_BUDGETS = 4
 _ROUNDS_STEP = 16
 # A phase with less than this of the largest one's bytes has no say in how the plan is cut.
 _MINOR_SHARE = 0.05
+_UNPACKED_STORES = 2
 
 
 class Cut(NamedTuple):
@@ -209,5 +210,9 @@ class Shortened:
                 units = (
                     int(each[network]) for each in (estimator.planes, estimator.train_bytes, estimator.stripe_bytes)
                 )
-                found.append(_Major(float(np.median(sizes)), fan, *units))
+                major = _Major(float(np.median(sizes)), fan, *units)
+                if np.median(phase.issue_ps) > major.size_bytes * fan * estimator.unpacked_ps_per_byte[network]:
+                    # Its kernel is too slow to fill frames, so a few stores are as whole a unit as a full frame.
+                    major = major._replace(packet_bytes=_UNPACKED_STORES * int(estimator.store_bytes[network]))
+                found.append(major)
         return found

@@ -51,9 +51,12 @@ class FastTiming:
             crowded_ps = np.where(own_ps > 0, loads[:, 0] * ps_per_byte, 0).max(axis=2) - own_ps.max(axis=2)
             time_ps, after_ps = (each + crowded_ps.T[:, None, :, None] for each in (time_ps, after_ps))
             uncertain_ps = np.max([p.uncertain_ps for p in profiles], axis=0) + crowded_ps.max(axis=0) / 2
+        moving_ps = np.array([each.moving_ps for each in choices])[:, None]
         ports_ps = None
         if ports := [profile.ports_ps for profile in profiles if profile.ports_ps]:
             sending_ps, receiving_ps = (_by_group(list(each)) for each in zip(*ports, strict=True))
+            if choices[0].paced:
+                moving_ps = np.maximum(sending_ps, receiving_ps).max(axis=-1, keepdims=True)
             if choices[0].protocol.direction == "pull":
                 # No load starts before every member has flagged, and then all wait for the busiest sender.
                 after_ps = after_ps + np.maximum(receiving_ps, sending_ps.max(axis=-1, keepdims=True))
@@ -63,13 +66,16 @@ class FastTiming:
                 sending_ps = np.maximum(sending_ps, receiving_ps)
                 after_ps -= sending_ps.max(axis=-1, keepdims=True)
             ports_ps = None if choices[0].protocol.direction == "pull" else (sending_ps, receiving_ps)
+        # Copies that outlast the wire are the library's time, and so are the wire's waits for a kernel that paces it.
+        copying_ps = np.maximum(0, floor_ps - time_ps)
+        if choices[0].paced:
+            copying_ps = np.maximum(copying_ps, np.array([each.issue_ps for each in choices])[:, None] - moving_ps)
         return cls(
             profiles,
             repeats,
             launch_ps + tail_ps + _whole(after_ps),
             (launch_ps + floor_ps + tail_ps)[None, None],
-            # Copies that outlast the wire are the library's time.
-            library_ps + _whole(np.maximum(0, floor_ps - time_ps)),
+            library_ps + _whole(copying_ps),
             ports_ps,
             counts * repeats,
             loads * repeats,

@@ -13,6 +13,8 @@ from fabricsim.packet.core.state import LOAD, RELEASE, STORE, Connection, Core, 
 # A limit that the path can hold is handed out in this many parts for each link, so that, as with single stores,
 # hardly any of a round trip goes on sending one of them.
 PARTS_PER_LINK = 32
+# An event's value has 32 bits.
+MOST_RELEASED_BYTES = 2**30
 
 
 def is_answered_by_ack(fabric: Fabric, connection: Connection) -> bool:
@@ -79,7 +81,9 @@ def release(core: Core, number: int, size_bytes: int) -> None:
 
 def release_after(core: Core, link: int, gpu: int, size_bytes: int, delay_ps: int) -> None:
     """`link` is any of the network on which `gpu` has had this much answered."""
-    schedule(core, core.now_ps + delay_ps, RELEASE, _account(core, link, gpu), size_bytes)
+    for first in range(0, size_bytes, MOST_RELEASED_BYTES):
+        part_bytes = min(size_bytes - first, MOST_RELEASED_BYTES)
+        schedule(core, core.now_ps + delay_ps, RELEASE, _account(core, link, gpu), part_bytes)
 
 
 def return_grant(core: Core, index: int, sent_bytes: int) -> None:
