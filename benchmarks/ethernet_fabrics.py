@@ -76,6 +76,8 @@ def main(folder: Path) -> None:
     print(f"MTIA 300, 4 to 64 kB: {min(times_us):.1f} to {max(times_us):.1f} us, for a published 5 to 6")
     small = fs.run("maia-200", "pair", set={"size": "64 B"})
     print(f"Maia 200, a small message: {1e6 * small.time_s:.1f} us, for about 4")
+    share = 1e6 * small.time_s / small_us("maia-200", "all_gather", 8, "4KiB")
+    print(f"Maia 200, a small all-gather on 8: {share:.0%} of that bound, for a published 78%")
 
 
 if __name__ == "__main__":

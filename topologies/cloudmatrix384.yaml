@@ -12,6 +12,7 @@ libraries:
   custom: *ascend
   vllm: *ascend
   sglang: *ascend
+  trtllm: *ascend
 fabric:
   layout: {kind: leaf-spine, planes: 7, gpus_per_leaf: 16, spines: 16, uplink: {medium: optical, latency: 158 ns}}
   link: {rate: 28 GB/s, latency: 65 ns}

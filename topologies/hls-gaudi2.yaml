@@ -3,7 +3,14 @@ gpus: 8
 domain: 8
 accelerator: {name: gaudi2, memory: 96 GB, memory_bandwidth: 2.46 TB/s, bf16: 432 TFLOP/s, fp8: 865 TFLOP/s}
 caveat: only Gaudi's bandwidth has been checked against measurements; its latency and library costs are assumed
-libraries: {nccl: hccl, custom: hccl, deepep: hccl, vllm: hccl, sglang: hccl, trtllm: hccl}
+libraries:
+  nccl: &own hccl
+  nccl-symmetric: *own
+  custom: *own
+  deepep: *own
+  vllm: *own
+  sglang: *own
+  trtllm: *own
 fabric:
   layout: {kind: full-mesh, planes: 3}
   link: {rate: 100 Gb/s, latency: 100 ns}

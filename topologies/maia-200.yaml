@@ -2,7 +2,15 @@
 gpus: 48
 domain: 4
 accelerator: {name: maia-200, memory: 216 GB, memory_bandwidth: 7 TB/s, bf16: 1268 TFLOP/s, fp8: 5072 TFLOP/s, fp4: 10145 TFLOP/s}
-caveat: Maia 200's figures are second-hand, from notes on arXiv 2608.24664, and its frames are assumed
+caveat: Maia 200's figures are second-hand, from notes on arXiv 2608.24664, and its frames and library costs are assumed
+libraries:
+  nccl: &own posted-writes
+  nccl-symmetric: *own
+  custom: *own
+  deepep: *own
+  vllm: *own
+  sglang: *own
+  trtllm: *own
 fabric:
   layout: {kind: full-mesh, planes: 7}
   link: {rate: 381 Gb/s, latency: 65 ns}   # 20 ports of 400 Gb/s, evened out over three peers

@@ -3,12 +3,13 @@ gpus: 16
 accelerator: {name: mtia-300, memory: 216 GB, memory_bandwidth: 6.1 TB/s, bf16: 600 TFLOP/s, fp8: 1200 TFLOP/s}
 caveat: MTIA 300's figures are second-hand, from notes on arXiv 2608.00358, and its frames and switches are assumed
 libraries:
-  nccl: &posted
-    name: posted-writes
-    launch: 0
-    protocols:
-      writes: {operations: [all_reduce, all_gather, reduce_scatter, broadcast, reduce, all_to_all, send_recv], setup: 450 ns}
-  custom: *posted
+  nccl: &own posted-writes
+  nccl-symmetric: *own
+  custom: *own
+  deepep: *own
+  vllm: *own
+  sglang: *own
+  trtllm: *own
 fabric:
   layout: {kind: single-tier, planes: 8}
   link: {rate: 800 Gb/s, latency: 65 ns}
@@ -20,7 +21,6 @@ fabric:
 sources:
   gpus: &paper "published: arXiv 2608.00358, second-hand"
   accelerator: "assumed: recalled from Meta's announcement"
-  libraries: *paper
   fabric: *paper
   fabric.link.latency: "assumed: as the other scale-up presets"
   fabric.switch.latency: "assumed: as Tomahawk 5"

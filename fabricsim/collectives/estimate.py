@@ -191,21 +191,27 @@ def estimate(load: PortLoad, size_bytes: float, protocol: Protocol, wires: tuple
     network_bytes = size_bytes / (protocol.network_efficiency or protocol.efficiency)
 
     pulls = protocol.direction == "pull"
+    pays_requests = pulls and not load.switched_steps
     inside_limit_bytes, across_limit_bytes = (wire.limit_bytes(protocol, load.peers) for wire in wires)
+
+    # What the switches sum is back after one crossing of the fabric.
+    round_trips = 1 if load.switched_steps else 2
 
     def link_ps(on: Busiest) -> float:
         port_ps = max(fabric.port_ps, fabric.adder_ps if load.switched_steps else 0)
         inside_ps = sent_bytes * max(on.port * port_ps, on.pair * fabric.pair_ps)
         across_ps = network_bytes * max(on.network_port * network.port_ps, on.network_pair * network.pair_ps)
         return (
-            max(inside_ps * fabric.pull_factor, across_ps * network.pull_factor) if pulls else max(inside_ps, across_ps)
+            max(inside_ps * fabric.pull_factor, across_ps * network.pull_factor)
+            if pays_requests
+            else max(inside_ps, across_ps)
         )
 
     def wire_ps(on: Busiest) -> float:
         """Little's law: after the first round trip, a GPU moves its limit in each."""
-        inside = 0 if load.switched_steps else sent_bytes * on.port / inside_limit_bytes
+        inside = sent_bytes * on.port / inside_limit_bytes
         across = network_bytes * on.network_port / across_limit_bytes
-        return max(link_ps(on), 2 * (inside - 1) * fabric.latency_ps, 2 * (across - 1) * network.latency_ps)
+        return max(link_ps(on), round_trips * (inside - 1) * fabric.latency_ps, 2 * (across - 1) * network.latency_ps)
 
     chunks = 1
     if load.max_chunks > 1:
@@ -240,6 +246,8 @@ def estimate(load: PortLoad, size_bytes: float, protocol: Protocol, wires: tuple
         if not protocol.buffer_bytes:
             # A pipeline puts each chunk in place while the next arrives.
             copy_ps = max(copy_ps, last_bytes * byte_ps - tail_ps)
-    floor_ps = round(sync_ps + latency_ps + copy_ps) if copy_ps else 0
+    # Trees know no limit on what is outstanding, so Little's law is their floor.
+    least_ps = max(copy_ps, moving_ps if waiting_ps and load.switched_steps else 0)
+    floor_ps = round(sync_ps + latency_ps + least_ps) if least_ps else 0
     time_ps = setup_ps + sync_ps + latency_ps + max(moving_ps, copy_ps) + tail_ps
     return Estimate(time_ps, chunks, setup_ps, sync_ps, floor_ps, round(tail_ps), round(copying_ps), round(waiting_ps))

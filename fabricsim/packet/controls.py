@@ -50,7 +50,7 @@ def _record_of(module: ModuleType, base: Any) -> tuple[Any, dict[str, float]]:
     """The file's class of this name as a record that extends `base`, and the values that it gives."""
     own = getattr(module, base.__name__, base)
     if isinstance(own, type) and issubclass(own, ctypes.Structure):
-        return own, {}
+        return own, dict(getattr(own, "_defaults_", {}))
     fields = typing.get_type_hints(own, vars(module))
     given = {name: value for name, value in vars(own).items() if not name.startswith("__")}
     for name in fields | given:

@@ -85,7 +85,9 @@ class Hardware:
         commands = max(sizing.fabric.format.commands for sizing in self.sizings)
         memory.make_room(per_event=8 * (first_hops + commands) + first_hops * commands + 64)
         networks = len(self.sizings)
-        rows = dict.fromkeys(("links", "link_shares", "stats", "errors", "retries", "link_rates_Bps"), links + 1)
+        rows = dict.fromkeys(
+            ("links", "link_shares", "stats", "errors", "retries", "link_rates_Bps", "waiting"), links + 1
+        )
         rows |= dict.fromkeys(("vcs", "vc_shares"), links << self.vc_shift)
         rows["link_slots"] = LEG_SLOTS * links << self.vc_shift
         rows |= {"fabrics": networks, "class_costs": networks << self.vc_shift, "nodes": self.wiring.nodes}

@@ -42,7 +42,9 @@ def _cause(hardware: Hardware, memory: Memory) -> str:
             what, fix = "overflowed the buffer at the end of", f"{fix}, or use flow control"
         else:
             what = "was lost on"
-            if not core.links[core.culprit].down:
+            if core.fabrics[core.links[core.culprit].fabric].link_retry:
+                fix += f"; link retry gave up, after {network}.link_retry.max_replays or when routes left the link"
+            elif not core.links[core.culprit].down:
                 fix += ", or turn on link_retry"
         return f"a packet {what} link {wiring.link_name(core.culprit)} and nothing resends it; {fix}"
     if core.status == state.GAVE_UP:

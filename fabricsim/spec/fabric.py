@@ -13,6 +13,7 @@ from fabricsim.spec.units import Count, Number, Rate, Size
 
 # As in SAI, this value of `max_replays` means no limit.
 ENDLESS_REPLAYS = 255
+DEFAULT_TRAIN_BYTES = 4096
 
 
 class Switch(Spec):
@@ -29,7 +30,7 @@ class Endpoint(Spec):
     access: Literal["store", "dma"] = "dma"
     store_size_bytes: Size = Field(default=128, ge=32, le=256)
     stripe_bytes: Size | None = Field(default=None, gt=0, le=2**30)
-    train_bytes: Size = Field(default=4096, le=2**16)
+    train_bytes: Size = Field(default=DEFAULT_TRAIN_BYTES, le=2**16)
     outstanding_bytes: Buffer | None = None
     packet_time_ps: Delay = 0
     receive_time_ps: Delay = 0

@@ -57,6 +57,21 @@ def test_a_link_carries_nothing_while_it_locks_again():
     assert unlocked > 1.2 * locked
 
 
+def test_with_no_transport_retry_waits_for_the_lock():
+    link = {"rate": "200 Gb/s", "latency": "10 ns", "ber": 1.7e-3, "relock": "5 ms"}
+    result = traffic(topology(layout="full-mesh", link=link, link_retry=True), "pair", 2**28)
+    assert result.network.delivered_bytes == 2**28
+    assert result.time_s > 2**28 / 25e9 + 5e-3
+
+
+def test_the_size_of_trains_does_not_decide_when_retry_gives_up():
+    timers = [
+        fs.show("ualink-256", set={"fabric.endpoint.train": train}).values["fabric.link_retry.timer"]
+        for train in (0, "4 KiB")
+    ]
+    assert timers[0] == timers[1]
+
+
 def test_routes_move_when_link_retry_gives_up():
     system = topology(
         2, [FLAP], layout=TWO_PLANES, transport="go-back-n", link_retry={"timer": "1 us", "max_replays": 50}

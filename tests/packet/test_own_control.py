@@ -36,18 +36,10 @@ def test_a_window_gives_that_many_bytes_a_round_trip(write):
 
 
 def test_the_package_s_own_files_give_the_same_result_as_a_user_s():
-    ecn = {"ecn_min": "20 kB", "ecn_max": "200 kB"}
-    settings = {"gain": 1 / 256, "alpha_period_ps": 10**6, "increase_period_ps": 300 * 10**6, "min_rate_Bps": 1.25e8}
-    settings |= {"fast_recovery_rounds": 1, "additive_increase_Bps": 2e7, "hyper_increase_Bps": 2e8}
-    pairs = [
-        ({"kind": "dcqcn"}, fs.congestion_control(dcqcn.__file__, **settings)),
-        ({"kind": "nscc", "target_delay": "1 us"}, fs.congestion_control(nscc.__file__, target_delay_ps=10**6)),
-    ]
-    uncontrolled = incast("none", window="256 KiB")
-    for pair in pairs:
-        built_in, own = (incast(control | ecn, window="256 KiB") for control in pair)
+    for kind, module in (("dcqcn", dcqcn), ("nscc", nscc)):
+        built_in, own = incast(kind), incast(fs.congestion_control(module.__file__))
         assert (own.time_s, own.network) == (built_in.time_s, built_in.network)
-        assert own.time_s != uncontrolled.time_s
+        assert own.time_s != incast("none").time_s
 
 
 def test_it_runs_in_a_study_and_fast_sees_an_edit(write, tmp_path):

@@ -75,6 +75,38 @@ def test_show_gives_the_bytes_that_line_rate_needs(name, latency):
     assert ["outstanding" in " ".join(run.warnings) for run in (free, enough, half)] == [False, False, True]
 
 
+@pytest.mark.parametrize(("name", "direction"), [("sue-72", "pull"), ("ualink-256", "push"), ("nvlink-256", "pull")])
+def test_with_many_peers_and_planes_more_room_is_never_slower_and_enough_costs_little(name, direction):
+    changes = {"gpus": 32, "size": "256 KiB", "direction": direction}
+    needed_bytes = fs.show(name, set={"gpus": 32}).to_dict()["fabric"]["line_rate_outstanding_bytes"]
+    limits = [*(f"{int(needed_bytes * share)} B" for share in (0.25, 0.5, 0.75, 1, 2, 8)), None]
+    times_s = [
+        fs.run(name, "all-to-all", set=changes | {"fabric.endpoint.outstanding": each}).time_s for each in limits
+    ]
+    assert (np.diff(times_s) < 0.03 * times_s[-1]).all()
+    assert times_s[3] < 1.1 * times_s[-1]
+
+
+def test_a_limit_that_does_not_bind_draws_no_warning():
+    result = fs.run("ualink-256", "incast", set={"ranks": 16, "fabric.endpoint.outstanding": "128 KiB"})
+    assert not any("outstanding" in warning for warning in result.warnings)
+
+
+def test_a_frame_that_may_wait_gathers_the_room_that_comes_free():
+    system = limited(1000, framing="sue-t-delivery")
+    prompt, waiting = (traffic(system, "pair", 2**20, fabric__endpoint__pack_wait=wait).network for wait in (0, "1 us"))
+    assert prompt.stores_per_frame < 3 < 12 < waiting.stores_per_frame
+
+
+def test_reducing_in_the_switch_does_not_escape_the_limit():
+    changes = {"fabric.switch.latency": "3770 ns", "fabric.endpoint.outstanding": "64 KiB"}
+    found = fs.collective(
+        "sue-72", ranks=8, sizes="64MiB", library="nccl-symmetric", algorithm="in-switch", set=changes
+    ).to_dict()
+    assert found["rows"][0]["time_s"] == approx(1024 / 0.778 * 4e-6, rel=0.01)
+    assert "endpoint.outstanding" in found["warnings"][-2]
+
+
 def share(framing, direction="push", **fabric):
     """With equal traffic both ways."""
     system = topology(framing=framing, endpoint={"access": "store", "store_size": "256 B"}, **fabric)

@@ -22,7 +22,7 @@ protocols:
     operations: [all_reduce]
     algorithms: [in-switch]
     reach: domain
-    signal: fence
+    direction: pull
     handshake: true
     setup: *setup
     efficiency: 0.778

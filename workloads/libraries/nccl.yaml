@@ -56,7 +56,7 @@ protocols:
     algorithms: [in-switch]
     reach: domain
     min_ranks: 5
-    signal: fence
+    direction: pull
     handshake: true
     setup: 36.7 us
     efficiency: 0.779

@@ -23,7 +23,7 @@ protocols:
     algorithms: [in-switch]
     reach: domain
     only_when_asked: true
-    signal: fence
+    direction: pull
     handshake: true
     setup: &setup 11.4 us
     efficiency: &efficiency 0.778
@@ -36,7 +36,7 @@ protocols:
     min_ranks: 5
     max_ranks: 8
     max_size: 64 MiB
-    signal: fence
+    direction: pull
     handshake: true
     setup: *setup
     efficiency: *efficiency

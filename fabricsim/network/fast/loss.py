@@ -191,9 +191,9 @@ class LossPenalties:
             wait_ps = relock_ps - before_ps / 2
             if not sizing.fabric.link_retry:
                 wait_ps = ceil_div(math.ceil(wait_ps), sizing.fabric.timeout_ps) * sizing.fabric.timeout_ps
-            elif sizing.give_up_ps < wait_ps:
+            elif sizing.fabric.transport and sizing.give_up_ps < wait_ps:
                 wait_ps = min(wait_ps, sizing.give_up_ps + DETECTION_PS)
-            if not sizing.fabric.transport and (not sizing.fabric.link_retry or sizing.give_up_ps < relock_ps):
+            if not sizing.fabric.transport and not sizing.fabric.link_retry:
                 self.expected_give_ups += float(struck.sum())
                 continue
             delays_ps = struck * max(1.0, expected) * wait_ps

@@ -21,13 +21,14 @@ class Flow(hooks.Flow):
 
 @record
 class Path(hooks.Path):
-    gain: float
-    alpha_period_ps: int
-    increase_period_ps: int
-    fast_recovery_rounds: int
-    additive_increase_Bps: float
-    hyper_increase_Bps: float
-    min_rate_Bps: float
+    gain: float = 1 / 256
+    alpha_period_ps: int = 1_000_000
+    increase_period_ps: int = 300_000_000
+    fast_recovery_rounds: int = 1
+    # 0 is 5 and 50 Mb/s for each 25 Gb/s of the link, as in the HPCC paper's DCQCN.
+    additive_increase_Bps: float = 0
+    hyper_increase_Bps: float = 0
+    min_rate_Bps: float = 1e9 / 8
 
 
 def _recover(flow: Flow, path: Path, now_ps: int) -> None:
@@ -35,9 +36,9 @@ def _recover(flow: Flow, path: Path, now_ps: int) -> None:
     while flow.increases < due and flow.rate_Bps < path.line_Bps:
         flow.increases += 1
         if flow.increases > 2 * path.fast_recovery_rounds:
-            flow.target_Bps += path.hyper_increase_Bps
+            flow.target_Bps += path.hyper_increase_Bps or path.line_Bps / 500
         elif flow.increases > path.fast_recovery_rounds:
-            flow.target_Bps += path.additive_increase_Bps
+            flow.target_Bps += path.additive_increase_Bps or path.line_Bps / 5000
         flow.target_Bps = min(flow.target_Bps, path.line_Bps)
         flow.rate_Bps = min(flow.target_Bps, (flow.rate_Bps + flow.target_Bps) / 2 + 1)
 

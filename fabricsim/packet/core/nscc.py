@@ -29,7 +29,8 @@ class Flow(hooks.Flow):
 
 @record
 class Path(hooks.Path):
-    target_delay_ps: int
+    # 0 is three quarters of a round trip.
+    target_delay_ps: int = 0
 
 
 def _resize(flow: Flow, path: Path, size_bytes: float) -> None:
@@ -70,6 +71,7 @@ def _grow(flow: Flow, path: Path, acked_bytes: int, delay_ps: int) -> None:
 
 
 def start(flow: Flow, path: Path, feedback: Feedback) -> None:
+    path.target_delay_ps = path.target_delay_ps or (3 * path.round_trip_ps + 3) // 4
     flow.window_bytes = path.max_window_bytes
     flow.stepped_ps = feedback.now_ps
     flow.period_end_ps = feedback.now_ps + path.round_trip_ps + path.target_delay_ps

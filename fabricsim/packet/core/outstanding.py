@@ -1,6 +1,7 @@
 """The limit on what one GPU has asked for, or stored, and not had answered, over all its planes.
 
-Connections take turns at the room that answers free. Left out: separate limits for each port or peer.
+Links take turns at the room that answers free, and so do the connections of each.
+Left out: separate limits for each port or peer.
 """
 
 from fabricsim.packet.core.connections import activate
@@ -42,12 +43,16 @@ def _grant(core: Core, index: int, limit_bytes: int) -> bool:
     if account.used_bytes and account.used_bytes + unit_bytes > limit_bytes:
         return False
     size_bytes = limit_bytes // PARTS_PER_LINK + max(0, limit_bytes - fabric.path_bytes)
-    size_bytes = min(size_bytes // (fabric.planes * fabric.gpu_ports), limit_bytes - account.used_bytes)
-    size_bytes = min(size_bytes, format.payload_bytes * format.train_packets)
+    # A frame that may wait takes the room that comes free meanwhile.
+    size_bytes += int(limit_bytes * (fabric.pack_wait_ps / max(1, fabric.round_trip_ps + 4 * fabric.endpoint_ps)))
+    size_bytes = min(size_bytes // (fabric.planes * fabric.gpu_ports), format.payload_bytes * format.train_packets)
     piece = core.pieces[connection.pieces.head]
     if piece.next == 0:
         size_bytes = min(size_bytes, round_up(piece.left_bytes, unit_bytes))
-    size_bytes = max(1, size_bytes // unit_bytes) * unit_bytes
+    room_bytes = limit_bytes - account.used_bytes
+    if fabric.pack_wait_ps and account.used_bytes and room_bytes < size_bytes:
+        return False
+    size_bytes = max(1, min(size_bytes, room_bytes) // unit_bytes) * unit_bytes
     core.grants[index].size_bytes = size_bytes
     account.used_bytes += size_bytes
     return True
@@ -63,7 +68,10 @@ def has_grant(core: Core, index: int, limit_bytes: int) -> bool:
     if waiting.head == 0 and _grant(core, index, limit_bytes):
         return True
     grant.limit_bytes = limit_bytes
-    push(core.grants, waiting, index)
+    own = core.waiting[connection.link + 1].connections
+    if own.head == 0:
+        push(core.waiting, waiting, connection.link + 1)
+    push(core.grants, own, index)
     return False
 
 
@@ -71,11 +79,15 @@ def release(core: Core, number: int, size_bytes: int) -> None:
     account = core.outstanding[number]
     account.used_bytes -= size_bytes
     while account.waiting.head:
-        index = account.waiting.head
+        own = core.waiting[account.waiting.head].connections
+        index = own.head
         has_pieces = core.connections[index].pieces.head != 0
         if has_pieces and not _grant(core, index, core.grants[index].limit_bytes):
             return
-        core.grants[pop(core.grants, account.waiting)].limit_bytes = 0
+        core.grants[pop(core.grants, own)].limit_bytes = 0
+        row = pop(core.waiting, account.waiting)
+        if own.head:
+            push(core.waiting, account.waiting, row)
         activate(core, index)
 
 

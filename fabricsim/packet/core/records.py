@@ -39,7 +39,13 @@ def record(cls: type[T]) -> type[T]:
     size = ctypes.sizeof(type("Unpadded", (ctypes.Structure,), {"_fields_": fields}))
     if size == CACHE_LINE_BYTES - 8:
         fields.append(("padding", ctypes.c_int64))
-    members = {"_fields_": fields, "__doc__": cls.__doc__, "__module__": cls.__module__, "__slots__": ()}
+    members: dict[str, Any] = {
+        "_fields_": fields,
+        "__doc__": cls.__doc__,
+        "__module__": cls.__module__,
+        "__slots__": (),
+    }
+    members["_defaults_"] = {name: vars(cls)[name] for name in cls.__annotations__ if name in vars(cls)}
     return cast(type[T], type(cls.__name__, (ctypes.Structure,), members))
 
 

@@ -8,8 +8,19 @@ no credits and ignore a pause. An ACK is no event: it stamps the frames with the
 from fabricsim.packet.core.events import schedule
 from fabricsim.packet.core.loss import discard
 from fabricsim.packet.core.pools import give_back, pop, push, take
-from fabricsim.packet.core.state import LINK_FAILED, NACK, NEVER, NO_RETRY, REPLAY_TIMER, Core, Fabric, Link, Retry
-from fabricsim.packet.core.wire import loses_frame, loses_signal, occupy, propagate, send_signal, wake
+from fabricsim.packet.core.state import (
+    LINK_FAILED,
+    NACK,
+    NEVER,
+    NO_RETRY,
+    NO_TRANSPORT,
+    REPLAY_TIMER,
+    Core,
+    Fabric,
+    Link,
+    Retry,
+)
+from fabricsim.packet.core.wire import is_unlocked, loses_frame, loses_signal, occupy, propagate, send_signal, wake
 
 
 def _forget_oldest(core: Core, retry: Retry, time_ps: int) -> None:
@@ -126,8 +137,11 @@ def _start_replay(core: Core, index: int) -> None:
     retry = core.retries[index]
     retry.cursor = retry.frames.head
     retry.progress_ps = core.now_ps
-    fabric = core.fabrics[core.links[index].fabric]
-    if not (fabric.replays_while_down and core.links[index].down):
+    link = core.links[index]
+    fabric = core.fabrics[link.fabric]
+    # With no transport to resend what it holds, it waits for a lock that is on its way back.
+    unlocked = is_unlocked(core, core.errors[index]) or is_unlocked(core, core.errors[link.reverse])
+    if not ((fabric.replays_while_down and link.down) or (unlocked and fabric.transport == NO_TRANSPORT)):
         retry.replays += 1
     if retry.replays > fabric.max_replays:
         core.status = LINK_FAILED

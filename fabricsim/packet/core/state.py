@@ -355,10 +355,18 @@ class Issue:
 
 @record
 class Outstanding:
-    """What one GPU has asked for or stored and not had answered, and the connections that wait for room."""
+    """What one GPU has asked for or stored and not had answered, and its links that wait for room."""
 
     used_bytes: i64
     waiting: Queue
+
+
+@record
+class Waiting:
+    """The connections of one link that wait for room. Its row is one more than the link's."""
+
+    next: i32
+    connections: Queue
 
 
 @record
@@ -544,6 +552,7 @@ class Core:
     grants: Table[Grant]
     held: Table[HeldAcks]
     outstanding: Table[Outstanding]
+    waiting: Table[Waiting]
     pieces: Table[Piece]
     issues: Table[Issue]
     sent: Table[Sent]

@@ -49,8 +49,10 @@ def send_signal(core: Core, link: Link, size_bytes: int) -> int:
     return time_ps + link.latency_ps
 
 
-def _is_unlocked(core: Core, errors: Errors) -> bool:
+def is_unlocked(core: Core, errors: Errors) -> bool:
     """Losses of lock have no memory, so those that came and went on an idle link need never be drawn."""
+    if not errors.lock_period_ps:
+        return False
     since_ps = core.now_ps - errors.relock_ps
     if errors.unlocked_ps <= since_ps:
         errors.unlocked_ps = since_ps + 1 + int(min(-math.log(uniform(core)) * errors.lock_period_ps, NEVER / 2))
@@ -59,7 +61,7 @@ def _is_unlocked(core: Core, errors: Errors) -> bool:
 
 def _strikes(core: Core, index: int, frames: int, size_bytes: int) -> bool:
     errors = core.errors[index]
-    if errors.lock_period_ps and _is_unlocked(core, errors):
+    if is_unlocked(core, errors):
         return True
     errors.budget -= frames * errors.per_frame + size_bytes * errors.per_byte
     if errors.budget >= 0:

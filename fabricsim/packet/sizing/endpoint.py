@@ -112,10 +112,20 @@ def size_endpoint(sizing: SizingBase) -> int:
 def _warn_of_rates(sizing: SizingBase, payload_Bps: float) -> None:
     endpoint, frame_ps = sizing.spec.endpoint, sizing.time_ps(sizing.fabric.format.wire_bytes)
     limit = "so the endpoint, not the link, is the limit"
+    frame = f"a full packet's {format_time(frame_ps, 3)}"
     if endpoint.packet_time_ps > frame_ps:
-        sizing.warn("endpoint.packet_time", f"is longer than a full packet's {format_time(frame_ps, 3)}, {limit}")
+        sizing.warn("endpoint.packet_time", f"is longer than {frame}, {limit}")
+    elif endpoint.packet_time_ps + endpoint.receive_time_ps > frame_ps:
+        sizing.warn(
+            "endpoint.receive_time", f"with `packet_time` is longer than {frame}, {limit} when both ways are busy"
+        )
+    elif sizing.fabric.classes > sizing.fabric.traffic_classes and 3 * endpoint.packet_time_ps > frame_ps:
+        sizing.warn(
+            "endpoint.packet_time", f"is over a third of {frame}, {limit} once requests, responses and ACKs count"
+        )
     if endpoint.drain_rate_Bps and endpoint.drain_rate_Bps < payload_Bps:
-        sizing.warn("endpoint.drain_rate", f"is below the links' {format_decimal_bytes(payload_Bps, 3)}/s, {limit}")
+        rate = format_decimal_bytes(payload_Bps, 3)
+        sizing.warn("endpoint.drain_rate", f"is below the links' {rate}/s, {limit} when all of them are busy")
 
 
 def outstanding_warning(network: str, limit_bytes: float) -> str:

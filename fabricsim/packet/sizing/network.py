@@ -15,7 +15,7 @@ from fabricsim.packet.sizing.base import SizingBase
 from fabricsim.packet.sizing.endpoint import size_endpoint, size_packets
 from fabricsim.packet.sizing.transport import UNLIMITED_WINDOW_BYTES, size_transport
 from fabricsim.spec.errors import InputError
-from fabricsim.spec.fabric import ENDLESS_REPLAYS, Credit, Fabric, Pfc, Reliable
+from fabricsim.spec.fabric import DEFAULT_TRAIN_BYTES, ENDLESS_REPLAYS, Credit, Fabric, Pfc, Reliable
 from fabricsim.spec.scenario import System
 from fabricsim.spec.units import format_time
 from fabricsim.topology.wiring import Network
@@ -92,7 +92,10 @@ class Sizing(SizingBase):
         self.check_size("link_retry.buffer", fabric.replay_bytes, fabric.largest_bytes, needed_bytes)
         fabric.replay_can_fill = fabric.replay_bytes < 2 * needed_bytes
         answer_ps = 2 * self.latency_ps + self.time_ps(fabric.largest_bytes + fabric.signal_bytes)
-        fabric.replay_timer_ps = self.given_or("link_retry.timer", retry.timer_ps, 3 * answer_ps)
+        # The default does not shrink with trains, which are the simulation's business and not the link's.
+        usual_bytes = DEFAULT_TRAIN_BYTES // fabric.format.payload_bytes * fabric.format.wire_bytes
+        usual_ps = 2 * self.latency_ps + self.time_ps(usual_bytes + fabric.signal_bytes)
+        fabric.replay_timer_ps = self.given_or("link_retry.timer", retry.timer_ps, 3 * max(answer_ps, usual_ps))
         if fabric.replay_timer_ps < answer_ps:
             raise self.error(
                 "link_retry.timer", f"runs out before an ACK can return; give {format_time(answer_ps)} or more"

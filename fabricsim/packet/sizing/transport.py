@@ -35,7 +35,11 @@ def size_transport(sizing: SizingBase, transport: Reliable) -> tuple[Control | N
     bdp_bytes = math.ceil(fabric.line_Bps * fabric.round_trip_ps / PS_PER_S)
     needed_bytes = bdp_bytes + (fabric.ack_every + 1) * train_bytes
     control = transport.congestion_control
-    window_bytes = max(1.5 * bdp_bytes, needed_bytes) if isinstance(control, Nscc) else state.NEVER
+    loaded = None
+    if isinstance(control, Ecn):
+        loaded = load_control(control.code) if isinstance(control, CustomControl) else built_in(control.kind)
+    # A control that reads ACKs steers a window, which more than the path holds would only let queues grow.
+    window_bytes = max(1.5 * bdp_bytes, needed_bytes) if loaded and "on_ack" in loaded.hooks else state.NEVER
     fabric.window_bytes = sizing.given_or(
         "transport.window", transport.window_bytes, min(window_bytes, UNLIMITED_WINDOW_BYTES)
     )
@@ -48,12 +52,11 @@ def size_transport(sizing: SizingBase, transport: Reliable) -> tuple[Control | N
         fabric.trim_above_bytes = transport.trim_above_bytes or state.NEVER
     elif not fabric.in_order:
         sizing.warn("routing", "reorders packets, which go-back-n takes for loss; use ecmp or a selective transport")
-    if not isinstance(control, Ecn):
+    if not loaded or not isinstance(control, Ecn):
         return None, None
     fabric.controlled = 1
-    thresholds_bytes = (150_000, 1_500_000) if isinstance(control, Dcqcn) else (0.2 * bdp_bytes, 0.8 * bdp_bytes)
+    thresholds_bytes = (150_000, 1_500_000) if "on_notification" in loaded.hooks else (0.2 * bdp_bytes, 0.8 * bdp_bytes)
     _size_ecn(sizing, control, *thresholds_bytes)
-    loaded = load_control(control.code) if isinstance(control, CustomControl) else built_in(control.kind)
     path = {"line_Bps": fabric.line_Bps, "round_trip_ps": fabric.round_trip_ps}
     path |= {"packet_bytes": fabric.format.payload_bytes, "max_window_bytes": fabric.window_bytes}
     path |= {"notification_period_ps": NOTIFICATION_PERIOD_PS} | loaded.settings | _settings(sizing, control)
@@ -87,8 +90,7 @@ def _settings(sizing: SizingBase, control: Dcqcn | Nscc | CustomControl) -> dict
         "notification_period_ps": control.cut_period_ps,
         "increase_period_ps": control.increase_period_ps,
         "fast_recovery_rounds": control.fast_recovery_rounds,
-        # 5 and 50 Mb/s for each 25 Gb/s of the link, as in the HPCC paper's DCQCN.
-        "additive_increase_Bps": control.additive_increase_Bps or fabric.line_Bps / 5000,
-        "hyper_increase_Bps": control.hyper_increase_Bps or fabric.line_Bps / 500,
+        "additive_increase_Bps": control.additive_increase_Bps or 0,
+        "hyper_increase_Bps": control.hyper_increase_Bps or 0,
         "min_rate_Bps": min(control.min_rate_Bps, fabric.line_Bps),
     }

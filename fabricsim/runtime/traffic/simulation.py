@@ -77,7 +77,7 @@ def _issue_ps(flows: Flows, workload: Traffic) -> Ints:
     return np.rint(np.bincount(batch, flows.size_bytes)[batch] * PS_PER_S / workload.issue_rate_Bps).astype(np.int64)
 
 
-def _limit_warnings(flows: Flows, workload: Traffic, hardware: Hardware) -> list[str]:
+def _limit_warnings(flows: Flows, workload: Traffic, hardware: Hardware, finish_ps: Ints) -> list[str]:
     """Where the endpoint holds these flows below what their links could carry."""
     pulls, span, found = workload.direction == "pull", hardware.topology.domain_gpus, []
     for number, sizing in enumerate(hardware.sizings):
@@ -86,7 +86,11 @@ def _limit_warnings(flows: Flows, workload: Traffic, hardware: Hardware) -> list
             continue
         issued_bytes = np.bincount((flows.dst if pulls else flows.src)[rows], flows.size_bytes[rows]).max()
         limit_bytes = endpoint.outstanding_bytes if pulls or sizing.spec.answers_stores else None
-        if limit_bytes and limit_bytes < min(issued_bytes, sizing.line_rate_bytes):
+        # Under half of what Little's law allows, something else was the limit.
+        allowed_bytes = (
+            (limit_bytes or 0) * np.max((finish_ps - flows.start_ps)[rows]) / max(1, 2 * sizing.network.idle_latency_ps)
+        )
+        if limit_bytes and limit_bytes < min(issued_bytes, sizing.line_rate_bytes) and allowed_bytes < 2 * issued_bytes:
             found.append(outstanding_warning(sizing.network.name, limit_bytes))
         format, usual_bytes = sizing.fabric.format, int(np.median(flows.size_bytes[rows]))
         small_ps = sizing.time_ps(packet_wire_bytes(format, min(usual_bytes, format.payload_bytes), True))
@@ -130,7 +134,7 @@ def run(scenario: Scenario, workload: Traffic, hardware: Hardware, options: RunO
     ranks = workload.ranks or topology.gpus
     flows = _flows(workload, ranks, options.seed)
     finish_ps, network, tables, warnings = _follow(flows, workload, hardware, options.seed)
-    warnings += _limit_warnings(flows, workload, hardware)
+    warnings += _limit_warnings(flows, workload, hardware, finish_ps)
     time_s, completion_s = int(finish_ps.max()) / PS_PER_S, (finish_ps - flows.start_ps) / PS_PER_S
     tables["messages"] = {
         "src": flows.src,
