@@ -74,7 +74,11 @@ class Profiles:
         table = tables.even(operation)
         samples, weights = table.weights(np.array(float(operation.size_bytes)))
         sample = Sample.blend(samples, weights.tolist())
-        return self._sampled(choice, table.nearest(operation.size_bytes), sample, uneven=False)
+        found = self._sampled(choice, table.nearest(operation.size_bytes), sample, uneven=False)
+        # The further sample point may have met a timeout that the nearer one did not.
+        points = map(table.point, table.sizes(operation.size_bytes, operation.size_bytes))
+        blended_ps = weights @ [point.uncertain_share * point.sample.time_ps for point in points]
+        return found._replace(uncertain_ps=np.maximum(found.uncertain_ps, blended_ps))
 
     def _sampled(self, choice: Choice, point: SamplePoint, sample: Sample, uneven: bool) -> Profile:
         after_ps, ports_ps = sample.finish_ps[None, None], None
