@@ -4,6 +4,12 @@ gpus: 144
 accelerator: gb200
 fabric:
   layout: {planes: 36}
+  endpoint: {latency: 241 ns, outstanding: 9 MiB}
 sources:
   gpus: "assumed: the size of the study"
   fabric.layout: "assumed: the same 900 GB/s a GPU as NVLink 5"
+  fabric.endpoint.latency: "assumed: the same GPU as on NVLink 5, whose measured latency is put down to it"
+  fabric.endpoint.outstanding: "assumed: as UALink's tags allow on 36 ports"
+ranges:
+  fabric.endpoint.latency: [50 ns, 241 ns]
+  fabric.endpoint.outstanding: [2 MiB, 18 MiB]

@@ -128,6 +128,8 @@ def _patient(fabric: Fabric) -> dict[str, object]:
 class LossPenalties:
     def __init__(self, schedule: FaultSchedule) -> None:
         self._schedule, self.expected_give_ups = schedule, 0.0
+        # Those after which nothing resends the data.
+        self.expected_fatal = 0.0
         self._penalty = functools.cache(self._sample)
 
     def add(self, timing: FastTiming, series: Series, epoch: Epoch) -> FastTiming:
@@ -175,6 +177,8 @@ class LossPenalties:
                 uncertain_ps = _UNCERTAIN_TIMEOUTS * timeouts_ps + _UNCERTAIN_RECOVERY * recovery_ps
                 uncertain_ps += np.minimum(1, _UNSEEN_TIMEOUTS * errors) * (self._timeout_ps(network) or 0)
                 self.expected_give_ups += float(errors.sum()) * penalty.gives_up
+                if not self._schedule.hardware.sizings[network].fabric.transport:
+                    self.expected_fatal += float(errors.sum()) * penalty.gives_up
                 yield _Struck(repeats, group, recovery_ps + timeouts_ps, uncertain_ps, counts)
 
     def _unlock(self, timing: FastTiming, series: Series, epoch: Epoch, uniform: Floats) -> Iterator[_Struck]:

@@ -26,7 +26,7 @@ from fabricsim.topology.plane import Floats, Ints
 
 # It warns from this share of a GPU's working time, which leaves room for the errors that it does not know of.
 WARNING_SHARE = 0.06
-_NOTABLE_GIVE_UPS = 0.05
+_NOTABLE_GIVE_UPS, _CERTAIN_GIVE_UPS = 0.05, 3
 # Of the time in which flows meet, what pauses and rate cuts may add.
 _RATE_CUT_FACTOR = 2.0
 
@@ -212,6 +212,12 @@ class FastNetwork:
         own_ps = np.broadcast_to(busy_ps, self._schedule.hardware.topology.gpus)[gpus]
         # A GPU that only passes others' packets on is judged by the whole run.
         self._uncertain_share = min(1.0, float((self._uncertain_ps / np.where(own_ps, own_ps, max(1, time_ps))).max()))
+        if (fatal := self._losses.expected_fatal) > _NOTABLE_GIVE_UPS:
+            problem = f"link retry would give up about {fatal:.2g} times, and nothing resends what it drops"
+            fix = "raise link_retry.max_replays, or set a transport"
+            if fatal > _CERTAIN_GIVE_UPS:
+                raise SimulationError(f"the fabric would stall: {problem}; {fix}")
+            warnings.append(f"this run may not finish: {problem}; {fix}")
         if self._losses.expected_give_ups > _NOTABLE_GIVE_UPS:
             self._uncertain_share = 1.0
         if self.is_uncertain:

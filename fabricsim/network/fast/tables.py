@@ -77,9 +77,13 @@ class SamplePoint:
         if (sample.peak_queue_bytes > tables.queues.shallow_bytes).any():
             # Rate cuts or drops have struck, and may explain all the time in which no link was full.
             share += idle_share * (_SEED_SHARE if self.runs_whole else 1)
+            # A rate that was cut stays so into the next operation, which no sample point sees.
+            share += _SEED_SHARE * min(1.0, (tables.queues.recovery_ps or 0) / time_ps)
         elif share and self.plan.chunks > 1:
             # Other paths change the order in which a pipeline's chunks take a port.
             share += idle_share * _SEED_SHARE
+        if tables.queues.hair_trigger and self.fan > 1:
+            share += _SEED_SHARE * (1 - idle_share)
         if sample.counts[RETRANSMITS]:
             # Drops or reordering keep links full of repeats, whose number is a matter of chance.
             share += _SEED_SHARE * max(0.0, 1 - float(self.port_times.busiest_ps.max()) / time_ps)

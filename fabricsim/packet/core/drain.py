@@ -6,12 +6,11 @@ stops the link, and with none a full buffer drops.
 
 from fabricsim.packet.core.events import schedule
 from fabricsim.packet.core.framing import format_of
-from fabricsim.packet.core.loss import discard
-from fabricsim.packet.core.pfc import hold, release_held
+from fabricsim.packet.core.pfc import release_held
 from fabricsim.packet.core.pieces import message_number
 from fabricsim.packet.core.receiver import receive_data
 from fabricsim.packet.core.state import DRAIN, NO_TRANSPORT, PACKED, PFC, Core, Fabric, Packet
-from fabricsim.packet.core.switch import overflows_buffer
+from fabricsim.packet.core.switch import admit
 
 
 def _is_added(core: Core, fabric: Fabric, packet: Packet) -> bool:
@@ -29,13 +28,8 @@ def drain(core: Core, index: int, number: int) -> None:
     """Packet `number` has come by link `index` to a receiver that has a rate."""
     link, packet = core.links[index], core.packets[number]
     fabric = core.fabrics[link.fabric]
-    if overflows_buffer(core, fabric, link.far, packet):
-        core.stats[index].drops += packet.frames
-        discard(core, index, number, core.now_ps)
+    if not admit(core, fabric, index, number):
         return
-    core.nodes[link.far].used_bytes += packet.cost_bytes
-    if fabric.flow_control == PFC:
-        hold(core, packet.vc, packet.cost_bytes)
     if link.far_gpu >= 0:
         node = core.nodes[fabric.first_node + link.far_gpu]
         has_data = format_of(fabric, core.connections[packet.connection].role).carries_data

@@ -16,7 +16,7 @@ from fabricsim.packet.core.state import CREDITS, DATA, ENQUEUE, PFC, TRIMMED, Co
 from fabricsim.packet.core.wire import serialisation_ps
 
 
-def overflows_buffer(core: Core, fabric: Fabric, index: int, packet: Packet) -> bool:
+def _overflows(core: Core, fabric: Fabric, index: int, packet: Packet) -> bool:
     node = core.nodes[index]
     if fabric.flow_control == CREDITS:
         return False
@@ -25,6 +25,19 @@ def overflows_buffer(core: Core, fabric: Fabric, index: int, packet: Packet) -> 
         if vc.held_bytes + packet.cost_bytes > vc.credit_bytes + fabric.headroom_bytes:
             return True
     return node.used_bytes + packet.cost_bytes > node.buffer_bytes
+
+
+def admit(core: Core, fabric: Fabric, index: int, number: int) -> bool:
+    """Take the packet into the buffer at the far end of link `index`, or drop it if there is no room."""
+    packet, node = core.packets[number], core.links[index].far
+    if _overflows(core, fabric, node, packet):
+        core.stats[index].drops += packet.frames
+        discard(core, index, number, core.now_ps)
+        return False
+    core.nodes[node].used_bytes += packet.cost_bytes
+    if fabric.flow_control == PFC:
+        hold(core, packet.vc, packet.cost_bytes)
+    return True
 
 
 def _trim(core: Core, fabric: Fabric, out: int, number: int) -> None:
@@ -55,19 +68,12 @@ def forward(core: Core, index: int, number: int) -> None:
     # Turning from down to up the node numbers takes the next virtual channel, which rules out deadlock.
     if out_link.ascends and not link.ascends and (packet.channel + 1) % fabric.layers:
         packet.channel += 1
-    overflows = overflows_buffer(core, fabric, link.far, packet)
-    if fabric.trimming and (
-        overflows or core.vcs[(out << core.vc_shift) + packet.channel].queued_bytes >= fabric.trim_above_bytes
-    ):
+    queued_bytes = core.vcs[(out << core.vc_shift) + packet.channel].queued_bytes
+    if fabric.trimming and (queued_bytes >= fabric.trim_above_bytes or _overflows(core, fabric, link.far, packet)):
         _trim(core, fabric, out, number)
         return
-    if overflows:
-        core.stats[index].drops += packet.frames
-        discard(core, index, number, core.now_ps)
+    if not admit(core, fabric, index, number):
         return
-    core.nodes[link.far].used_bytes += packet.cost_bytes
-    if fabric.flow_control == PFC:
-        hold(core, packet.vc, packet.cost_bytes)
     if out_link.ps_per_byte < link.ps_per_byte:
         # A faster link must not run ahead of the bits that are still arriving.
         unsent_bytes = packet.wire_bytes - (0 if fabric.cut_through else last_frame_bytes(packet))
