@@ -12,12 +12,12 @@ pad_ranks: true
 all_gather_gpus: 8
 side_stream_tokens: 1024
 collective_share: 0.165
-step_time: 220 us
-sequence_time: 18 us
+step_time: 190 us
+sequence_time: 19 us
 kernel_gap: 0
-launch_time: 78 us
-request_time: 26 ms
-token_time: 0.31 us
+launch_time: 76 us
+request_time: 28 ms
+token_time: 0.2 us
 prefill_factor: 1.11
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"

@@ -12,12 +12,12 @@ all_gather_gpus: 8
 fused_norm: [1 GiB, 1 GiB, 1 GiB]
 side_stream_tokens: 1024
 collective_share: 0.165
-step_time: 310 us
-sequence_time: 6.3 us
-kernel_gap: 0.25 us
-launch_time: 58 us
-request_time: 27 ms
-token_time: 0.2 us
+step_time: 280 us
+sequence_time: 6.4 us
+kernel_gap: 0.4 us
+launch_time: 50 us
+request_time: 28 ms
+token_time: 0.05 us
 prefill_factor: 1.21
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"

@@ -15,12 +15,12 @@ side_stream_tokens: 256
 collective_share: 0.165
 micro_batch_decode_tokens: 32
 micro_batch_prefill_tokens: 512
-step_time: 280 us
+step_time: 250 us
 sequence_time: 20 us
-kernel_gap: 0.59 us
+kernel_gap: 0.79 us
 launch_time: 57 us
-request_time: 24 ms
-token_time: 0.091 us
+request_time: 25 ms
+token_time: 0
 prefill_factor: 1.24
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
