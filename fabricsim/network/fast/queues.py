@@ -18,7 +18,7 @@ from fabricsim.topology.plane import Floats, Ints
 
 # About 3 s. Packets are counted, not seconds, so that results repeat.
 WHOLE_RUN_PACKETS = 4_000_000
-_FEW_PACKETS = 4
+_SMALL_QUEUE_BYTES = 16 * 1024
 
 
 class Direction(NamedTuple):
@@ -68,8 +68,8 @@ class Queues:
         self._packet_ps, self._shallow_ps, self._deep_ps = np.array(rows).T
         self._has_limit = bool(np.isfinite(self._deep_ps).any())
         self.shallow_bytes = self._shallow_ps * [sizing.fabric.line_Bps / PS_PER_S for sizing in hardware.sizings]
-        # A few packets that meet are then enough, as they do once members drift out of step.
-        self.hair_trigger = bool((self._shallow_ps < _FEW_PACKETS * self._packet_ps).any())
+        # Members that drift out of step build such a queue, which a sample point, started in step, does not.
+        self.hair_trigger = bool((self.shallow_bytes < _SMALL_QUEUE_BYTES).any())
         # How long a rate stays cut at least. None without congestion control.
         paths = [sizing.path for sizing in hardware.sizings if sizing.control]
         self.recovery_ps: int | None = max((getattr(path, "increase_period_ps", 0) for path in paths), default=None)
