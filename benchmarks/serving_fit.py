@@ -30,6 +30,7 @@ from fabricsim.study.serving_rows import Row, read_rows
 from fabricsim.study.serving_score import describe, over_rounds, scenario_of
 
 ENGINES = ("sglang", "trtllm", "vllm")
+SHARE, USERS = 0.15, 256
 # Each key's first guess, least and most, and by how much we expect engines to differ. Times are in microseconds.
 RANGES = {
     "step_time": (300, 0, 4000, 300),
@@ -178,21 +179,25 @@ def simulate_sample(data: Path, share: float, users: int) -> list[Run]:
     return runs
 
 
+def kept_runs(data: Path, file: Path | None, share: float = SHARE, users: int = USERS) -> list[Run]:
+    if file and file.exists():
+        return pickle.loads(file.read_bytes())
+    runs = simulate_sample(data, share, users)
+    if file:
+        file.write_bytes(pickle.dumps(runs))
+    return runs
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--share", type=float, default=0.15)
-    parser.add_argument("--users", type=int, default=256)
+    parser.add_argument("--share", type=float, default=SHARE)
+    parser.add_argument("--users", type=int, default=USERS)
     parser.add_argument("--runs", type=Path)
     parser.add_argument("--write", action="store_true")
     parser.add_argument("--left-out", choices=["model", "generation"], action="append", default=[])
     options = parser.parse_args()
-    if options.runs and options.runs.exists():
-        runs = pickle.loads(options.runs.read_bytes())
-    else:
-        runs = simulate_sample(options.data, options.share, options.users)
-        if options.runs:
-            options.runs.write_bytes(pickle.dumps(runs))
+    runs = kept_runs(options.data, options.runs, options.share, options.users)
     for engine, values in fit(runs).items():
         print(engine, spelled(values))
         if options.write:
