@@ -2,7 +2,7 @@
 
     python benchmarks/serving_drafts.py DATA
 
-It takes the aggregated pairs on NVIDIA's GPUs with 1,024 tokens each way and at most 16 users, which are quick to repeat.
+It takes the aggregated pairs on NVIDIA's GPUs with 1,024 tokens each way and at most 16 users, which run quickly.
 """
 
 import sys

@@ -3,8 +3,8 @@
     python benchmarks/serving_racks.py DATA [--runs FILE] [--precision fp4] [--isl 1024] [--users N]
 
 Only the rows on each system's measured frontier are run, with the engines fitted without DeepSeek. `--runs` is the file
-in which serving_fit.py keeps its sample, which otherwise takes some minutes to simulate first. Rows of thousands of users
-take minutes each at 8,192 tokens, and `--users` leaves them out.
+in which serving_fit.py keeps its sample, which otherwise takes some minutes to simulate first. Rows of thousands of
+users take minutes each at 8,192 tokens, and `--users` leaves them out.
 """
 
 import argparse
