@@ -1,7 +1,7 @@
 """A trace as a Program. Kernels keep their recorded times, and the router draws the traffic of experts."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache
 
 import numpy as np
@@ -31,8 +31,10 @@ def _is_uneven(op: format.Op) -> bool:
 
 
 class _Converter:
-    def __init__(self, trace: format.Trace, algorithm: RequestedAlgorithm, rows_of: RowsOf) -> None:
-        self._algorithm, self._rows_of = algorithm, rows_of
+    def __init__(
+        self, trace: format.Trace, algorithm: RequestedAlgorithm, rows_of: RowsOf, gpus: Sequence[int]
+    ) -> None:
+        self._algorithm, self._rows_of, self._gpus = algorithm, rows_of, gpus
         self._all_groups: dict[str | None, Groups] = {None: (tuple(range(trace.ranks)),)}
         self._all_groups |= trace.groups.items()
         self._groups, self._pairs, self._operations = cache(self._present), cache(self._peers), cache(self._on)
@@ -58,7 +60,8 @@ class _Converter:
         self, groups: Groups, name: str, size_bytes: int, root: int, routing: ExpertRouting | None
     ) -> tuple[Operation, ...]:
         algorithm = "auto" if name == "send_recv" else self._algorithm
-        return tuple(Operation(name, group, size_bytes, algorithm, root, routing) for group in groups)
+        placed = (tuple(self._gpus[rank] for rank in group) for group in groups)
+        return tuple(Operation(name, gpus, size_bytes, algorithm, root, routing) for gpus in placed)
 
     def _op(self, op: format.Op, ranks: tuple[int, ...]) -> Kernel | Collective:
         found: Kernel | Collective
@@ -142,7 +145,10 @@ def _is_evaluable(trace: format.Trace, parts: list[Part]) -> bool:
     )
 
 
-def program_of(trace: format.Trace, label: str, algorithm: RequestedAlgorithm, rows_of: RowsOf, seed: int) -> Program:
-    parts = list(map(_Converter(trace, algorithm, rows_of).part, trace.programs))
+def program_of(
+    trace: format.Trace, label: str, algorithm: RequestedAlgorithm, rows_of: RowsOf, seed: int, gpus: Sequence[int]
+) -> Program:
+    """`gpus` has each rank's."""
+    parts = list(map(_Converter(trace, algorithm, rows_of, gpus).part, trace.programs))
     chances = np.random.default_rng([seed, 2]).integers(2**62, size=1)
     return Program(trace.ranks, parts, chances, _is_evaluable(trace, parts), label)

@@ -1,24 +1,23 @@
 """Checking a trace, running its Program, and gathering the result."""
 
-from collections.abc import Callable, Iterable
-from functools import cache
+from collections.abc import Callable, Generator, Iterable
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import simpy
 
 from fabricsim.collectives.choice import unused_algorithm
 from fabricsim.compute.routing.router import Router
-from fabricsim.network.cost import CostEstimator
-from fabricsim.network.fast.faults import FaultSchedule
-from fabricsim.network.fidelity import run_on_network
 from fabricsim.network.interface import Network
-from fabricsim.packet.forecast import warn_if_long
 from fabricsim.packet.hardware import Hardware
 from fabricsim.program.breakdown import PARTS, CollectiveRow
-from fabricsim.program.runner import Runner
+from fabricsim.program.program import Program
+from fabricsim.program.runner import Run, Runner
 from fabricsim.program.size import rough_totals
 from fabricsim.results.result import Columns, Result
-from fabricsim.runtime.audit import Sampled, audited
+from fabricsim.runtime.audit import Sampled
+from fabricsim.runtime.job import NetworkReport, run_job
 from fabricsim.runtime.replay.scaling import scaled
 from fabricsim.runtime.timelines import op_table
 from fabricsim.spec import presets
@@ -28,7 +27,6 @@ from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import resolve
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.stand_ins import preset
-from fabricsim.spec.topology import Topology
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.spec.workload import Replay
 from fabricsim.topology.plane import Ints
@@ -44,8 +42,9 @@ MAX_TIME_NS = 10**15
 class _Routers:
     """One for each shape of experts and placement of their group."""
 
-    def __init__(self, workload: Replay, topology: Topology, seed: int) -> None:
-        self._workload, self._domain_gpus, self._seed = workload, topology.domain_gpus, seed
+    def __init__(self, workload: Replay, domains: Ints, seed: int) -> None:
+        """`domains` are the scale-up domain of each rank."""
+        self._workload, self._domains, self._seed = workload, domains, seed
         self._router, self._warnings = cache(self._make), list[str]()
 
     @property
@@ -66,19 +65,19 @@ class _Routers:
         return router
 
     def rows_of(self, moe: Experts, ranks: tuple[int, ...], layers: int) -> Callable[[int, int, int], Ints]:
-        domains = np.unique(np.array(ranks) // self._domain_gpus, return_inverse=True)[1]
+        domains = np.unique(self._domains[list(ranks)], return_inverse=True)[1]
         router = self._router(moe.count, moe.top_k, moe.groups, moe.usable_groups, layers, tuple(domains.tolist()))
         return lambda step, tokens, group: router.draw(step, 1, tokens, group).rows[0]
 
 
-def _collectives(rows: Iterable[CollectiveRow]) -> Columns:
+def _collectives(rows: Iterable[CollectiveRow], start_ps: int) -> Columns:
     ordered = sorted(rows, key=lambda row: row.first_arrival_ps)
     table: Columns = {
         name: np.array([getattr(row, name) for row in ordered], dtype=object) for name in ("op", "algorithm")
     }
     table["ranks"] = np.array([row.ranks for row in ordered])
     for name in ("first_arrival", "last_arrival", "finish"):
-        table[f"{name}_s"] = np.array([getattr(row, f"{name}_ps") for row in ordered]) / PS_PER_S
+        table[f"{name}_s"] = np.array([start_ps + getattr(row, f"{name}_ps") for row in ordered]) / PS_PER_S
     return table
 
 
@@ -131,46 +130,80 @@ def _warnings(trace: Trace, runner: Runner) -> list[str]:
     return warnings
 
 
-def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOptions, trace: Trace) -> Result:
-    trace, kernel_warnings = _on_accelerator(scenario, workload, trace)
-    routers = _Routers(workload, scenario.topology, options.seed)
-    program = program_of(trace, str(workload.trace), workload.algorithm, routers.rows_of, options.seed)
-    operations = [each for op, _ in program.collectives for each in op.operations]
+class ReplayJob:
+    is_repeatable = True
 
-    def replay(env: simpy.Environment, network: Network) -> Result:
-        runner = Runner(env, network)
-        ran = runner.run_alone(program)
-        time_ps = int(ran.ends_ps[0] if ran else env.now)
-        totals, tables, network_warnings = network.finish(time_ps, time_ps)
+    def __init__(self, scenario: Scenario, workload: Replay, seed: int, trace: Trace) -> None:
+        self.scenario, self.workload, self.library, self.seed = scenario, workload, workload.library, seed
+        self.trace, self.warnings = _on_accelerator(scenario, workload, trace)
+        self.ranks, self.program_on = trace.ranks, cache(self._program_on)
+
+    def _program_on(self, gpus: tuple[int, ...]) -> tuple[Program, list[str]]:
+        workload = self.workload
+        routers = _Routers(workload, np.array(gpus) // self.scenario.topology.domain_gpus, self.seed)
+        program = program_of(self.trace, str(workload.trace), workload.algorithm, routers.rows_of, self.seed, gpus)
+        return program, list(dict.fromkeys(routers.warnings))
+
+    @cached_property
+    def rough_totals(self) -> tuple[float, float, float]:
+        return rough_totals(self.program_on(tuple(range(self.ranks)))[0])
+
+    def start(self, env: simpy.Environment, network: Network, gpus: tuple[int, ...]) -> "_Replaying":
+        return _Replaying(self, env, network, gpus[: self.ranks])
+
+
+class _Replaying:
+    """One run of a ReplayJob."""
+
+    def __init__(self, job: ReplayJob, env: simpy.Environment, network: Network, gpus: tuple[int, ...]) -> None:
+        self._job, self._gpus, self._start_ps, self._runner = job, gpus, int(env.now), Runner(env, network)
+        self._program, self._warnings = job.program_on(gpus)
+        self.samples = [Sampled("trace", self._program, self._start_ps)]
+        self._ran: Run | None = None
+        self.done = env.process(self._replay())
+
+    def _replay(self) -> Generator[simpy.Event, Any, None]:
+        self._ran = yield from self._runner.run(self._program)
+
+    @property
+    def end_ps(self) -> int:
+        return int(self._ran.ends_ps[0] if self._ran else self._runner.env.now)
+
+    @property
+    def busy_ps(self) -> Ints:
+        return np.isin(np.arange(self._job.scenario.topology.gpus), self._gpus) * (self.end_ps - self._start_ps)
+
+    def result(self, report: NetworkReport) -> Result:
+        job, runner, start_ps = self._job, self._runner, self._start_ps
+        topology, workload, time_ps = job.scenario.topology, job.workload, self.end_ps - start_ps
         if runner.execution:
             runner.execution.check_finished()
+        ran = self._ran
         assert ran
         parts_ps = ran.parts_ps | {"waiting": max(0.0, time_ps - sum(ran.parts_ps.values()))}
-        timelines = [(rank, 0, ran.schedule.timeline(rank, 0)) for rank in dict.fromkeys(workload.timeline_ranks)]
+        chosen = dict.fromkeys(workload.timeline_ranks)
+        timelines = [(rank, start_ps, ran.schedule.timeline(rank, 0)) for rank in chosen]
+        operations = [each for op, _ in self._program.collectives for each in op.operations]
         return Result(
-            topology=scenario.topology.name,
+            topology=topology.name,
             workload=workload.name,
-            fidelity=network.fidelity,
-            seed=options.seed,
+            fidelity=runner.network.fidelity,
+            seed=job.seed,
             time_s=time_ps / PS_PER_S,
             breakdown_s={part: parts_ps[part] / PS_PER_S for part in PARTS if part != "host" or parts_ps[part]},
-            network=totals,
+            network=report.totals,
             warnings=[
-                *_warnings(trace, runner),
-                *kernel_warnings,
-                *dict.fromkeys(routers.warnings),
-                *unused_algorithm(workload.algorithm, operations, scenario.topology),
-                *network_warnings,
+                *_warnings(job.trace, runner),
+                *job.warnings,
+                *self._warnings,
+                *unused_algorithm(workload.algorithm, operations, topology),
+                *report.warnings,
             ],
-            sections={"ranks": trace.ranks, "library": workload.library.name} | network.sections(),
-            tables=tables
-            | {"timeline": op_table(timelines), "collectives": _collectives(ran.schedule.collective_rows())},
+            sections={"ranks": job.ranks, "library": workload.library.name} | runner.network.sections(),
+            tables=report.tables
+            | {"timeline": op_table(timelines), "collectives": _collectives(ran.schedule.collective_rows(), start_ps)},
         )
 
-    totals, schedule = rough_totals(program), FaultSchedule(hardware, workload.library)
-    if options.fidelity == "packet":
-        warn_if_long(hardware, totals[2])
-    result = run_on_network(schedule, options, CostEstimator(hardware).rough_hops(*totals), replay)
-    if options.audit and options.fidelity != "packet":
-        return audited(result, schedule, [Sampled("trace", program, 0)])
-    return result
+
+def run(scenario: Scenario, workload: Replay, hardware: Hardware, options: RunOptions, trace: Trace) -> Result:
+    return run_job(ReplayJob(scenario, workload, options.seed, trace), hardware, options)

@@ -87,6 +87,8 @@ class Tenants:
 
     def __init__(self, scenario: Scenario, workload: Serving, load: RequestLoad) -> None:
         self.scenario, self.workload = scenario, workload
+        # Those that the job may use, in the order of its ranks.
+        self.gpus = tuple(range(scenario.topology.gpus))
         self.model = self._load(workload.model)
         strategies = [strategy for _, strategy in nested(workload.strategy)]
         self.speculation = next((each for each in strategies if isinstance(each, Speculative)), None)

@@ -74,8 +74,8 @@ class ReplicaPool:
         return router
 
     def _builder(self, shard: Shard, stages: Stages) -> StepBuilder:
-        """Replicas share the experts' popularity. Their first GPUs number their draws."""
-        topology, first = self._tenants.scenario.topology, stages[0][0]
+        """Replicas share the experts' popularity. Their first ranks in the job number their draws."""
+        topology, first = self._tenants.scenario.topology, self._tenants.gpus.index(stages[0][0])
         firsts = np.array(stages[0][:: len(stages[0]) // shard.ep])
         router = self._router(shard, tuple(np.unique(firsts // topology.domain_gpus, return_inverse=True)[1].tolist()))
         unpack_factor = self.workload.engine.unpack_factor

@@ -1,26 +1,22 @@
 """Building the cluster, offering it the requests, and gathering the result."""
 
 from collections.abc import Generator, Iterator
-from dataclasses import replace
-from functools import partial
+from copy import copy
 from typing import Any
 
 import numpy as np
 import simpy
 
 from fabricsim.collectives.choice import unused_algorithm
-from fabricsim.network.cost import CostEstimator
-from fabricsim.network.fast.faults import FaultSchedule
-from fabricsim.network.fidelity import run_on_network
 from fabricsim.network.interface import Network
-from fabricsim.packet.forecast import warn_if_long
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Columns, Result
-from fabricsim.runtime.audit import Sampled, audited
+from fabricsim.runtime.audit import Sampled
+from fabricsim.runtime.job import NetworkReport, run_job
 from fabricsim.runtime.serving import summary
 from fabricsim.runtime.serving.ledger import Ledger
 from fabricsim.runtime.serving.memory import Tenants
-from fabricsim.runtime.serving.placement import place
+from fabricsim.runtime.serving.placement import on_gpus, place
 from fabricsim.runtime.serving.pool import ReplicaPool
 from fabricsim.runtime.serving.progress import Progress
 from fabricsim.runtime.serving.requests import Request, RequestLoad
@@ -34,20 +30,25 @@ from fabricsim.spec.serving import Serving
 from fabricsim.spec.stand_ins import like
 from fabricsim.spec.strategy import most_calls, nested
 from fabricsim.spec.units import PS_PER_S
+from fabricsim.topology.plane import Ints
 
 HOST_BOUND_SHARE, VETOED_SHARE = 0.45, 0.2
 
 _Process = Generator[simpy.Event, Any, None]
 
 
-def _offer(service: Service, load: RequestLoad, workload: Serving, progress: Progress) -> None:
+def _offer(service: Service, load: RequestLoad, workload: Serving, progress: Progress) -> simpy.Event:
+    """The event fires when the last request has finished."""
     env, strategies = service.env, answerers(workload.strategy)
+    start_ps, done = int(env.now), env.event()
 
     def serve(request: Request) -> _Process:
         request.arrival_ps = int(env.now)
         yield Task(service, request, strategies).answer(load.prompt(request), request.answer_tokens)
         request.finish_ps = int(env.now)
         progress.finished += 1
+        if progress.finished == len(load.requests):
+            done.succeed()
 
     def user(requests: Iterator[Request]) -> _Process:
         for request in requests:
@@ -55,8 +56,8 @@ def _offer(service: Service, load: RequestLoad, workload: Serving, progress: Pro
 
     def arrivals() -> _Process:
         for request in load.requests:
-            if request.arrival_ps > env.now:
-                yield env.timeout(request.arrival_ps - env.now)
+            if start_ps + request.arrival_ps > env.now:
+                yield env.timeout(start_ps + request.arrival_ps - env.now)
             env.process(serve(request))
 
     if workload.requests.concurrency:
@@ -65,6 +66,7 @@ def _offer(service: Service, load: RequestLoad, workload: Serving, progress: Pro
             env.process(user(requests))
     else:
         env.process(arrivals())
+    return done
 
 
 def _check_finished(load: RequestLoad, pools: list[ReplicaPool]) -> None:
@@ -85,7 +87,7 @@ def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iter
             raise service.tenants.scenario.workload_document.error("parallel", f"{problem}: {shortfall}; add GPUs")
         yield f"{problem}, and were rejected; the longest needs {shortfall}"
     if figures["overloaded"]:
-        offered = f"{(requests - 1) / table['arrival_s'][-1]:.3g} requests arrive a second"
+        offered = f"{(requests - 1) / np.ptp(table['arrival_s']):.3g} requests arrive a second"
         yield (
             f"the load is beyond capacity: {offered} and {figures['requests_per_s']:.3g} are served, "
             "so the queue and TTFT grow as long as the run lasts"
@@ -140,71 +142,91 @@ def _rough_totals(load: RequestLoad, tenants: Tenants, workload: Serving) -> tup
     return totals[0] + transfers, totals[1], totals[2]
 
 
-def _serve(
-    tenants: Tenants, load: RequestLoad, seed: int, samples: list[Sampled], env: simpy.Environment, network: Network
-) -> Result:
-    scenario, workload = tenants.scenario, tenants.workload
-    load.start()
-    layouts = {"parallel": workload.parallel} | ({"prefill": workload.prefill} if workload.prefill else {})
-    footprints = [tenants.checked_footprint(key, layout) for key, layout in layouts.items()]
-    placed, warnings = place(scenario, workload, list(layouts.values()))
-    ledger = Ledger(env, network, workload, Progress(len(load.requests)))
-    names = ("decode", "prefill") if workload.prefill else ("replica",)
-    parts = zip(names, layouts.values(), footprints, placed, strict=True)
-    pools = [ReplicaPool(*each, tenants, ledger, seed) for each in parts]
-    service = Service(env, tenants, pools[0], pools[1] if workload.prefill else None, seed)
-    _offer(service, load, workload, ledger.progress)
-    env.run()
+class ServingJob:
+    def __init__(self, scenario: Scenario, workload: Serving, seed: int) -> None:
+        workload = workload.model_copy(update={"engine": workload.engine.on(like(scenario.topology.accelerator))})
+        self.scenario, self.workload, self.library, self.seed = scenario, workload, workload.library, seed
+        self.load = RequestLoad(workload.requests, scenario.workload_document, seed)
+        self.tenants = Tenants(scenario, workload, self.load)
+        self.layouts = {"parallel": workload.parallel} | ({"prefill": workload.prefill} if workload.prefill else {})
+        self.ranks = sum(layout.gpus for layout in self.layouts.values())
+        self.rough_totals = _rough_totals(self.load, self.tenants, workload)
+        # A user's own strategy may have effects of its own.
+        self.is_repeatable = all(strategy.kind != "custom" for _, strategy in nested(workload.strategy))
 
-    time_ps = max(ledger.end_ps, *(request.finish_ps or 0 for request in load.requests))
-    gpus = sum(layout.gpus for layout in layouts.values())
-    occupied_ps = np.zeros(scenario.topology.gpus, np.int64)
-    for replica in (replica for pool in pools for replica in pool.replicas):
-        occupied_ps[np.ravel(replica.stages)] = replica.pipeline.occupied_ps
-    totals, tables, network_warnings = network.finish(time_ps, occupied_ps)
-    _check_finished(load, pools)
-    samples[:] = ledger.samples.values()
-    table = summary.request_table(load.requests, workload)
-    tables |= {
-        "requests": table,
-        "message_sizes": summary.size_table(ledger),
-        "timeline": summary.timeline_table(ledger),
-    }
-    tables |= {"itl": ledger.gaps.tail_table(), "worst_gaps": ledger.gaps.worst_table(scenario.topology.faults)}
-    if workload.timeline_ranks:
-        tables["ops"] = op_table(ledger.ops)
-    figures = summary.serving_section(table, workload, ledger, time_ps / PS_PER_S, gpus)
-    figures["itl_max_cause"] = next(iter(tables["worst_gaps"]["cause"]), None)
-    figures["memory"] = summary.memory_section(pools[0])
-    warnings += [*load.warnings, *_warnings(service, table, figures), *network_warnings]
-    warnings += unused_algorithm(workload.algorithm, ledger.examples.values(), scenario.topology)
-    for pool in pools:
-        warnings += [*pool.warnings, *(note for times in pool.kernel_times.values() for note in times.costs.warnings)]
-    return Result(
-        topology=scenario.topology.name,
-        workload=workload.name,
-        fidelity=network.fidelity,
-        seed=seed,
-        time_s=time_ps / PS_PER_S,
-        breakdown_s=summary.breakdown_s(ledger, time_ps, sum(occupied_ps.tolist()), gpus),
-        network=totals,
-        warnings=list(dict.fromkeys(warnings)),
-        sections={"ranks": gpus, "library": workload.library.name, "serving": figures} | network.sections(),
-        tables=tables,
-    )
+    def start(self, env: simpy.Environment, network: Network, gpus: tuple[int, ...]) -> "_Serving":
+        return _Serving(self, env, network, gpus)
+
+
+class _Serving:
+    """One run of a ServingJob."""
+
+    def __init__(self, job: ServingJob, env: simpy.Environment, network: Network, gpus: tuple[int, ...]) -> None:
+        self._job, self._network, self._start_ps = job, network, int(env.now)
+        job.load.start()
+        footprints = [job.tenants.checked_footprint(key, layout) for key, layout in job.layouts.items()]
+        placed, self._warnings = place(job.scenario, job.workload, list(job.layouts.values()), gpus)
+        tenants = copy(job.tenants)
+        tenants.gpus = gpus
+        tenants.workload = workload = on_gpus(job.workload, gpus)
+        self._ledger = Ledger(env, network, workload, Progress(len(job.load.requests)))
+        names = ("decode", "prefill") if workload.prefill else ("replica",)
+        parts = zip(names, job.layouts.values(), footprints, placed, strict=True)
+        self._pools = pools = [ReplicaPool(*each, tenants, self._ledger, job.seed) for each in parts]
+        self._service = Service(env, tenants, pools[0], pools[1] if workload.prefill else None, job.seed)
+        self.done = _offer(self._service, job.load, workload, self._ledger.progress)
+
+    @property
+    def end_ps(self) -> int:
+        finishes_ps = (request.finish_ps or 0 for request in self._job.load.requests)
+        return max(self._start_ps, self._ledger.end_ps, *finishes_ps)
+
+    @property
+    def busy_ps(self) -> Ints:
+        occupied_ps = np.zeros(self._job.scenario.topology.gpus, np.int64)
+        for replica in (replica for pool in self._pools for replica in pool.replicas):
+            occupied_ps[np.ravel(replica.stages)] = replica.pipeline.occupied_ps
+        return occupied_ps
+
+    @property
+    def samples(self) -> list[Sampled]:
+        return list(self._ledger.samples.values())
+
+    def result(self, report: NetworkReport) -> Result:
+        job, ledger, pools, network = self._job, self._ledger, self._pools, self._network
+        topology, workload, load = job.scenario.topology, job.workload, job.load
+        _check_finished(load, pools)
+        time_ps = self.end_ps - self._start_ps
+        table = summary.request_table(load.requests, workload)
+        tables = report.tables | {
+            "requests": table,
+            "message_sizes": summary.size_table(ledger),
+            "timeline": summary.timeline_table(ledger),
+        }
+        tables |= {"itl": ledger.gaps.tail_table(), "worst_gaps": ledger.gaps.worst_table(topology.faults)}
+        if workload.timeline_ranks:
+            tables["ops"] = op_table(ledger.ops)
+        figures = summary.serving_section(table, workload, ledger, time_ps / PS_PER_S, job.ranks)
+        figures["itl_max_cause"] = next(iter(tables["worst_gaps"]["cause"]), None)
+        figures["memory"] = summary.memory_section(pools[0])
+        warnings = [*self._warnings, *load.warnings, *_warnings(self._service, table, figures), *report.warnings]
+        warnings += unused_algorithm(workload.algorithm, ledger.examples.values(), topology)
+        for pool in pools:
+            notes = (note for times in pool.kernel_times.values() for note in times.costs.warnings)
+            warnings += [*pool.warnings, *notes]
+        return Result(
+            topology=topology.name,
+            workload=workload.name,
+            fidelity=network.fidelity,
+            seed=job.seed,
+            time_s=time_ps / PS_PER_S,
+            breakdown_s=summary.breakdown_s(ledger, time_ps, sum(self.busy_ps.tolist()), job.ranks),
+            network=report.totals,
+            warnings=list(dict.fromkeys(warnings)),
+            sections={"ranks": job.ranks, "library": workload.library.name, "serving": figures} | network.sections(),
+            tables=tables,
+        )
 
 
 def run(scenario: Scenario, workload: Serving, hardware: Hardware, options: RunOptions) -> Result:
-    workload = workload.model_copy(update={"engine": workload.engine.on(like(scenario.topology.accelerator))})
-    load = RequestLoad(workload.requests, scenario.workload_document, options.seed)
-    tenants = Tenants(scenario, workload, load)
-    totals = _rough_totals(load, tenants, workload)
-    if options.fidelity == "packet":
-        warn_if_long(hardware, totals[2])
-    # A user's own strategy may have effects of its own, so it must not be run twice.
-    if any(strategy.kind == "custom" for _, strategy in nested(workload.strategy)):
-        options = replace(options, tables_only=True)
-    schedule, samples = FaultSchedule(hardware, workload.library), list[Sampled]()
-    serve = partial(_serve, tenants, load, options.seed, samples)
-    result = run_on_network(schedule, options, CostEstimator(hardware).rough_hops(*totals), serve)
-    return audited(result, schedule, samples) if options.audit and options.fidelity != "packet" else result
+    return run_job(ServingJob(scenario, workload, options.seed), hardware, options)

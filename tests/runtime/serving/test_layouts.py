@@ -21,7 +21,9 @@ SERVING = [
 
 def placed(gpus, **parallel):
     scenario = load_scenario("hgx-h100", "llama-70b-chat", {"gpus": gpus, "parallel": parallel})
-    (replicas,), warnings = place(scenario, scenario.workload, [scenario.workload.parallel])
+    (replicas,), warnings = place(
+        scenario, scenario.workload, [scenario.workload.parallel], range(scenario.topology.gpus)
+    )
     return [[stage[0] for stage in stages] for stages in replicas], warnings
 
 
