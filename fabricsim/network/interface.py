@@ -1,13 +1,18 @@
 """What every fidelity offers. A network knows operations, never steps. SimPy's clock is integer picoseconds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import simpy
 
 from fabricsim.collectives.operation import Operation
+from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Columns, NetworkTotals
+from fabricsim.spec.errors import SimulationError
 from fabricsim.topology.plane import Floats, Ints
+
+# Is told the GPUs of an operation whose data is lost for good, and why.
+OnLoss = Callable[[tuple[int, ...], str], None]
 
 
 class Usage(NamedTuple):
@@ -47,6 +52,12 @@ class Call(Protocol):
     def arrive(self, member: int) -> simpy.Event:
         """The member at this place in the group joins now. The event fires when it has finished."""
 
+    def watch(self, on_loss: OnLoss) -> None:
+        """If its data is lost for good, it never finishes and `on_loss` is told. Unwatched, that ends the run."""
+
+    def cancel(self) -> None:
+        """No more members will come, and nobody waits for it any longer."""
+
 
 class Timing(Protocol):
     """A Series alone on the fabric, as the inputs of `loops/finish.py`.
@@ -79,6 +90,17 @@ class Timing(Protocol):
         """In each draw."""
 
 
+class FatalDraw(SimulationError):
+    """From `Network.timing`: in this draw a link loses data that nothing resends. `timing` holds for those before."""
+
+    def __init__(self, message: str, draw: int = 0, timing: Timing | None = None) -> None:
+        super().__init__(message)
+        self.draw, self.timing = draw, timing
+
+    def __reduce__(self) -> tuple[type[SimulationError], tuple[Any, ...]]:
+        return SimulationError, self.args
+
+
 class Occupancy(Protocol):
     """The draws of some Timings, played one after another on the links that they use."""
 
@@ -95,6 +117,9 @@ class Occupancy(Protocol):
 
 class Network(Protocol):
     fidelity: str
+
+    @property
+    def hardware(self) -> Hardware: ...
 
     @property
     def frame_errors(self) -> float:

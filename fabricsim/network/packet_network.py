@@ -10,8 +10,9 @@ from fabricsim.collectives.choice import choose
 from fabricsim.collectives.operation import Operation
 from fabricsim.collectives.planner import make_plan
 from fabricsim.network.cost import OPERATION_HOPS, CostEstimator
-from fabricsim.network.interface import Series, Timing, Usage
+from fabricsim.network.interface import OnLoss, Series, Timing, Usage
 from fabricsim.network.lowering import lower
+from fabricsim.network.packet_losses import PacketLosses
 from fabricsim.packet.core.state import NEVER
 from fabricsim.packet.counters import link_table, totals
 from fabricsim.packet.engine import Engine, Flight
@@ -33,12 +34,18 @@ class PacketCall:
         plan = make_plan(operation, network.library, topology, choice)
         network.limits[choice.limit] = None
         self.algorithm, self.library_ps = plan.algorithm, plan.library_ps
-        self.network, self.unfinished = network, plan.members
+        self.network, self.unfinished, self._gpus = network, plan.members, operation.gpus
         self.flight = network.submit(lower(plan, operation.gpus), operation.traffic_class)
         self._last_delays_ps = plan.phases[-1].delay_ps + plan.tail_ps if plan.floor_ps else None
 
     def arrive(self, member: int) -> simpy.Event:
         return self.network.arrive(self, member)
+
+    def watch(self, on_loss: OnLoss) -> None:
+        self.network.losses.watch(self.flight, self._gpus, on_loss)
+
+    def cancel(self) -> None:
+        self.network.cancel(self.flight)
 
     def close(self) -> None:
         """Copies that outlasted the wire are the library's time."""
@@ -47,6 +54,7 @@ class PacketCall:
             landed_ps = int(engine.messages(self.flight)["finish_ps"].max())
             self.library_ps += max(0, engine.now_ps - self._last_delays_ps - landed_ps)
         engine.release(self.flight)
+        self.network.losses.forget(self.flight)
 
 
 class PacketNetwork:
@@ -57,6 +65,7 @@ class PacketNetwork:
         self.env, self.library, self.fidelity = env, library, "packet" if budget_hops is None else "fast"
         self.engine, self._estimator, self._left_hops = Engine(hardware, seed), CostEstimator(hardware), budget_hops
         self._waiting: dict[int, tuple[PacketCall, simpy.Event]] = {}
+        self.hardware, self.losses = hardware, PacketLosses(env, self.engine)
         self._has_work = env.event()
         # Each operation's `Choice.limit`, once.
         self.limits: dict[str, None] = {}
@@ -77,8 +86,10 @@ class PacketNetwork:
 
     def open(self, operation: Operation, usage: Usage) -> PacketCall:
         # The core may have been left behind while nothing was in flight; faults since then apply first.
-        if not self._waiting:
+        while not self._waiting:
             self.engine.advance(int(self.env.now))
+            if self.engine.now_ps >= self.env.now:
+                break
         return PacketCall(self, operation)
 
     def submit(self, lowered: tuple[MessageGraph, Ints, Ints], traffic_class: str) -> Flight:
@@ -96,6 +107,11 @@ class PacketNetwork:
             self._has_work.succeed()
         return finished
 
+    def cancel(self, flight: Flight) -> None:
+        self.losses.cancel(flight)
+        for gate in flight.exits.tolist():
+            self._waiting.pop(gate, None)
+
     def _keep_pace(self) -> Generator[simpy.Event, None, None]:
         """Advance the core to SimPy's next event or its own next completion, whichever comes first."""
         env = self.env
@@ -104,10 +120,10 @@ class PacketNetwork:
             while self._waiting:
                 next_ps = env.peek()
                 opened = self.engine.advance(NEVER if next_ps == math.inf else int(next_ps))
-                if not opened and next_ps == math.inf:
+                if not opened and env.peek() == math.inf:
                     return
                 yield env.timeout(self.engine.now_ps - env.now)
-                for gate in opened:
+                for gate in filter(self._waiting.__contains__, opened):
                     call, finished = self._waiting.pop(gate)
                     finished.succeed()
                     call.unfinished -= 1

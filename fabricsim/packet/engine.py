@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,8 @@ class Engine:
         self._arenas = {name: Arena(self.memory, name) for name in ("gates", "messages", "followers")}
         self._events = 0
         self._flights: list[Flight] = []
+        # Deals with data that is lost for good, and says whether `advance` should return.
+        self.on_loss: Callable[[], bool] | None = None
         self._progress_limiter = RateLimiter(PROGRESS_PERIOD_S)
 
     @property
@@ -169,7 +172,7 @@ class Engine:
         """Run to `until_ps`, or to the first instant at which exits open, and return those.
 
         With no limit, an empty list means that nothing more can happen. Raises SimulationError
-        when data is lost for good.
+        when data is lost for good, unless `on_loss` deals with it.
         """
         core = self.core
         core.opened_count = 0
@@ -187,7 +190,10 @@ class Engine:
                 core.now_ps = max(self.now_ps, self.faults.next_ps)
                 self.faults.apply_next()
             if core.status in (state.DATA_LOST, state.GAVE_UP):
-                raise self.stall()
+                if not self.on_loss:
+                    raise self.stall()
+                if self.on_loss():
+                    return list(self.memory["opened"][: core.opened_count].tolist())
 
     def _run(self, most_events: float = math.inf) -> None:
         core = self.core
@@ -224,6 +230,16 @@ class Engine:
             self._flights.remove(flight)
             for name, arena in self._arenas.items():
                 arena.give_back(getattr(flight, name))
+
+    def cancel(self, flight: Flight) -> None:
+        """Start no more of it. What is already queued is still sent, so its rows are never freed."""
+        if flight in self._flights:
+            self._flights.remove(flight)
+            self.messages(flight)["done_gate"] = state.CANCELLED
+
+    def flight_of(self, message: int) -> Flight | None:
+        """None if it has been cancelled."""
+        return next((each for each in self._flights if each.messages.start <= message < each.messages.stop), None)
 
     def unfinished_messages(self) -> Ints:
         found = [np.zeros(0, dtype=np.int64)]

@@ -9,8 +9,9 @@ from fabricsim.packet.core.connections import LEG_SLOTS
 from fabricsim.packet.link_errors import ErrorRates
 from fabricsim.packet.memory import Memory
 from fabricsim.packet.sizing.network import classes_of, size_network
+from fabricsim.spec.failures import DETECTION_PS
 from fabricsim.spec.scenario import System
-from fabricsim.spec.topology import DETECTION_PS, Fault
+from fabricsim.spec.topology import Fault
 from fabricsim.spec.units import PS_PER_S, ceil_div
 from fabricsim.topology.plane import Ints, Mask
 from fabricsim.topology.routes import Routes, find_routes
@@ -31,7 +32,7 @@ class Hardware:
         self._detours: dict[tuple[str, bytes], Routes] = {}
         self.sizings = [size_network(system, network, self._layers(network, [])) for network in self.wiring.networks]
         # Each fault with the links that it strikes.
-        self.faults = list(zip(map(self._as_noticed, self.topology.faults), self.wiring.fault_links, strict=True))
+        self.faults = list(zip(map(self.as_noticed, self.topology.faults), self.wiring.fault_links, strict=True))
         if self.faults:
             self.sizings = [
                 size_network(system, each, self._layers(each, self.faults)) for each in self.wiring.networks
@@ -50,7 +51,7 @@ class Hardware:
             found.append(self._detours[key])
         return found
 
-    def _as_noticed(self, fault: Fault) -> Fault:
+    def as_noticed(self, fault: Fault) -> Fault:
         """Link retry that gives up tells the routes, however slow their own detection is."""
         sizing = self.sizings[list(self.topology.fabrics).index(fault.network)]
         return fault.model_copy(update={"detection_ps": min(fault.detection_ps, sizing.give_up_ps + DETECTION_PS)})

@@ -58,9 +58,13 @@ def _cause(hardware: Hardware, memory: Memory) -> str:
     return _cut_off(hardware, memory) if core.parked.head else "nothing can move"
 
 
+def name_stall(hardware: Hardware, memory: Memory) -> str:
+    return f"the fabric stalled at {format_time(memory.core.now_ps)}: {_cause(hardware, memory)}"
+
+
 def describe_stall(hardware: Hardware, memory: Memory, unfinished: Ints) -> str:
     """`unfinished` are the messages that have started and not arrived."""
-    lines = [f"the fabric stalled at {format_time(memory.core.now_ps)}: {_cause(hardware, memory)}"]
+    lines = [name_stall(hardware, memory)]
     waits = [
         f"{_end(message['dst'])} waits for {format_bytes(message['left_bytes'])} from {_end(message['src'])}"
         for message in memory["messages"][unfinished[:_SHOWN]]

@@ -1,6 +1,6 @@
 """Running a Program: by the evaluator where the network can tell its times beforehand, and else by the executor."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import simpy
 from fabricsim.network.interface import Network, Occupancy, Series
 from fabricsim.program.evaluate import Evaluation
 from fabricsim.program.execute import Execution
-from fabricsim.program.program import Program
+from fabricsim.program.program import Collective, Program
 from fabricsim.topology.plane import Floats, Ints
 
 
@@ -25,6 +25,13 @@ class Run(NamedTuple):
     # What other traffic on its links added to the last.
     contention_ps: int
     schedule: Evaluation | Execution
+
+
+def series_of(program: Program) -> Iterator[tuple[Collective, Series]]:
+    ops = program.collectives
+    for number, (op, repeats) in enumerate(ops):
+        last = number + 1 == len(ops) or not op.is_like(ops[number + 1][0])
+        yield op, Series(op.operations, repeats, op.usage, program.chances + number, op.tokens, op.rows, last)
 
 
 class Runner:
@@ -53,10 +60,7 @@ class Runner:
 
     def _evaluate(self, program: Program) -> Generator[simpy.Event, Any, Run | None]:
         start_ps, timings = int(self.env.now), {}
-        ops = program.collectives
-        for number, (op, repeats) in enumerate(ops):
-            last = number + 1 == len(ops) or not op.is_like(ops[number + 1][0])
-            series = Series(op.operations, repeats, op.usage, program.chances + number, op.tokens, op.rows, last)
+        for op, series in series_of(program):
             if (timing := self.network.timing(series)) is None:
                 return None
             timings[op] = timing

@@ -9,6 +9,7 @@ from fabricsim.report.units import time_unit, unit_of
 from fabricsim.results.comparison import Comparison
 from fabricsim.results.metrics import metrics_of
 from fabricsim.results.result import Result
+from fabricsim.spec.ranks import format_runs
 from fabricsim.spec.units import PS_PER_S, format_bytes, format_decimal_bytes, format_time
 
 _SERVING_ROWS = [
@@ -17,9 +18,9 @@ _SERVING_ROWS = [
     *("latency_s.p50", "latency_s.p99", "completed"),
 ]
 # Shown only where they differ from these values.
-_RARE_ROWS = {"rejected": 0, "preemptions": 0, "goodput.share": 1}
+_RARE_ROWS = {"rejected": 0, "failed": 0, "retried": 0, "preemptions": 0, "goodput.share": 1}
 _RARE_ROWS |= {"expert_imbalance.mean": 1, "expert_imbalance.p99": 1}
-_LONGEST_GAPS = 3
+_LONGEST_GAPS, _FIRST_OUTAGES = 3, 8
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,26 @@ def gaps_table(runs: Sequence[Result]) -> Table:
     return Table("Worst gaps between tokens", header, rows)
 
 
+def outages_table(runs: Sequence[Result]) -> Table:
+    rows = [
+        [
+            *(run.topology, each["replica"], f"{each['start_s']:,.3f}"),
+            "never" if each["end_s"] is None else f"{each['end_s']:,.3f}",
+            *(
+                f"{len(each['failed']):,}",
+                f"{len(each['retried']):,}",
+                format_runs(each["spares"]) or "-",
+                each["cause"],
+            ),
+        ]
+        for run in runs
+        for each in run.sections.get("outages", [])[:_FIRST_OUTAGES]
+    ]
+    is_cut = any(len(run.sections.get("outages", [])) > _FIRST_OUTAGES for run in runs)
+    header = ["topology", "replica", "at (s)", "back (s)", "failed", "retried", "spares", "cause"]
+    return Table(f"The first {_FIRST_OUTAGES} outages" if is_cut else "Outages", header, rows, numeric=False)
+
+
 def audit_steps_table(topology: str, audit: dict[str, Any]) -> Table:
     steps = audit.get("steps", [])
     unit, scale = time_unit(min((row["packet_s"] for row in steps), default=0.0), 1)
@@ -132,7 +153,7 @@ def audit_table(topology: str, audit: dict[str, Any]) -> Table:
 
 
 def run_tables(runs: Sequence[Result], ratios: Sequence[float] = ()) -> list[Table]:
-    serving = [serving_table(runs), gaps_table(runs)] if "serving" in runs[0].sections else []
+    serving = [serving_table(runs), gaps_table(runs), outages_table(runs)] if "serving" in runs[0].sections else []
     audits = [
         table_of(run.topology, run.sections["audit"])
         for run in runs

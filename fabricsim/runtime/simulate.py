@@ -5,12 +5,17 @@ from importlib import import_module
 
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Result
+from fabricsim.runtime.failures import with_failures
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.stand_ins import like, stand_in_warnings
 
 
 def simulate(scenario: Scenario, options: RunOptions) -> Result:
+    return with_failures(scenario, options, _simulate)
+
+
+def _simulate(scenario: Scenario, options: RunOptions) -> Result:
     """Each kind of workload has a module of its name here, whose `run` reports the `ranks` that it used."""
     topology = scenario.topology
     # Imported only when it runs: start-up is a large part of a short run.

@@ -35,6 +35,8 @@ def spell_out(name: str | int, value: Any) -> Any:
         if isinstance(value, bool):
             return {"enabled": value}
         return {"enabled": True} | value if isinstance(value, dict) else value
+    if name == "failures" and isinstance(value, str):
+        return [{"file": value}]
     if name == "kind" and isinstance(value, str):
         return value.lower()
     if name == "precision" and isinstance(value, str):

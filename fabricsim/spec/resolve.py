@@ -181,6 +181,9 @@ def _expand(document: Document, folder: Path, chain: tuple[Path, ...]) -> frozen
                     raise document.error(inner, str(error)) from None
             elif isinstance(value, dict):
                 visit(value, inner)
+            elif name == "failures" and isinstance(value, list):
+                for number, entry in enumerate(value):
+                    visit(entry if isinstance(entry, dict) else {}, (*inner, number))
 
     visit(document.data, ())
     return frozenset(named)

@@ -25,7 +25,7 @@ Overrides = Mapping[str, Any]
 
 DEFAULT_FRAMING = "rocev2"
 
-_RARELY_MEANT = ("scale_out.", "libraries.", "faults.", "prefill.", "library.", "strategy.inner.")
+_RARELY_MEANT = ("scale_out.", "libraries.", "faults.", "failures.", "prefill.", "library.", "strategy.inner.")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,14 @@ from fabricsim.spec.resolve import FORMAT
 from fabricsim.spec.serving import Engine, parse_per_s
 from fabricsim.spec.strategy import resolve_inner
 from fabricsim.spec.topology import Topology
-from fabricsim.spec.units import parse_bytes, parse_flops, parse_length_m, parse_rate_Bps, parse_time_ps
+from fabricsim.spec.units import (
+    parse_bytes,
+    parse_flops,
+    parse_length_m,
+    parse_long_time_ps,
+    parse_rate_Bps,
+    parse_time_ps,
+)
 from fabricsim.spec.workload import WORKLOADS
 
 Schema = dict[str, Any]
@@ -38,6 +45,7 @@ _KIND_OF = {model: kind for kind, models in FILES.items() for model in models}
 _NUMBER = r"^\s*\+?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"
 _EXAMPLES = {parse_time_ps: "250 ns", parse_bytes: "64 KiB", parse_rate_Bps: "200 Gb/s"}
 _EXAMPLES |= {parse_flops: "989 TFLOP/s", parse_per_s: "20/s", parse_length_m: "3 m"}
+_EXAMPLES |= {parse_long_time_ps: "3000 h"}
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 # Editors read YAML 1.2, in which these are text.
 _SWITCH = {"enum": [True, False, "on", "off", "yes", "no"]}
@@ -65,6 +73,8 @@ def _shorthands(key: str, models: list[type[BaseModel]]) -> list[Schema]:
     words += [word for each in first_keys if get_origin(each) is Literal for word in get_args(each)]
     if isinstance(spell_out(key, "none"), NoneType):
         words.append("none")
+    if isinstance(spell_out(key, "path"), list):
+        return [{"type": "string"}]
     if spelt_out(1):
         return [{"type": "integer", "minimum": 1}]
     if spelt_out(True):

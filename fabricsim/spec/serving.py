@@ -242,6 +242,12 @@ class Serving(ExpertSettings):
     overlap: Literal["none", "tile"] = "none"
     stragglers: Stragglers = Field(default_factory=Stragglers)
     targets: Targets = Field(default_factory=Targets)
+    # How long a replica is out after it loses a GPU or data. By default for good, or 90 s under `failures`.
+    restart_ps: Time | None = None
+    # How often a request that was under way on it goes on elsewhere, before it fails.
+    retries: Index = Field(default=0, le=1000)
+    # Whether idle GPUs take the place of those that it has lost.
+    spares: bool = True
     # The GPUs whose ops go into the `ops` table.
     timeline_ranks: Ranks | None = None
 

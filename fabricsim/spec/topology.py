@@ -1,5 +1,6 @@
 """The topology file: GPUs, the fabrics between them and the faults that strike them."""
 
+import re
 from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -7,14 +8,13 @@ from pydantic import Field, field_validator, model_validator
 from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import KeyProblem, Spec
 from fabricsim.spec.fabric import Fabric
+from fabricsim.spec.failures import DETECTION_PS, Failure, NetworkName
 from fabricsim.spec.library import Library
 from fabricsim.spec.link import LinkErrors
-from fabricsim.spec.units import PS_PER_US, Count, Index, Rate, Time, ceil_div
+from fabricsim.spec.units import Count, Index, Rate, Time, ceil_div
 
 MAX_GPUS = 8192
-DETECTION_PS = 10 * PS_PER_US
-
-NetworkName = Literal["fabric", "scale_out"]
+MAX_FAULTS = 1000
 
 
 class Fault(LinkErrors):
@@ -27,7 +27,13 @@ class Fault(LinkErrors):
     network: NetworkName = "fabric"
     plane: Index | None = None
     link: tuple[str, str] | None = None
+    # Which of several links between the same two ends.
+    cable: Index = 0
     node: str | None = None
+    # The GPU itself fails and loses its memory, and its links on every network go down.
+    crash: bool = False
+    # What results call it.
+    name: str | None = Field(default=None, max_length=80)
     rate_Bps: Rate | None = None
     skip_frames: Index = Field(default=0, le=2**40)
 
@@ -44,11 +50,27 @@ class Fault(LinkErrors):
             raise KeyProblem("node", "give `link` or `node`, not both")
         if self.plane is None and not self.link and not self.node:
             raise KeyProblem("link", "missing; say what fails with `link`, `node` or `plane`")
+        if self.cable and not self.link:
+            raise KeyProblem("cable", "goes with `link`; give both, or remove it")
+        if self.crash and not (re.fullmatch(r"gpu\d+", self.node or "") and self.kind == "down" and self.plane is None):
+            raise KeyProblem(
+                "crash", "takes a whole GPU down, as in {node: gpu3, crash: true}; give no `kind` or `plane`"
+            )
         if (self.kind == "slow") != (self.rate_Bps is not None):
             raise KeyProblem("rate", "goes with `kind: slow`; give both or neither")
         if (self.kind == "errors") != (self.ber is not None or self.frame_loss is not None):
             raise KeyProblem("kind", "`errors` goes with `ber` or `frame_loss`; give both or neither")
         return self
+
+    @property
+    def title(self) -> str:
+        """What it strikes and how."""
+        part = " - ".join(self.link) if self.link else self.node
+        where = ["scale-out"] if self.network == "scale_out" and not self.crash else []
+        where += [] if self.plane is None else [f"plane {self.plane}"]
+        place = f"{part} ({', '.join(where)})" if part and where else part or ", ".join(where)
+        how = {"down": "went down", "slow": "slowed", "errors": "got dirty", "corrupt": "damaged a frame"}[self.kind]
+        return f"{self.name + ': ' if self.name else ''}{place} {'failed' if self.crash else how}"
 
 
 class Topology(Spec):
@@ -63,7 +85,8 @@ class Topology(Spec):
     scale_out: Fabric | None = None
     # Profiles calibrated on this system, each standing in for the library of that name.
     libraries: dict[str, Library] = Field(default_factory=dict)
-    faults: tuple[Fault, ...] = Field(default=(), max_length=1000)
+    faults: tuple[Fault, ...] = Field(default=(), max_length=MAX_FAULTS)
+    failures: tuple[Failure, ...] = Field(default=(), max_length=64)
     # Shown with every result: what a reader must know before trusting this topology.
     caveat: str | None = None
 

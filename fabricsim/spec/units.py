@@ -16,8 +16,10 @@ PS_PER_S = 10**12
 _DECIMAL = {"": 1, "k": 10**3, "K": 10**3, "M": 10**6, "G": 10**9, "T": 10**12, "P": 10**15}
 _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40}
 _PREFIXES = _DECIMAL | _BINARY
+_DAYS = {"d": 1, "day": 1, "days": 1, "y": 365, "year": 365, "years": 365}
 _TIME = {"ps": 1, "ns": 10**3, "us": 10**6, "µs": 10**6, "μs": 10**6, "ms": 10**9, "s": 10**12}
 _TIME |= {"min": 60 * PS_PER_S, "h": 3600 * PS_PER_S}
+_LONG_TIME = _TIME | {name: days * 86400 * PS_PER_S for name, days in _DAYS.items()}
 _SIZE = {prefix + name: scale for prefix, scale in _PREFIXES.items() for name in ("B", "byte", "bytes")}
 _RATE_BITS = {
     prefix + name: scale * bits
@@ -44,7 +46,7 @@ def ceil_div(dividend: Any, divisor: Any) -> Any:
     return -(-dividend // divisor)
 
 
-def parse_quantity(value: object, units: dict[str, int], example: str) -> Decimal:
+def parse_quantity(value: object, units: dict[str, int], example: str, largest: int = _LARGEST) -> Decimal:
     """`value` in the base unit of `units`. Zero alone needs no unit. Raises ValueError with the fix."""
     text = str(value).strip()
     match = _QUANTITY.fullmatch(text) if len(text) <= _LONGEST else None
@@ -63,13 +65,18 @@ def parse_quantity(value: object, units: dict[str, int], example: str) -> Decima
         if len(alike) > 1:
             raise ValueError(f"'{value}' is ambiguous, since b means bits and B bytes; write {spellings}")
         raise ValueError(f"'{unit}' is not a unit for this key; write {spellings or f'one as in {example!r}'}")
-    if number * units[unit] > _LARGEST:
+    if number * units[unit] > largest:
         raise ValueError(f"'{value}' is too large; write a value such as '{example}'")
     return number * units[unit]
 
 
 def parse_time_ps(value: object) -> int:
     return round(parse_quantity(value, _TIME, "250 ns"))
+
+
+def parse_long_time_ps(value: object) -> int:
+    """Of a fleet's life, which the packet core never sees."""
+    return round(parse_quantity(value, _LONG_TIME, "720 h", 2**100))
 
 
 def parse_bytes(value: object) -> int:
@@ -97,7 +104,7 @@ def _format(value: float, units: dict[str, float], digits: int) -> str:
 
 
 def format_time(time_ps: float, digits: int = 6) -> str:
-    return _format(time_ps, {"s": 1e12, "ms": 1e9, "us": 1e6, "ns": 1e3}, digits)
+    return _format(time_ps, {"h": 3.6e15, "s": 1e12, "ms": 1e9, "us": 1e6, "ns": 1e3}, digits)
 
 
 def format_bytes(size_bytes: float, digits: int = 6) -> str:
@@ -130,6 +137,7 @@ def _probability(value: object) -> object:
 
 
 Time = Annotated[int, BeforeValidator(parse_time_ps)]
+LongTime = Annotated[int, BeforeValidator(parse_long_time_ps)]
 Size = Annotated[int, BeforeValidator(parse_bytes)]
 Rate = Annotated[float, BeforeValidator(parse_rate_Bps)]
 Flops = Annotated[float, BeforeValidator(parse_flops)]

@@ -12,9 +12,9 @@ import networkx as nx
 
 from fabricsim.spec.base import KeyProblem
 from fabricsim.spec.fabric import Fabric
+from fabricsim.spec.failures import NetworkName
 from fabricsim.spec.layout import FullMesh, Graph, LeafSpine, SingleTier, Torus
 from fabricsim.spec.scenario import System
-from fabricsim.spec.topology import NetworkName
 from fabricsim.topology.graph_files import read_graph
 
 # Routing compares every link with every destination.

@@ -7,9 +7,10 @@ import numpy as np
 
 from fabricsim.spec.errors import suggest
 from fabricsim.spec.fabric import Fabric
+from fabricsim.spec.failures import NetworkName
 from fabricsim.spec.link import Link
 from fabricsim.spec.scenario import System
-from fabricsim.spec.topology import NetworkName
+from fabricsim.spec.topology import Fault
 from fabricsim.topology.layouts import build_plane
 from fabricsim.topology.plane import Ints, Plane
 from fabricsim.topology.routes import UNREACHABLE, Routes, find_routes
@@ -95,7 +96,7 @@ class Wiring:
             network = Network(name, self.topology.fabrics[name], plane, find_routes(plane), self.nodes, self.links)
             self.networks.append(network)
             self.nodes, self.links = network.nodes.stop, network.links.stop
-        self.fault_links = [self._links_of_fault(number) for number in range(len(self.topology.faults))]
+        self.fault_links = [self.links_of(fault, number) for number, fault in enumerate(self.topology.faults)]
 
     def locate(self, link: int) -> tuple[Network, int, int]:
         """A link's network, its plane, and its number within the plane."""
@@ -111,9 +112,22 @@ class Wiring:
         ends = f"{names[network.plane.tail[local]]} -> {names[network.plane.head[local]]}"
         return f"{ends} ({', '.join(where)})" if where else ends
 
-    def _links_of_fault(self, number: int) -> Ints:
+    def _links_of_gpu(self, name: str, number: int) -> Ints:
+        gpu, found = int(name.removeprefix("gpu")), []
+        if gpu >= self.topology.gpus:
+            problem = f"no GPU {gpu}; use gpu0 to gpu{self.topology.gpus - 1}"
+            raise self.system.document.error(f"faults.{number}.node", problem)
+        for network in self.networks:
+            plane = network.plane
+            local = np.flatnonzero((plane.tail == gpu) | (plane.head == gpu))
+            found.append((network.first_link + np.arange(network.planes)[:, None] * plane.links + local).ravel())
+        return np.concatenate(found)
+
+    def links_of(self, fault: Fault, number: int = 0) -> Ints:
         """The directed links that a fault strikes. Only `corrupt` leaves the other direction alone."""
-        fault, error = self.topology.faults[number], self.system.document.error
+        error = self.system.document.error
+        if fault.crash:
+            return self._links_of_gpu(fault.node or "", number)
         network = next((network for network in self.networks if network.name == fault.network), None)
         if network is None:
             raise error(f"faults.{number}.network", "there is one domain, so no scale-out network; remove this")
@@ -131,7 +145,9 @@ class Wiring:
             if not len(local):
                 peers = ", ".join(list(plane.graph[fault.link[0]])[:8])
                 raise error(key, f"no link joins these; {fault.link[0]} is wired to {peers}")
-            local = local[:1]
+            if fault.cable >= len(local):
+                raise error(f"faults.{number}.cable", f"{len(local)} links join these; use 0 to {len(local) - 1}")
+            local = local[fault.cable : fault.cable + 1]
         if not len(local):
             raise error(f"faults.{number}", f"strikes no link of {network.name}; check its `network` and `node`")
         if fault.kind != "corrupt":

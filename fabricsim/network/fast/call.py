@@ -11,7 +11,9 @@ from fabricsim.collectives.operation import Operation
 from fabricsim.network.fast.faults import Epoch
 from fabricsim.network.fast.sharing import Flow, Queueing
 from fabricsim.network.fast.timing import FastTiming
-from fabricsim.network.interface import Series
+from fabricsim.network.fast.transients import report_loss
+from fabricsim.network.interface import OnLoss, Series
+from fabricsim.spec.errors import SimulationError
 from fabricsim.topology.plane import Ints
 
 if TYPE_CHECKING:
@@ -37,6 +39,13 @@ class FastCall:
         self._arrivals_ps: dict[int, int] = {}
         self._awaited = sum(self._sends)
         self._finished = [self._env.event() for _ in members]
+        self._on_loss: OnLoss | None = None
+
+    def watch(self, on_loss: OnLoss) -> None:
+        self._on_loss = on_loss
+
+    def cancel(self) -> None:
+        """It holds nothing beyond its own time."""
 
     def arrive(self, member: int) -> simpy.Event:
         if not self._sends[member]:
@@ -52,7 +61,11 @@ class FastCall:
     def _run(self) -> _Process:
         network, now_ps, first_ps = self._network, int(self._env.now), min(self._arrivals_ps.values())
         arrivals_ps = np.array([self._arrivals_ps.get(member, first_ps) for member in range(len(self._sends))])
-        timing, finish_ps, epoch = network.settle(self._operation, self._series, self._fault_free, arrivals_ps)
+        try:
+            timing, finish_ps, epoch = network.settle(self._operation, self._series, self._fault_free, arrivals_ps)
+        except SimulationError as error:
+            yield from report_loss(self._env, error, self._operation, self._on_loss)
+            return
         self.library_ps = int(timing.library_ps.max())
         if self._operation.name in _ROOTED:
             # Part of its tree or chain may have gone ahead without the member that came last.

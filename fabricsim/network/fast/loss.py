@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,13 +27,13 @@ from fabricsim.network.fast.microbenchmark import (
 )
 from fabricsim.network.fast.tables import SamplePoint
 from fabricsim.network.fast.timing import FastTiming
-from fabricsim.network.interface import Series
+from fabricsim.network.interface import FatalDraw, Series
 from fabricsim.packet.engine import Engine
 from fabricsim.packet.graph import MessageGraph
 from fabricsim.packet.link_errors import worst_frame_loss
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.fabric import Fabric, Reliable
-from fabricsim.spec.topology import DETECTION_PS
+from fabricsim.spec.failures import DETECTION_PS
 from fabricsim.spec.units import PS_PER_S, ceil_div
 from fabricsim.topology.plane import Floats, Ints
 
@@ -130,7 +130,7 @@ class LossPenalties:
         self._schedule, self.expected_give_ups = schedule, 0.0
         # Those after which nothing resends the data.
         self.expected_fatal = 0.0
-        self._penalty = functools.cache(self._sample)
+        self._penalty = functools.cache(self._sample_or_stall)
 
     def add(self, timing: FastTiming, series: Series, epoch: Epoch) -> FastTiming:
         """The timing with the errors that fall into these draws. They hold up every member of their group."""
@@ -157,7 +157,7 @@ class LossPenalties:
     def _strike(
         self, timing: FastTiming, series: Series, epoch: Epoch, network: int, uniform: Floats
     ) -> Iterator[_Struck]:
-        silences_ps = [(slice(None), series.usage.silence_ps)]
+        silences_ps, fatal = [(slice(None), series.usage.silence_ps)], []
         if series.ends_in_silence:
             silences_ps = [(slice(-1), series.usage.silence_ps), (slice(-1, None), None)]
         for group, (profile, operation) in enumerate(zip(timing.profiles, series.operations, strict=True)):
@@ -169,6 +169,9 @@ class LossPenalties:
                     continue
                 silence_ps = _rounded_silence_ps(silence_ps, profile.point, self._timeout_ps(network))
                 penalty = self._penalty(profile.point, gpus, epoch, network, silence_ps)
+                if isinstance(penalty, str):
+                    fatal.append(FatalDraw(penalty, int(struck.any(axis=1).argmax()), timing))
+                    continue
                 recovery, errors = penalty.recovery, np.where(struck, np.maximum(1, expected), 0)
                 recovery_ps = struck * _drawn_ps(recovery.delays_ps, drawn, expected / recovery.errors)
                 timeouts_ps = struck * _drawn_ps(penalty.timeouts.delays_ps, drawn, 1 / penalty.timeouts_raised)
@@ -180,6 +183,8 @@ class LossPenalties:
                 if not self._schedule.hardware.sizings[network].fabric.transport:
                     self.expected_fatal += float(errors.sum()) * penalty.gives_up
                 yield _Struck(repeats, group, recovery_ps + timeouts_ps, uncertain_ps, counts)
+        if fatal:
+            raise min(fatal, key=lambda each: each.draw)
 
     def _unlock(self, timing: FastTiming, series: Series, epoch: Epoch, uniform: Floats) -> Iterator[_Struck]:
         """An operation waits for a link that has lost its lock under it, or in the silence before it."""
@@ -207,6 +212,13 @@ class LossPenalties:
         """None where links resend, so that no loss ever reaches the transport."""
         fabric = self._schedule.hardware.sizings[network].fabric
         return None if fabric.link_retry else fabric.timeout_ps
+
+    def _sample_or_stall(self, *sample: Any) -> _Penalty | str:
+        """A stall is remembered too, since a replica that restarts meets it again."""
+        try:
+            return self._sample(*sample)
+        except SimulationError as error:
+            return str(error)
 
     def _sample(
         self, point: SamplePoint, gpus: tuple[int, ...], epoch: Epoch, network: int, silence_ps: int | None

@@ -36,6 +36,7 @@ class FastNetwork:
 
     def __init__(self, env: simpy.Environment, schedule: FaultSchedule, seed: int) -> None:
         self.env, self._schedule, self._link_groups = env, schedule, schedule.link_groups
+        self.hardware = schedule.hardware
         self._random, self._forced = np.random.default_rng([seed, 1]), ForcedErrors(schedule)
         self._losses, self._transients = LossPenalties(schedule), Transients(schedule, self._forced, seed)
         self._even = functools.lru_cache(4096)(self._even_timing)

@@ -1,9 +1,11 @@
 """An operation that a fault transient strikes, run through the packet core at its real time and cached."""
 
+from collections.abc import Generator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import simpy
 
 from fabricsim.collectives.choice import choose
 from fabricsim.collectives.operation import Operation
@@ -19,7 +21,9 @@ from fabricsim.network.fast.microbenchmark import (
     run_job,
 )
 from fabricsim.network.fast.shortening import Shortened
+from fabricsim.network.interface import OnLoss
 from fabricsim.packet.engine import Engine
+from fabricsim.spec.errors import SimulationError
 from fabricsim.topology.plane import Floats, Ints
 
 # About 2 s.
@@ -31,6 +35,22 @@ class Episode(NamedTuple):
     # What it added to the counts of an undisturbed run.
     counts: Floats
     uncertain_ps: float
+
+
+class _Stalled(SimulationError):
+    def __init__(self, message: str, at_ps: int = 0) -> None:
+        super().__init__(message)
+        self.at_ps = at_ps
+
+
+def report_loss(
+    env: simpy.Environment, error: SimulationError, operation: Operation, on_loss: OnLoss | None
+) -> Generator[simpy.Event, None, None]:
+    """An operation is settled as it starts, but its owner must not hear of a fault before that has come."""
+    if on_loss is None:
+        raise SimulationError(str(error)) from None
+    yield env.timeout(max(0, error.at_ps - int(env.now)) if isinstance(error, _Stalled) else 0)
+    on_loss(operation.gpus, str(error))
 
 
 class Transients:
@@ -73,7 +93,13 @@ class Transients:
             before_ps, after_ps = round(passed * times_ps[0]), round((1 - share - passed) * times_ps[1])
         start_ps = int(arrivals_ps.min()) + before_ps
         forced.arm(start_ps)
-        took_ps, counts, countdown, links_lost = self._run(short.job, arrivals_ps + before_ps, forced.countdown * share)
+        try:
+            ran = self._run(short.job, arrivals_ps + before_ps, forced.countdown * share)
+        except SimulationError as error:
+            # A frame that was to be damaged has been.
+            forced.countdown = np.zeros_like(forced.countdown)
+            raise _Stalled(str(error), int(min(fault_ps, arrivals_ps.max() + times_ps[0]))) from None
+        took_ps, counts, countdown, links_lost = ran
         missed = forced.update(countdown / share, start_ps + took_ps.max())
         finish_ps = start_ps + took_ps.astype(np.int64) + after_ps
         # Alone, no later operation reveals a tail loss; nor does a link that gave up stay down for the later ones.

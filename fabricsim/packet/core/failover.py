@@ -32,7 +32,7 @@ def _abandon_sent(core: Core, connection: Connection, sent: Sent) -> None:
         number = core.pieces[number].next
 
 
-def _evacuate(core: Core, index: int) -> None:
+def evacuate(core: Core, index: int) -> None:
     """Stops early when the pools need room; calling it again goes on."""
     connection = core.connections[index]
     fabric = core.fabrics[core.links[connection.link].fabric]
@@ -69,7 +69,7 @@ def reroute(core: Core, first: int, parked: int) -> None:
         connection = core.connections[first]
         busy = connection.pieces.head or connection.unacked.head or connection.resend
         if busy and not has_path(core, connection):
-            _evacuate(core, first)
+            evacuate(core, first)
         else:
             first += 1
     if core.needs_room:

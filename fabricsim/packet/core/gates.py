@@ -42,5 +42,5 @@ def deliver_bytes(core: Core, index: int, payload_bytes: int) -> None:
         core.delivered_bytes += payload_bytes
     if message.left_bytes == 0:
         message.finish_ps = core.now_ps + (_endpoint_ps(core, message) if message.dst >= 0 else 0)
-        if message.done_gate:
+        if message.done_gate > 0:
             signal_gate(core, message.done_gate, message.finish_ps)

@@ -2,7 +2,7 @@
 
 from fabricsim.packet.core.credits import free_credits
 from fabricsim.packet.core.events import schedule
-from fabricsim.packet.core.pools import give_back
+from fabricsim.packet.core.pools import give_back, push
 from fabricsim.packet.core.state import CREDITS, DATA, DATA_LOST, NO_TRANSPORT, SCAN, Core
 
 
@@ -22,10 +22,11 @@ def discard(core: Core, index: int, number: int, time_ps: int) -> None:
         rider = packet.riders
         packet.riders = core.packets[rider].next
         give_back(core.packet_pool, core.packets, rider)
-    give_back(core.packet_pool, core.packets, number)
     if fabric.transport == NO_TRANSPORT:
+        push(core.packets, core.lost, number)
         core.status = DATA_LOST
         core.culprit = index
     else:
+        give_back(core.packet_pool, core.packets, number)
         core.timers_on = 1
         watch_timeouts(core)

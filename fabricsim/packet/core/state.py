@@ -15,6 +15,8 @@ STORE, LOAD, LOAD_DATA, RESPONSE = range(4)
 ROLES = 4
 # Added to the first of a list of pieces, where a message's number is expected: the frame holds all of them.
 PACKED = 2**30
+# `Message.done_gate` of one that is no longer wanted.
+CANCELLED = -1
 # Packet kinds. All but DATA are small, go first, and are exempt from flow control.
 DATA, TRIMMED, ACK, NAK, CNP = range(5)
 # Connection states.
@@ -496,6 +498,8 @@ class Core:
     heap_order: i64
     opened_count: i64
     parked: Queue
+    # Packets that nothing resends, until the driver has seen whose they were.
+    lost: Queue
 
     payload_bytes: i64
     delivered_bytes: i64

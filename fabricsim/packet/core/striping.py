@@ -8,7 +8,7 @@ from fabricsim.packet.core.framing import ceil_div
 from fabricsim.packet.core.issuing import GOLDEN, plan_issue
 from fabricsim.packet.core.pieces import new_piece
 from fabricsim.packet.core.pools import push
-from fabricsim.packet.core.state import LOAD, STORE, Core, Fabric, Striper
+from fabricsim.packet.core.state import CANCELLED, LOAD, STORE, Core, Fabric, Striper
 
 
 def find_first_hops(core: Core, fabric: Fabric, src: int, dst: int) -> int:
@@ -81,6 +81,8 @@ def park(core: Core, index: int, size_bytes: int) -> None:
 def stripe(core: Core, index: int, size_bytes: int) -> None:
     """Queue `size_bytes` of a message. With no way to its receiver they wait in `core.parked`."""
     message = core.messages[index]
+    if message.done_gate == CANCELLED:
+        return
     fabric = core.fabrics[message.fabric]
     if message.link >= 0:
         link = _stand_in(core, fabric, index, message.link) if core.links[message.link].avoided else message.link

@@ -57,7 +57,8 @@ class _Gap(NamedTuple):
     before_ps: int
     replica: int
     sequences: int
-    preempted: bool
+    # Why its sequence had to be prefilled again, if it had.
+    interruption: str
     runs: list[StageRun]
 
 
@@ -93,23 +94,23 @@ class Gaps:
         self.lengths_ps.add(firsts_ps[~usual], 1)
         self.lengths_ps.add(np.array([longest_ps]), sequences := int(np.count_nonzero(usual)))
         self.lengths_ps.add(others_ps, timed)
-        self._keep(longest_ps, int(ends_ps[0]), replica, sequences, False, recent)
+        self._keep(longest_ps, int(ends_ps[0]), replica, sequences, "", recent)
         for step in np.argsort(-others_ps, kind="stable")[:WORST_GAPS].tolist():
-            if not self._keep(int(others_ps[step]), int(ends_ps[step + 1]), replica, timed, False, recent):
+            if not self._keep(int(others_ps[step]), int(ends_ps[step + 1]), replica, timed, "", recent):
                 break
 
-    def resume(self, length_ps: int, end_ps: int, replica: int) -> None:
-        """A sequence that was preempted has had its next output."""
+    def resume(self, length_ps: int, end_ps: int, replica: int, interruption: str) -> None:
+        """A sequence that was prefilled again has had its next output."""
         self.lengths_ps.add(np.array([length_ps]), 1)
-        self._keep(length_ps, end_ps, replica, 1, True, ())
+        self._keep(length_ps, end_ps, replica, 1, interruption, ())
 
     def _keep(
-        self, length_ps: int, end_ps: int, replica: int, sequences: int, preempted: bool, recent: Iterable[StageRun]
+        self, length_ps: int, end_ps: int, replica: int, sequences: int, interruption: str, recent: Iterable[StageRun]
     ) -> bool:
         if len(self._worst) == WORST_GAPS and (length_ps, -end_ps) <= self._worst[0][:2]:
             return False
         runs = [run for run in recent if run.ends_ps[-1] > end_ps - length_ps]
-        gap = _Gap(length_ps, -end_ps, replica, sequences, preempted, runs)
+        gap = _Gap(length_ps, -end_ps, replica, sequences, interruption, runs)
         push = heapq.heappush if len(self._worst) < WORST_GAPS else heapq.heappushpop
         push(self._worst, (length_ps, -end_ps, id(gap), gap))
         return True
@@ -119,8 +120,8 @@ class Gaps:
     ) -> Counter[str]:
         causes: Counter[str] = Counter()
         end_ps, network_ps, errors = -gap.before_ps, 0, 0.0
-        if gap.preempted:
-            return Counter(preemption=gap.length_ps)
+        if gap.interruption:
+            return Counter({gap.interruption: gap.length_ps})
         for run in gap.runs:
             inside = (run.ends_ps > end_ps - gap.length_ps) & (run.starts_ps < end_ps)
             errors += run.frame_errors[inside].sum()

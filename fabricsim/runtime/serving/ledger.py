@@ -1,6 +1,6 @@
 """Where the GPUs' time went, and what they sent."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from fabricsim.results.histogram import Histogram
 from fabricsim.runtime.audit import Sampled
 from fabricsim.runtime.serving.gaps import Gaps, StageRun
 from fabricsim.runtime.serving.progress import Progress
+from fabricsim.runtime.serving.step_samples import StepSamples
 from fabricsim.spec.serving import Serving
 from fabricsim.spec.units import PS_PER_S
 
@@ -78,6 +79,8 @@ class Ledger:
         self.ops_cut_ps: int | None = None
         # For the audit, of each kind of step: how many there were, and one from the later half of the run.
         self._kinds, self.samples = Counter[str](), dict[str, Sampled]()
+        # By pool, whose name starts that of each track.
+        self.typical = defaultdict[str, StepSamples](StepSamples)
 
     def start(self, operation: Operation) -> simpy.Event:
         """A transfer outside any step."""
@@ -101,6 +104,8 @@ class Ledger:
         self._count(program, steps)
         for ratios in built.imbalance if kind in ("decode", "mixed", "prefill") else ():
             self.imbalance.add(ratios[:steps].ravel(), 1)
+        if kind in ("decode", "mixed", "prefill"):
+            self.typical[track.partition(" ")[0]].add(program, builder.stages, self.end_ps - run.start_ps)
         if built.vetoed:
             self.vetoed_ps += program.ranks * (self.end_ps - run.start_ps)
         sequences = prefill_tokens = 0

@@ -54,6 +54,10 @@ class Pipeline:
         """End a fast-forward with the step that is under way."""
         self._runner.stop()
 
+    def follow(self, earlier: "Pipeline") -> None:
+        """After a restart it must not meet the same link errors again."""
+        self._next_step, self._interludes = earlier._next_step + MAX_FAST_FORWARD, earlier._interludes
+
     def one_off(self, step: Step) -> Draws:
         """For work between two steps."""
         return Draws(self._next_step, 1, is_eager(self.engine, step))

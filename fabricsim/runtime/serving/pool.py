@@ -1,11 +1,12 @@
 """The pools of replicas, and the router in front of each."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from functools import cache, lru_cache, partial
 from math import ceil
 from typing import get_args
 
 import numpy as np
+import simpy
 
 from fabricsim.collectives.choice import choose
 from fabricsim.compute.costs import StepCosts
@@ -20,9 +21,13 @@ from fabricsim.runtime.serving.memory import Footprint, Tenants, trained
 from fabricsim.runtime.serving.pipeline import Pipeline
 from fabricsim.runtime.serving.placement import Stages
 from fabricsim.runtime.serving.replica import Replica
+from fabricsim.runtime.serving.requests import Outage
 from fabricsim.runtime.serving.scheduler import Rank
 from fabricsim.spec.serving import Pool
 from fabricsim.spec.units import PS_PER_S
+
+# Added to the sequences of a stopped replica's ranks, so that they are never the least loaded.
+_STOPPED = 2**40
 
 
 class ReplicaPool:
@@ -49,17 +54,45 @@ class ReplicaPool:
         self.builder = cache(self._builder)
         trained_bytes = 2 * trained(footprint.shard, tenants.training).parameters if tenants.training else 0
         self.trained_ps = ceil(trained_bytes / accelerator.memory_bandwidth_Bps * PS_PER_S)
-        self.replicas = []
-        for number, stages in enumerate(placed):
-            draft = self.builder(footprint.draft, stages[-1:]) if footprint.draft else None
-            target = self.builder(footprint.shard, stages)
-            pipeline = Pipeline(f"{name} {number}", ledger, target, draft, tenants.speculation, self.trained_ps)
-            self.replicas.append(Replica(number, pipeline, footprint, name == "prefill", seed))
+        self._name, self._ledger, self.samples = name, ledger, ledger.typical[name]
+        # With those that have stopped and been replaced.
+        self.all_replicas = [self._replica(number, stages) for number, stages in enumerate(placed)]
+        self.replicas, self._running, self.restarted = list(self.all_replicas), len(placed), ledger.env.event()
         # Rank by rank, so that ties spread over the replicas.
         self._ranks = [replica.ranks[rank] for rank in range(pool.dp) for replica in self.replicas]
         self._sequences = np.zeros(len(self._ranks), np.int64)
         self._turn = -1
         self._prefixes: dict[Context, int] = {}
+
+    def _replica(self, number: int, stages: Stages) -> Replica:
+        footprint, name = self.footprint, f"{self._name} {number}"
+        draft = self.builder(footprint.draft, stages[-1:]) if footprint.draft else None
+        target = self.builder(footprint.shard, stages)
+        pipeline = Pipeline(name, self._ledger, target, draft, self._tenants.speculation, self.trained_ps)
+        return Replica(number, pipeline, footprint, self._name == "prefill", self._seed)
+
+    def stop(self, number: int, outage: Outage) -> None:
+        self.replicas[number].stop(outage)
+        self._sequences[number :: len(self.replicas)] += _STOPPED
+        self._running -= 1
+        self._prefixes = {each: place for each, place in self._prefixes.items() if place % len(self.replicas) != number}
+
+    def restart(self, number: int, stages: Stages) -> None:
+        """With empty caches."""
+        replica = self._replica(number, stages)
+        replica.pipeline.follow(self.replicas[number].pipeline)
+        self.replicas[number] = replica
+        self.all_replicas.append(replica)
+        self._ranks[number :: len(self.replicas)] = replica.ranks
+        self._sequences[number :: len(self.replicas)] -= _STOPPED
+        self._running += 1
+        restarted, self.restarted = self.restarted, self._ledger.env.event()
+        restarted.succeed()
+
+    def available(self) -> Generator[simpy.Event, None, None]:
+        """Waits until a replica runs."""
+        while not self._running:
+            yield self.restarted
 
     def _make_router(self, shard: Shard, domains: tuple[int, ...]) -> Router | None:
         model, settings = shard.model, self.workload
@@ -98,6 +131,8 @@ class ReplicaPool:
             return self.replicas[within[number]].ranks[rank]
         if self.workload.router == "round-robin":
             self._turn = (self._turn + 1) % len(self._ranks)
+            while self._running and self._ranks[self._turn].replica.stopped:
+                self._turn = (self._turn + 1) % len(self._ranks)
             return self._ranks[self._turn]
         place = int(self._sequences.argmin())
         if self.workload.router == "prefix":

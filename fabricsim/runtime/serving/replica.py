@@ -13,6 +13,7 @@ from fabricsim.runtime.serving.ledger import Ledger
 from fabricsim.runtime.serving.memory import Footprint
 from fabricsim.runtime.serving.pipeline import Pipeline
 from fabricsim.runtime.serving.placement import Stages
+from fabricsim.runtime.serving.requests import Outage
 from fabricsim.runtime.serving.scheduler import Rank
 from fabricsim.runtime.serving.sequences import Decoding, Sequence
 from fabricsim.spec.units import ceil_div
@@ -46,6 +47,10 @@ class Replica:
         self._random = np.random.default_rng([seed, 2**32 - 1, number])
         self._none = np.zeros(self.pool.dp, np.int64)
         self._asleep: list[simpy.Event] = []
+        # A replica that has stopped stays so. Its restart is a new one.
+        self.stopped: Outage | None = None
+        self._held: dict[Sequence, None] = {}
+        self._loops = self.pool.pp
         for _ in range(self.pool.pp):
             self.env.process(self._loop(Decoding()))
 
@@ -57,17 +62,59 @@ class Replica:
     def run_interlude(self, name: str, step: Step, built: Mapping[int, StepBlocks]) -> simpy.Event:
         self._interludes.append(interlude := Interlude(name, step, built, self.env.event()))
         self.wake()
+        self._refuse_if_stopped()
         return interlude.done
 
+    def accept(self, sequence: Sequence) -> None:
+        self._held[sequence] = None
+        self._refuse_if_stopped()
+
+    def stop(self, outage: Outage) -> None:
+        """It ends with the step under way, whose outputs are lost, and then hands back its sequences."""
+        self.stopped = outage
+        self.wake()
+
+    def drop(self, sequence: Sequence, number: int, outage: Outage) -> None:
+        """Its context never came whole, so none of that stays cached."""
+        if not self.stopped:
+            cache, sequence.lost = self.ranks[number].cache, outage
+            kept, cache.keeps_idle = cache.keeps_idle, False
+            self._finish(sequence, number)
+            cache.keeps_idle = kept
+            self.wake()
+
+    def _refuse_if_stopped(self) -> None:
+        if not self._loops:
+            self.env.timeout(0).callbacks.append(lambda _: self._hand_back())
+
+    def _hand_back(self) -> None:
+        for sequence in self._held:
+            sequence.lost = self.stopped
+            if sequence.progress:
+                sequence.progress.put((sequence.length, True))
+            sequence.done.succeed()
+        for interlude in self._interludes:
+            interlude.done.succeed()
+        self._held, self._interludes = {}, []
+
     def _loop(self, batch: Decoding) -> Generator[simpy.Event, Any, None]:
+        yield from self._run(batch)
+        while batch.sequences:
+            batch.remove(len(batch.sequences) - 1)
+        self._loops -= 1
+        self._refuse_if_stopped()
+
+    def _run(self, batch: Decoding) -> Generator[simpy.Event, Any, None]:
         # When the next step was planned, if that was ahead of time.
         ahead_ps: int | None = None
-        while True:
+        while not self.stopped:
             for _ in range(len(self._interludes)):
                 if self._interludes:
                     interlude = self._interludes.pop(0)
                     yield from self.pipeline.run_interlude(interlude.name, interlude.step, interlude.built)
                     interlude.done.succeed()
+            if self.stopped:
+                return
             self._grow(batch)
             planned_ps, ahead_ps = int(self.env.now) if ahead_ps is None else ahead_ps, None
             prefills = self._schedule(batch, planned_ps) if self.pending else {}
@@ -91,6 +138,11 @@ class Replica:
             ahead_ps = int(self.env.now) if self.engine.schedule_ahead else None
             self._tell_senders(prefills, has_ended=False)
             ends_ps = yield from self.pipeline.run_steps(step, steps, drafting, weights)
+            if self.stopped:
+                if decodes and len(ends_ps := ends_ps[ends_ps < self.stopped.start_ps]):
+                    self.ledger.gaps.advance(batch, ends_ps, self.number, self.pipeline.recent)
+                    self._advance(batch, len(ends_ps), speculates)
+                return
             self._tell_senders(prefills, has_ended=True)
             if (steps := len(ends_ps)) > 1:
                 growth = self._growth(batch, steps)
@@ -197,13 +249,15 @@ class Replica:
         else:
             sequence.request.note_gap(now_ps - sequence.last_output_ps)
             if sequence.request.timed:
-                self.ledger.gaps.resume(now_ps - sequence.last_output_ps, now_ps, self.number)
-        sequence.last_output_ps = now_ps
+                interruption = "failure" if sequence.resumes else "preemption"
+                self.ledger.gaps.resume(now_ps - sequence.last_output_ps, now_ps, self.number, interruption)
+        sequence.last_output_ps, sequence.resumes = now_ps, False
         if sequence.length < sequence.end:
             batch.add(sequence, number)
         else:
             self._finish(sequence, number)
 
     def _finish(self, sequence: Sequence, number: int) -> None:
+        del self._held[sequence]
         self.ranks[number].leave(sequence)
         sequence.done.succeed()

@@ -1,7 +1,7 @@
 """The requests of a run: their lengths, their arrivals and the prefixes that they share."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -14,6 +14,25 @@ from fabricsim.spec.units import PS_PER_S
 
 # Picoseconds in 64 bits last 106 days.
 MAX_SPAN_S = 60 * 86400
+
+
+@dataclass(eq=False)
+class Outage:
+    """One stop of one replica."""
+
+    replica: str
+    start_ps: int
+    # "gpu", "cut off" or "data lost"; the same in a sentence; and all that is known of it.
+    kind: str
+    cause: str
+    details: str
+    # None if it is never back.
+    end_ps: int | None = None
+    # The GPUs that it came back on and had not had before.
+    spares: list[int] = field(default_factory=list)
+    # The requests that were under way on it.
+    failed: list[int] = field(default_factory=list)
+    retried: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +48,8 @@ class Request:
     first_token_ps: int | None = None
     finish_ps: int | None = None
     rejected: bool = False
+    failed: Outage | None = None
+    retries: int = 0
     replica: int = -1
     calls: int = 0
     output_tokens: int = 0
@@ -43,6 +64,22 @@ class Request:
     longest_gap_ps: int | None = None
     # False during the warm-up.
     timed: bool = True
+
+    @property
+    def is_over(self) -> bool:
+        """Whether its calls from now on do nothing."""
+        return self.rejected or self.failed is not None
+
+    def lose(self, outage: Outage, most_retries: int) -> None:
+        """Work of its own went with a replica. All its calls that one outage takes count as one retry."""
+        if self.is_over or (most_retries and self.index in outage.retried):
+            return
+        if self.retries < most_retries:
+            self.retries += 1
+            outage.retried.append(self.index)
+        else:
+            self.failed = outage
+            outage.failed.append(self.index)
 
     def note_gap(self, gap_ps: int) -> None:
         if gap_ps:

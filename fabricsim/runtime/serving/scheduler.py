@@ -31,6 +31,7 @@ class Rank:
 
     def submit(self, sequence: Sequence) -> None:
         sequence.queued_ps = self.replica.last_queued_ps = int(self.env.now)
+        self.replica.accept(sequence)
         self._enqueue(sequence, self.waiting)
 
     def _enqueue(self, sequence: Sequence, queue: deque[Sequence]) -> None:
@@ -122,6 +123,8 @@ class Rank:
         for context in sequence.chain:
             if context.tokens > found:
                 del self._arriving[context]
+        if source and source.replica.stopped and (is_needed or sequence.handed_over):
+            return self.replica.drop(sequence, self.number, source.replica.stopped)
         self._enqueue(sequence, self.received if sequence.handed_over else self.prefilling)
         sequence.handed_over = False
 
@@ -131,7 +134,7 @@ class Rank:
         here = [each for each in chain if each not in self._arriving]
         tokens = cache.resumable(here, cache.find(chain)[0])
         here = [each for each in here if each.tokens <= tokens]
-        if not here or cache.find(here)[1] + self.paging.state_blocks > cache.free[self.number]:
+        if not here or self.replica.stopped or cache.find(here)[1] + self.paging.state_blocks > cache.free[self.number]:
             return []
         cache.pin(here)
         cache.free[self.number] -= self.paging.state_blocks
@@ -139,6 +142,8 @@ class Rank:
 
     def release_lent(self, chain: list[Context]) -> None:
         """Also for a prefilled context, which is kept with its state until it has been sent."""
+        if self.replica.stopped:
+            return
         self.cache.release(chain)
         if chain:
             self.cache.free[self.number] += self.paging.state_blocks

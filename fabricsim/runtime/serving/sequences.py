@@ -8,7 +8,7 @@ import numpy as np
 import simpy
 
 from fabricsim.runtime.serving.cache import Context, Ints
-from fabricsim.runtime.serving.requests import Request
+from fabricsim.runtime.serving.requests import Outage, Request
 
 if TYPE_CHECKING:
     from fabricsim.runtime.serving.scheduler import Rank
@@ -43,6 +43,9 @@ class Sequence:
     computed: int = 0
     blocks: int = 0
     admitted_ps: int = 0
+    # What ended it early; and whether it carries on from a sequence that ended so.
+    lost: Outage | None = None
+    resumes: bool = False
 
 
 class Decoding:

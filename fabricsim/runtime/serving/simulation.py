@@ -19,6 +19,7 @@ from fabricsim.runtime.serving.memory import Tenants
 from fabricsim.runtime.serving.placement import on_gpus, place
 from fabricsim.runtime.serving.pool import ReplicaPool
 from fabricsim.runtime.serving.progress import Progress
+from fabricsim.runtime.serving.recovery import Recovery, may_fail
 from fabricsim.runtime.serving.requests import Request, RequestLoad
 from fabricsim.runtime.serving.strategies import answerers
 from fabricsim.runtime.serving.task import Service, Task
@@ -73,7 +74,7 @@ def _check_finished(load: RequestLoad, pools: list[ReplicaPool]) -> None:
     if stuck := [request.index for request in load.requests if request.finish_ps is None]:
         raise SimulationError(f"request {stuck[0]} and {len(stuck) - 1} more wait for an event that nothing will cause")
     for replica in (replica for pool in pools for replica in pool.replicas):
-        if (replica.free != replica.footprint.blocks).any():
+        if not replica.stopped and (replica.free != replica.footprint.blocks).any():
             raise SimulationError(f"{replica.pipeline.name} lost cache blocks, which is a fault in fabricsim")
 
 
@@ -83,7 +84,7 @@ def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iter
         pools = [pool for pool in (service.decode, service.prefill) if pool]
         shortfall = min((pool.footprint for pool in pools), key=lambda each: each.blocks).shortfall(service.longest)
         problem = f"{figures['rejected']:,} of {requests:,} requests can never fit in memory"
-        if not figures["completed"]:
+        if figures["rejected"] == requests:
             raise service.tenants.scenario.workload_document.error("parallel", f"{problem}: {shortfall}; add GPUs")
         yield f"{problem}, and were rejected; the longest needs {shortfall}"
     if figures["overloaded"]:
@@ -169,12 +170,19 @@ class _Serving:
         tenants = copy(job.tenants)
         tenants.gpus = gpus
         tenants.workload = workload = on_gpus(job.workload, gpus)
-        self._ledger = Ledger(env, network, workload, Progress(len(job.load.requests)))
+        self._recovery = recovery = (
+            Recovery(env, network, workload) if may_fail(workload, job.scenario.topology) else None
+        )
+        self._ledger = Ledger(env, recovery.guard if recovery else network, workload, Progress(len(job.load.requests)))
         names = ("decode", "prefill") if workload.prefill else ("replica",)
         parts = zip(names, job.layouts.values(), footprints, placed, strict=True)
         self._pools = pools = [ReplicaPool(*each, tenants, self._ledger, job.seed) for each in parts]
         self._service = Service(env, tenants, pools[0], pools[1] if workload.prefill else None, job.seed)
+        if recovery:
+            recovery.watch(pools, gpus)
         self.done = _offer(self._service, job.load, workload, self._ledger.progress)
+        if recovery:
+            self.done.callbacks.append(recovery.end)
 
     @property
     def end_ps(self) -> int:
@@ -184,8 +192,8 @@ class _Serving:
     @property
     def busy_ps(self) -> Ints:
         occupied_ps = np.zeros(self._job.scenario.topology.gpus, np.int64)
-        for replica in (replica for pool in self._pools for replica in pool.replicas):
-            occupied_ps[np.ravel(replica.stages)] = replica.pipeline.occupied_ps
+        for replica in (replica for pool in self._pools for replica in pool.all_replicas):
+            occupied_ps[np.ravel(replica.stages)] += replica.pipeline.occupied_ps
         return occupied_ps
 
     @property
@@ -195,6 +203,8 @@ class _Serving:
     def result(self, report: NetworkReport) -> Result:
         job, ledger, pools, network = self._job, self._ledger, self._pools, self._network
         topology, workload, load = job.scenario.topology, job.workload, job.load
+        if recovery := self._recovery:
+            recovery.check(any(each.finish_ps is None for each in load.requests), self._start_ps, self.end_ps)
         _check_finished(load, pools)
         time_ps = self.end_ps - self._start_ps
         table = summary.request_table(load.requests, workload)
@@ -214,6 +224,13 @@ class _Serving:
         for pool in pools:
             notes = (note for times in pool.kernel_times.values() for note in times.costs.warnings)
             warnings += [*pool.warnings, *notes]
+        sections = {"ranks": job.ranks, "library": workload.library.name, "serving": figures} | network.sections()
+        if recovery:
+            sections["outages"] = summary.outage_rows(recovery.outages)
+            sections["risks"] = risks = recovery.risks(self._start_ps, self.end_ps)
+            if recovery.outages:
+                warnings.append(summary.outage_warning(recovery.outages, figures, recovery.restarts))
+            warnings += recovery.warnings(risks)
         return Result(
             topology=topology.name,
             workload=workload.name,
@@ -223,7 +240,7 @@ class _Serving:
             breakdown_s=summary.breakdown_s(ledger, time_ps, sum(self.busy_ps.tolist()), job.ranks),
             network=report.totals,
             warnings=list(dict.fromkeys(warnings)),
-            sections={"ranks": job.ranks, "library": workload.library.name, "serving": figures} | network.sections(),
+            sections=sections,
             tables=tables,
         )
 

@@ -30,9 +30,10 @@ def best_of_n(settings: spec.BestOfN, task: Task, context: Context, tokens: int)
         return answer
 
     samples: list[Context] = yield task.together(sample(task.branch()) for _ in range(settings.n))
-    if settings.verifier_model and not task.request.rejected:
+    while settings.verifier_model and not task.request.is_over:
         # The verifier reads the context once, and each sample after it, on the rank that wrote the first.
         pool = task.service.decode
+        yield from pool.available()
         rank = task.cached_on(pool, samples[0]) or pool.route(context)
         shard = pool.footprint.verifiers[task.service.tenants.verifiers[settings.verifier_model]]
         chunks = [(0, context.tokens), *((context.tokens, max(1, each.tokens - context.tokens)) for each in samples)]
@@ -40,6 +41,9 @@ def best_of_n(settings: spec.BestOfN, task: Task, context: Context, tokens: int)
         step, replica = Step(none, none, none, {rank.number: chunks}), rank.replica
         built = pool.builder(shard, replica.stages[-1:]).build(step, 0, replica.pipeline.one_off(step))
         yield replica.run_interlude("verify", step, {pool.pool.pp - 1: built})
+        if not replica.stopped:
+            break
+        task.lose(replica.stopped)
     return samples[0]
 
 

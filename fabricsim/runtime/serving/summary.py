@@ -10,7 +10,7 @@ from fabricsim.results.percentiles import summarise
 from fabricsim.results.result import Columns
 from fabricsim.runtime.serving.ledger import Ledger, Span
 from fabricsim.runtime.serving.pool import ReplicaPool
-from fabricsim.runtime.serving.requests import Request
+from fabricsim.runtime.serving.requests import Outage, Request
 from fabricsim.spec.serving import Serving
 from fabricsim.spec.units import PS_PER_S
 
@@ -34,19 +34,46 @@ def request_table(requests: Sequence[Request], workload: Serving) -> Columns:
         "latency_s": seconds("finish_ps") - arrival_s,
         "itl_max_s": seconds("longest_gap_ps"),
     }
-    met = ~rejected
+    failed = np.array([request.failed is not None for request in requests])
+    met = ~(rejected | failed)
     for name, target_ps in workload.targets:
         if target_ps is not None:
             met &= ~(times_s["itl_max_s" if name == "itl_ps" else name.removesuffix("ps") + "s"] > target_ps / PS_PER_S)
     return {
         "request": counts("index"),
-        "status": np.where(rejected, "rejected", "completed").astype(object),
+        "status": np.select([failed, rejected], ["failed", "rejected"], "completed").astype(object),
         "replica": counts("replica"),
         "arrival_s": arrival_s,
-        **{name: np.where(rejected, np.nan, values) for name, values in times_s.items()},
+        **{name: np.where(rejected | failed, np.nan, values) for name, values in times_s.items()},
         "met_targets": met,
-        **{name: counts(name) for name in _COUNTS},
+        **{name: counts(name) for name in (*_COUNTS, "retries")},
+        "cause": np.array([request.failed.cause if request.failed else "" for request in requests], dtype=object),
     }
+
+
+def outage_rows(outages: Sequence[Outage]) -> list[dict[str, Any]]:
+    return [
+        {
+            "replica": each.replica,
+            "start_s": each.start_ps / PS_PER_S,
+            "end_s": None if each.end_ps is None else each.end_ps / PS_PER_S,
+            "kind": each.kind,
+            "cause": each.cause,
+            "spares": each.spares,
+            "failed": sorted(each.failed),
+            "retried": sorted(each.retried),
+        }
+        for each in outages
+    ]
+
+
+def outage_warning(outages: Sequence[Outage], figures: dict[str, Any], restarts: bool) -> str:
+    first, times = outages[0], "once" if len(outages) == 1 else f"{len(outages):,} times"
+    return (
+        f"replicas stopped {times}, first {first.replica} at {first.start_ps / PS_PER_S:.6g} s ({first.cause}); "
+        f"{figures['failed']:,} requests failed and {figures['retried']:,} were retried"
+        + ("" if restarts else "; with no `restart`, a replica is never back")
+    )
 
 
 def serving_section(table: Columns, workload: Serving, ledger: Ledger, time_s: float, gpus: int) -> dict[str, Any]:
@@ -58,7 +85,9 @@ def serving_section(table: Columns, workload: Serving, ledger: Ledger, time_s: f
     good_tokens = int(table["output_tokens"][met].sum())
     return {
         "completed": int(completed.sum()),
-        "rejected": int((~completed).sum()),
+        "rejected": int((table["status"] == "rejected").sum()),
+        "failed": int((table["status"] == "failed").sum()),
+        "retried": int(np.count_nonzero(table["retries"])),
         **totals,
         "requests_per_s": int(completed.sum()) * per_s,
         "output_tokens_per_s": totals["output_tokens"] * per_s,
@@ -84,7 +113,7 @@ def memory_section(pool: ReplicaPool) -> dict[str, Any]:
     footprint = pool.footprint
     return {f"{name.replace(' ', '_')}_bytes": size for name, size in footprint.parts_bytes.items()} | {
         "cache_bytes": round(footprint.blocks * footprint.block_bytes),
-        "peak_cache_share": 1 - min(replica.least_free for replica in pool.replicas) / footprint.blocks,
+        "peak_cache_share": 1 - min(replica.least_free for replica in pool.all_replicas) / footprint.blocks,
     }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import simpy
@@ -11,7 +11,8 @@ import simpy
 from fabricsim.runtime.serving.cache import Context
 from fabricsim.runtime.serving.memory import Tenants
 from fabricsim.runtime.serving.pool import ReplicaPool
-from fabricsim.runtime.serving.requests import Request
+from fabricsim.runtime.serving.replica import Replica
+from fabricsim.runtime.serving.requests import Outage, Request
 from fabricsim.runtime.serving.scheduler import Rank
 from fabricsim.runtime.serving.sequences import Sequence
 from fabricsim.spec.errors import SimulationError
@@ -42,6 +43,16 @@ class Service:
         return [simpy.Resource(self.env, training.slots) for _ in self.decode.replicas[:: training.replicas]]
 
 
+class _Attempt(NamedTuple):
+    """How far one call came, and where."""
+
+    sequence: Sequence
+    pool: ReplicaPool
+    rank: Rank
+    # False if it was lost while it still waited in a queue.
+    had_started: bool
+
+
 @dataclass
 class Task:
     """One request, as one strategy sees it."""
@@ -54,7 +65,7 @@ class Task:
     drafts: int = 0
     # Which trained weights its calls read, and the replicas that have them.
     weights: int = 0
-    team: range | None = None
+    team: tuple[Replica, ...] = ()
     # Its place among the request's branches, so that random draws do not depend on timing.
     path: tuple[int, ...] = ()
     _branches: int = field(default=0, init=False)
@@ -105,20 +116,26 @@ class Task:
         return env.process(gather())
 
     def cached_on(self, pool: ReplicaPool, context: Context) -> Rank | None:
-        """The rank that first cached the longest part of this context."""
-        places = ((pool, each) for each in reversed(context.chain()))
-        return (
-            next((self._cached_on[place] for place in places if place in self._cached_on), None)
-            if self._cached_on
-            else None
-        )
+        """The rank that first cached the longest part of this context, and still runs."""
+        ranks = (self._cached_on.get((pool, each)) for each in (reversed(context.chain()) if self._cached_on else ()))
+        return next((rank for rank in ranks if rank and not rank.replica.stopped), None)
+
+    def lose(self, outage: Outage) -> None:
+        self.request.lose(outage, self.service.tenants.workload.retries)
+
+    def check_team(self) -> None:
+        """Trained weights go with their replica, and no retry brings them back."""
+        if outage := next((each.stopped for each in self.team if each.stopped), None):
+            self.request.lose(outage, 0)
 
     def _submit(self, pool: ReplicaPool, sequence: Sequence, context: Context) -> Rank:
         holder, keeps = self.cached_on(pool, context), self.context_policy == "keep"
-        rank = holder if holder and keeps else pool.route(context, self.team)
+        within = range(self.team[0].number, self.team[-1].number + 1) if self.team else None
+        rank = holder if holder and keeps else pool.route(context, within)
         if self.context_policy == "move" and holder is not rank and not sequence.handed_over:
             sequence.source = holder
-        self._cached_on.setdefault((pool, context), rank)
+        if self._cached_on.setdefault((pool, context), rank).replica.stopped:
+            self._cached_on[pool, context] = rank
         pool.count(rank, 1)
         rank.submit(sequence)
         return rank
@@ -134,6 +151,8 @@ class Task:
         # The prefill pool has no copy of trained weights.
         prefill = None if self.weights else service.prefill
         end = context.tokens + tokens
+        if request.failed:
+            return context
         service.longest = max(service.longest, end)
         request.rejected |= not decode.footprint.holds(end)
         request.rejected |= bool(prefill and not prefill.footprint.holds(context.tokens + 1))
@@ -142,32 +161,73 @@ class Task:
         if front_end_ps := engine.request_time_ps + context.tokens * engine.token_time_ps:
             yield env.timeout(front_end_ps)
         shares = engine.prefix_cache and (self.context_policy != "recompute" or request.calls == 1)
-        sequence = Sequence(request, context if shares else Context(context.tokens), context.tokens, end, env.event())
-        if self.context_policy == "move":
-            # Cache can be sent only once it has been computed.
-            if context in self._prefills:
-                yield self._prefills[context]
-            else:
-                self._prefills[context] = sequence.first_token = env.event()
-        pool = decode
-        if prefill:
-            first, sequence.end = sequence, sequence.length + 1
-            sequence = Sequence(request, first.context, first.end, end, env.event(), handed_over=True)
-            if tokens > 1 and engine.cache_transfer != "whole":
-                sequence.start_prefill = lambda: (self._prefill(prefill, first, context), first)
-            else:
-                pool, rank = prefill, self._prefill(prefill, first, context)
-                yield first.done
-                sequence.source = rank
-            if tokens == 1:
-                rank.release_lent(first.chain)
-                sequence, first.context = first, first.context.extend(1)
-        if sequence.length < end:
-            sequence.drafts, sequence.weights = self.drafts, self.weights
-            pool, rank = decode, self._submit(decode, sequence, context)
-            yield sequence.done
-            decode.count(rank, -1)
+        # The context with what has been output, and the sequence that output the last of that.
+        reached, earlier = context, None
+        while True:
+            self.check_team()
+            for pool in filter(None, (prefill, decode)) if not request.failed else ():
+                yield from pool.available()
+            if request.failed:
+                return context
+            sequence, pool, rank, had_started = yield from self._attempt(reached, end, prefill, shares, earlier)
+            if not sequence.lost:
+                break
+            if sequence.first_token_ps is not None and not sequence.resumes:
+                reached, earlier = reached.extend(sequence.length - reached.tokens), sequence
+            if had_started and not self.team:
+                self.lose(sequence.lost)
+            if prefill and not prefill.footprint.holds(reached.tokens + 1):
+                request.lose(sequence.lost, 0)
+            if request.is_over:
+                return context
         request.note(rank.replica.number, tokens, sequence.first_token_ps or 0, int(env.now))
         written = sequence.context if shares else context.extend(tokens)
         self._cached_on[pool, written] = rank
         return written
+
+    def _attempt(
+        self, context: Context, end: int, prefill: ReplicaPool | None, shares: bool, earlier: Sequence | None
+    ) -> Generator[simpy.Event, Any, _Attempt]:
+        env, decode, engine = self.service.env, self.service.decode, self.service.tenants.workload.engine
+        first = Sequence(self.request, context if shares else Context(context.tokens), context.tokens, end, env.event())
+        sequence, lender = first, None
+        if prefill and end > context.tokens + 1:
+            first.end = first.length + 1
+            sequence = Sequence(self.request, first.context, first.end, end, env.event(), handed_over=True)
+        if earlier:
+            sequence.first_token_ps, sequence.last_output_ps = earlier.first_token_ps, earlier.last_output_ps
+            sequence.resumes = True
+        elif self.context_policy == "move":
+            # Cache can be sent only once it has been computed.
+            if context in self._prefills:
+                yield self._prefills[context]
+            else:
+                self._prefills[context] = first.first_token = env.event()
+        if prefill and sequence is not first and engine.cache_transfer != "whole":
+            sequence.start_prefill = lambda: (self._prefill(prefill, first, context), first)
+        elif prefill:
+            lender = self._prefill(prefill, first, context)
+            yield first.done
+            if first.lost:
+                self._stop_promising(first, context)
+                return _Attempt(replace(sequence, lost=first.lost), prefill, lender, bool(first.chain))
+            if sequence is first:
+                lender.release_lent(first.chain)
+                first.context = first.context.extend(1)
+                return _Attempt(first, prefill, lender, True)
+            sequence.source = lender
+        sequence.drafts, sequence.weights = self.drafts, self.weights
+        rank = self._submit(decode, sequence, context)
+        yield sequence.done
+        decode.count(rank, -1)
+        if sequence.lost:
+            self._stop_promising(first, context)
+            if lender and not sequence.chain:
+                lender.release_lent(first.chain)
+        return _Attempt(sequence, decode, rank, bool(first.chain and sequence.chain))
+
+    def _stop_promising(self, lost: Sequence, context: Context) -> None:
+        """Calls that wait for its prefill must do their own."""
+        if lost.first_token and not lost.first_token.triggered:
+            self._prefills.pop(context).succeed()
+            lost.first_token = None

@@ -47,22 +47,37 @@ def _train(replica: Replica, settings: Training, tokens: int) -> simpy.Event:
 
 
 def test_time_training(settings: Training, task: Task, context: Context, tokens: int) -> Process:
-    service, pool = task.service, task.service.decode
-    number = min(range(len(service.slots)), key=lambda n: service.slots[n].count + len(service.slots[n].queue))
-    numbers = range(number * settings.replicas, (number + 1) * settings.replicas)
-    team = [pool.replicas[each] for each in numbers]
+    service, pool, size = task.service, task.service.decode, settings.replicas
+    queued_ps = int(service.env.now)
+    while not task.request.failed:
+        teams = {n: tuple(pool.replicas[n * size : (n + 1) * size]) for n in range(len(service.slots))}
+        if not (whole := [n for n, team in teams.items() if not any(each.stopped for each in team)]):
+            yield pool.restarted
+            continue
+        number = min(whole, key=lambda n: service.slots[n].count + len(service.slots[n].queue))
+        with service.slots[number].request() as slot:
+            yield slot
+            if any(each.stopped for each in teams[number]):
+                continue
+            if task.request.queue_ps is None:
+                task.request.queue_ps = int(service.env.now) - queued_ps
+            return (yield from _train_and_answer(settings, task.branch(team=teams[number]), context, tokens))
+    return context
+
+
+def _train_and_answer(settings: Training, task: Task, context: Context, tokens: int) -> Process:
+    service, pool, team = task.service, task.service.decode, task.team
     rank_tokens = ceil((settings.tokens or context.tokens) / len(team) / pool.pool.dp)
     parameters = trained(pool.footprint.shard, settings)
-    queued_ps = int(service.env.now)
-    with service.slots[number].request() as slot:
-        yield slot
-        if task.request.queue_ps is None:
-            task.request.queue_ps = int(service.env.now) - queued_ps
-        for _ in range(settings.steps if pool.footprint.holds(context.tokens + 1) else 0):
-            yield task.together(_train(each, settings, rank_tokens) for each in team)
-            sums = _gradient_sums(team, parameters, pool.workload.algorithm)
-            yield task.together(team[0].ledger.start(operation) for operation in sums)
-        # What was cached under other weights is of no use, before or after.
-        service.trainings += 1
-        answer = yield task.branch(weights=service.trainings, team=numbers).answer(Context(context.tokens), tokens)
+    for _ in range(settings.steps if pool.footprint.holds(context.tokens + 1) else 0):
+        yield task.together(_train(each, settings, rank_tokens) for each in team)
+        sums = _gradient_sums(team, parameters, pool.workload.algorithm)
+        yield task.together(team[0].ledger.start(operation) for operation in sums)
+        task.check_team()
+        if task.request.failed:
+            return context
+    # What was cached under other weights is of no use, before or after.
+    service.trainings += 1
+    task.weights = service.trainings
+    answer = yield task.answer(Context(context.tokens), tokens)
     return context.extend(max(0, answer.tokens - context.tokens))

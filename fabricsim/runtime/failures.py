@@ -1,0 +1,59 @@
+"""A run under `failures`: those that fall within it join the listed faults."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from pydantic import BaseModel
+
+from fabricsim.results.result import Result
+from fabricsim.spec.options import RunOptions
+from fabricsim.spec.scenario import Scenario
+from fabricsim.spec.topology import MAX_FAULTS
+from fabricsim.topology.failures import KINDS, Event, Failures
+from fabricsim.topology.wiring import Wiring
+
+# A run that cannot be repeated is given about this many failures beforehand, or those of this long.
+_EVENTS_AHEAD, _MOST_AHEAD_S = 100, 86400.0
+# The next try draws this much further than the last one ran.
+_MARGIN = 1.25
+
+
+def _has_own_code(value: object) -> bool:
+    """A user's strategy may have effects of its own, so it must not run twice."""
+    if isinstance(value, BaseModel | dict):
+        return any(map(_has_own_code, dict(value).values()))
+    return any(map(_has_own_code, value)) if isinstance(value, tuple | list) else callable(value)
+
+
+def with_failures(scenario: Scenario, options: RunOptions, run: Callable[[Scenario, RunOptions], Result]) -> Result:
+    """How long a run lasts depends on what fails in it, so it is repeated until it has met all those of its time."""
+    topology, error = scenario.topology, scenario.system.document.error
+    if not topology.failures:
+        return run(scenario, options)
+    failures, once = Failures(Wiring(scenario.system)), _has_own_code(scenario.workload)
+
+    def draw(until_s: float) -> list[Event]:
+        found = failures.draw(options.seed, until_s) if failures.expected(until_s) < 100 * MAX_FAULTS else None
+        if found is None or len(found) > MAX_FAULTS:
+            problem = f"more than {MAX_FAULTS:,} fall within this run's {until_s:.3g} s"
+            raise error("failures", f"{problem}; lengthen `mtbf`, or use `fabricsim availability`")
+        return found
+
+    events = draw(min(_MOST_AHEAD_S, _EVENTS_AHEAD / max(1e-12, failures.expected(1)))) if once else []
+    while True:
+        drawn = [fault for event in events for fault in failures.faults(event.part, *event[:2])]
+        system = replace(scenario.system, topology=topology.model_copy(update={"faults": (*topology.faults, *drawn)}))
+        result = run(replace(scenario, system=system), options)
+        if len(struck := draw(result.time_s)) <= len(events):
+            break
+        if once:
+            raise error("failures", "the run outlasts those drawn, and your strategy cannot run again; list `faults`")
+        roomy = failures.expected(_MARGIN * result.time_s) < MAX_FAULTS / 2
+        events = draw(_MARGIN * result.time_s) if roomy else struck
+    counts = Counter(event.part.source.of for event in struck)
+    warnings = list(failures.warnings)
+    if counts["gpu"] and scenario.workload.kind in ("replay", "traffic"):
+        warnings.append("a GPU failed, which this workload sees only as its links going down; serving restarts from it")
+    sections = result.sections | {"events": {kind: counts[kind] for kind in KINDS}}
+    return replace(result, sections=sections, warnings=result.warnings + warnings)
