@@ -43,7 +43,7 @@ def annotated(name: str, table: pd.DataFrame) -> pd.DataFrame:
         share = 1 - (1 - table.rank0_num_tokens / table.tokens) ** (1 / 8)
         rows, slots = (8 * share * table.tokens).round(), table.slots // table.ep
         read = (slots * (1 - (1 - 1 / slots) ** rows)).round()
-        return table.assign(framework="trtllm", dispatched=1, rows=rows, experts_read=read, **DEEPSEEK_V3)
+        return table.assign(framework="trtllm", dispatched=1, permutes=1, rows=rows, experts_read=read, **DEEPSEEK_V3)
     if name == "amd_moe":
         # The FP8 tuner gave one time to whole ranges of tokens, where it had not timed each.
         shape = ["gpu", "dtype", "hidden", "width", "topk", "experts"]
@@ -55,10 +55,9 @@ def annotated(name: str, table: pd.DataFrame) -> pd.DataFrame:
     if name == "moe":
         # Its low-latency NVFP4 kernel is slower on the "balanced" load than on a skewed one, so that was not balanced.
         table = table[(table.dtype != "nvfp4") | (table.distribution != "balanced")]
-        # All three engines can run FlashInfer's kernels. These two were timed only through SGLang.
-        sglang = table[table.framework == "sglang"]
-        nvfp4 = sglang[(sglang.gpu == "GB300") & (sglang.dtype == "nvfp4")].assign(framework="trtllm")
-        return pd.concat([table, nvfp4, sglang[sglang.dtype == "w4a8_mxfp4_mxfp8"].assign(framework="vllm")])
+        # All three engines can run FlashInfer's kernels. These two were not timed through each of them.
+        nvfp4 = table.query("framework == 'sglang' and gpu == 'GB300' and dtype == 'nvfp4'").assign(framework="trtllm")
+        return pd.concat([table, nvfp4, table[table.dtype == "w4a8_mxfp4_mxfp8"].assign(framework="vllm")])
     return table
 
 

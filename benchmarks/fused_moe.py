@@ -15,7 +15,7 @@ import pandas as pd
 import yaml
 
 import fabricsim as fs
-from fabricsim.compute.operators.loads import _power_law
+from fabricsim.compute.operators.loads import power_law
 
 SYSTEMS = {"B200": "hgx-b200", "GB200": "gb200-nvl72", "GB300": "gb300-nvl72"}
 # Each layer has a draw of its own.
@@ -28,7 +28,7 @@ def routing(row: Any, folder: Path) -> dict[str, Any]:
     if row.distribution == "balanced":
         return {}
     exponent = float(row.distribution.removeprefix("power_law_"))
-    counts = _power_law(exponent, row.tokens_per_rank * row.ep, row.topk, row.experts)[:LAYERS]
+    counts = power_law(exponent, row.tokens_per_rank * row.ep, row.topk, row.experts)[:LAYERS]
     pd.DataFrame(counts.astype(int)).add_prefix("e").to_csv(path := folder / "load.csv", index_label="layer")
     return {"expert_load": str(path), "expert_drift": 0}
 

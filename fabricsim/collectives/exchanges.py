@@ -13,7 +13,7 @@ from fabricsim.collectives.plan import Floats, Ints
 
 EXCHANGES = ("all_to_all", "dispatch", "combine")
 _FORWARDED = ("hierarchical", "normal")
-_ONCE_PER_RANK = ("one-sided", "two-sided", "normal")
+ONCE_PER_RANK = ("one-sided", "two-sided", "normal")
 
 
 def is_forwarded(algorithm: str, group: Group) -> bool:
@@ -46,7 +46,7 @@ def of_experts(name: str, routing: ExpertRouting, algorithm: str, group: Group, 
             return tokens_to(routing, place_of_rank, once).astype(np.float64)
         return np.tile(copies_per_token(routing, place_of_rank, once), (group.size, 1))
 
-    to_ranks = copies(np.arange(group.size), algorithm in _ONCE_PER_RANK)
+    to_ranks = copies(np.arange(group.size), algorithm in ONCE_PER_RANK)
     found = of_shares(to_ranks, algorithm, group, copies(group.domain_ids, True) if algorithm in _FORWARDED else None)
     return _returned(found) if name == "combine" else found
 
@@ -57,7 +57,7 @@ def expert_copies(
     """The totals of `of_experts` without its schedule, for many draws of `rows` at once: what each member sends, and
     receives. The first axis is the network, the fabric first, and the last is the members.
     """
-    copies, total = copies_of_rows(routing, rows, algorithm in _ONCE_PER_RANK), tokens.sum()
+    copies, total = copies_of_rows(routing, rows, algorithm in ONCE_PER_RANK), tokens.sum()
     if len(group.domains) == 1:
         sent, received = (copies.sum(axis=-1, keepdims=True) - copies)[None], copies[None]
         # In place, since these arrays are large and this runs at every step.

@@ -11,7 +11,7 @@ from fabricsim.compute.calibration import Calibration
 from fabricsim.compute.fused_norm import fused_norm_limit_bytes, without_fused_norms
 from fabricsim.compute.fusion import MAX_TOKENS, MEGAKERNEL_KINDS, experts_block, fuse, with_rope
 from fabricsim.compute.operators.times import KernelChoice
-from fabricsim.compute.ops import KernelSet, Op, Precision
+from fabricsim.compute.ops import KernelSet, Op, Precision, activations
 from fabricsim.compute.shard import LayerKind, Shard, ShardedAttention
 from fabricsim.compute.sources import op_times
 from fabricsim.compute.step import SHARED_EXPERT, Batch, Block, Counts, Exchange, attention_ops, expert_ops, step_blocks
@@ -120,14 +120,19 @@ class StepCosts:
         """In one layer. It belongs to the layer's first phase."""
         return sum(map(self._added_ps, self._with_scales(attention_ops(attention, batch))))
 
-    def experts_ps(self, weights: Precision, experts_read: int, rows: int) -> int:
-        """In one layer."""
+    def experts_ps(self, weights: Precision, experts_read: int, rows: int, permutes: bool = False) -> int:
+        """In one layer. With `permutes`, a dispatch brings each token once, and not once for each expert."""
+        model, routing = self.shard.model, self._routing
         ops = self._with_scales(expert_ops(self.shard, weights, rows, experts_read))
-        time_ps = self._times.experts_ps(ops, self._routing)
-        if self.gathers and (moe := self.shard.model.experts):
+        tokens = ceil(rows * routing.tokens_per_row)
+        if permutes:
+            gather = Op("gather", (rows, model.expert_hidden), activations(weights))
+            routing, tokens = routing._replace(permutation=self._with_scales([("", gather)])[0]), min(tokens, rows)
+        time_ps = self._times.experts_ps(ops, routing)
+        if (self.gathers or permutes) and (moe := model.experts):
             # No combine kernel sums the rows.
-            tokens, copies = ceil(rows * self._routing.tokens_per_row), ceil(moe.top_k / self.shard.ep)
-            time_ps += self._times.time_ps(Op("weighted_sum", (tokens, copies, self.shard.model.expert_hidden)))
+            copies = ceil(moe.top_k / self.shard.ep)
+            time_ps += self._times.time_ps(Op("weighted_sum", (tokens, copies, model.expert_hidden)))
         return time_ps
 
     def fused_experts_ps(self, tokens: int) -> list[int]:

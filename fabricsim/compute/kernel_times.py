@@ -64,7 +64,9 @@ class KernelTimes:
     def __init__(self, costs: StepCosts) -> None:
         self.costs, self.shard = costs, costs.shard
         self.phases, self.layers = lru_cache(2**15)(self._phases), cache(self._layers)
-        self.experts_ps = cache(lambda weights: _Interpolated(partial(costs.experts_ps, weights)))
+        self.experts_ps = cache(
+            lambda weights, permutes: _Interpolated(partial(costs.experts_ps, weights, permutes=permutes))
+        )
         self.fused_experts_ps = lru_cache(2**10)(lambda tokens: np.array(costs.fused_experts_ps(tokens), float))
         self.prefill_attention_ps = lru_cache(2**14)(
             lambda chunks, attention: costs.attention_ps(Batch(chunks=chunks), attention)
@@ -109,10 +111,12 @@ class KernelTimes:
         phases = (phase for layer in self._cut(Counts(tokens, decode_tokens, sampled, 0), stage) for phase in layer)
         return np.array([(*phase[:3], phase.exchange.size_bytes if phase.exchange else 0) for phase in phases])
 
-    def routed_ps(self, weights: Precision, tokens: int, experts_read: Ints, rows: Ints) -> Floats:
+    def routed_ps(self, weights: Precision, tokens: int, experts_read: Ints, rows: Ints, permutes: bool) -> Floats:
         """What the routed experts add to a layer of the fullest rank's `tokens`."""
         table: Floats = self.fused_experts_ps(tokens)
-        return table.take(experts_read, mode="clip") if len(table) else self.experts_ps(weights)(experts_read, rows)
+        if len(table):
+            return table.take(experts_read, mode="clip")
+        return self.experts_ps(weights, permutes)(experts_read, rows)
 
     def _decode_attention_ps(
         self, attention: ShardedAttention, new: int, mixed: bool, sequences: int, context: int

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from fabricsim.collectives.exchanges import ONCE_PER_RANK
 from fabricsim.collectives.operation import ExpertRouting, Operation
 from fabricsim.compute.batch import Draws, Step, StepBlocks
 from fabricsim.compute.graphs import padded
@@ -197,17 +198,25 @@ class StageBuilder:
             shared_ps: np.ndarray = columns[..., _SHARED] * self._factors * part.share
             time_ps, beside = time_ps - shared_ps, self._kernel("shared expert", layer, shared_ps, None)
         routed = layer.kind.experts if phase.experts and layer.kind else None
-        kernel = self._kernel(phase.name, layer, time_ps, self._experts_ps(routed, part, experts) if routed else None)
+        collective = self._collective(phase, part, experts, usage)
+        experts_ps = self._experts_ps(routed, part, experts, self._permutes(collective)) if routed else None
+        kernel = self._kernel(phase.name, layer, time_ps, experts_ps)
         launch = None
         if part.launches:
             counts = self._count_kernels(layer, phase, part)
             kernel.gap_ps = self._on_gpus_ps(counts, engine.kernel_gap_ps)
+            if layer.kind and phase.exchange and phase.exchange.op != "all_gather":
+                kernel.gap_ps = kernel.gap_ps + engine.collective_gap_ps
             if self._draws.eager:
                 launch_ps = self._on_gpus_ps(counts, engine.launch_time_ps)
                 launch = Kernel(name="launch", stream=HOST, id=HOST, time_ps=launch_ps)
-        return PhaseOps(
-            kernel, launch, self._collective(phase, part, experts, usage), beside, part.joins and not phase.experts
-        )
+        return PhaseOps(kernel, launch, collective, beside, part.joins and not phase.experts)
+
+    def _permutes(self, collective: Collective | None) -> bool:
+        """Whether the GPU must copy tokens to its experts' rows, and sum those again. One kernel for all does not."""
+        if not collective or collective.rows is None or self._builder.workload.overlap == "tile":
+            return False
+        return self._builder.choose(collective.operations[0]).algorithm in ONCE_PER_RANK
 
     def _gpu_share(self, collective: Collective) -> float:
         """Low-latency expert kernels post their messages and leave."""
@@ -231,12 +240,12 @@ class StageBuilder:
             times_ps += prompts_ps * self._factors
         return times_ps
 
-    def _experts_ps(self, weights: Precision, part: _Slice, layers: slice) -> Floats:
+    def _experts_ps(self, weights: Precision, part: _Slice, layers: slice, permutes: bool) -> Floats:
         """[draws, layers, GPUs]"""
         assert part.load
         rows, built = part.load.rows[:, layers], self._built
         times_ps = self._times.routed_ps(
-            weights, int(part.tokens[self._fullest]), part.load.experts_read[:, layers], rows
+            weights, int(part.tokens[self._fullest]), part.load.experts_read[:, layers], rows, permutes
         ) * (self._builder.expert_factors[weights] * self._expert_factor * part.experts_share)
         busiest_ps = times_ps.max(axis=2).sum(axis=1)
         built.experts_ps += busiest_ps

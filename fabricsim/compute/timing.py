@@ -23,6 +23,8 @@ class Routing(NamedTuple):
     dispatched: bool
     # The whole group's tokens for each of this GPU's rows, at an even load.
     tokens_per_row: float
+    # The op that copies a dispatch's tokens to their experts' rows, unless the dispatch does that itself.
+    permutation: Op | None = None
 
 
 class Times(Protocol):
@@ -146,4 +148,4 @@ class OpTimes:
         return round((alone_ns * self._factor + arithmetic_s * 1e9 * self._throttle) * PS_PER_NS)
 
     def experts_ps(self, ops: Sequence[Op], routing: Routing) -> int:
-        return sum(map(self.time_ps, ops))
+        return sum(map(self.time_ps, [*ops, routing.permutation] if routing.permutation else ops))

@@ -49,6 +49,8 @@ class Engine(Spec):
     name: str = "custom"
     # The framework whose kernels it runs, as operator tables name it. By default, the fastest that are known.
     operators: str | None = None
+    # The framework's last release that it stands for, if that is not the newest. `validate` chooses presets by it.
+    last_version: str | None = Field(default=None, pattern=r"^\d+(\.\d+)*$")
     # Limits of one step on one data-parallel rank.
     step_tokens: Tokens = 8192
     sequences: Count = Field(default=1024, le=2**16)
@@ -82,8 +84,12 @@ class Engine(Spec):
     pad_ranks: bool = False
     step_time_ps: Delay = 0
     sequence_time_ps: Delay = 0
+    # In each step, for the hosts of data-parallel ranks to agree on its sizes.
+    rank_sync_time_ps: Delay = 0
     # For each kernel: the gap before it, and the small kernels that a framework adds.
     kernel_gap_ps: Delay = 0
+    # For each all-reduce, dispatch and combine of a layer: the small kernels around it that were not yet fused into it.
+    collective_gap_ps: Delay = 0
     # To launch one kernel outside a graph. The GPU works meanwhile, so only the excess shows.
     launch_time_ps: Delay = 0
     # From a call's arrival to the scheduler: for HTTP, and to tokenise each token of its context.

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import fabricsim as fs
 from fabricsim.cli import app
-from fabricsim.compute.calibration import load_calibration, shipped_names
+from fabricsim.compute.calibration import load_calibration, shipped, shipped_names
 from fabricsim.compute.costs import StepCosts
 from fabricsim.compute.model import load_model
 from fabricsim.compute.operators.loads import busiest_load
@@ -113,6 +113,26 @@ def test_after_a_dispatch_a_kernel_sees_only_its_own_tokens():
         times.experts_ps(ops, Routing(*each)) for each in ((True, 8), (False, 1), (False, 8))
     )
     assert dispatched == own < all_tokens / 2
+
+
+def test_dispatched_mxfp4_experts_read_fewer_bytes_in_the_same_kernel():
+    """With one row for each expert, time past the launch goes with the bytes: 4.25 bits a weight against 8."""
+    times = op_times(preset("gb200"), choice=KernelChoice("sglang", "mxfp4"))
+    shard = Shard(load_model("deepseek-v3"), ep=4)
+
+    def added_ps(weights):
+        few, many = ([op for _, op in expert_ops(shard, weights, count, count)] for count in (32, 64))
+        return times.experts_ps(many, Routing(True, 1)) - times.experts_ps(few, Routing(True, 1))
+
+    fit = next(fit for fit in shipped("gb200").fits if fit.dispatched and fit.number_format == "fp8_block")
+    read_ns = 32 * 3 * 7168 * 2048 * 4.25 / 8 * fit.costs_ns["memory"]
+    assert added_ps("fp4") == pytest.approx(1000 * read_ns, rel=0.03)
+
+
+def test_an_engine_without_a_per_tensor_kernel_is_no_slower_than_its_block_scaled_one():
+    times = op_times(preset("b200"), choice=KernelChoice("trtllm"))
+    for shape in ((8, 57344, 8192), (8, 1280, 8192), (4096, 8192, 8192)):
+        assert times.time_ps(Op("gemm", shape, "fp8")) <= times.time_ps(Op("gemm", shape, "fp8-block"))
 
 
 def test_the_load_that_a_distribution_gives():

@@ -8,7 +8,7 @@ import numpy as np
 _DRAWS = 32
 
 
-def _power_law(exponent: float, tokens: int, top_k: int, experts: int) -> np.ndarray:
+def power_law(exponent: float, tokens: int, top_k: int, experts: int) -> np.ndarray:
     """[draws, experts]. Popularity runs from 1 to 80% of the tokens, or from 0.01 to 2 if most experts get none."""
     least, most = (1, 0.8 * tokens) if tokens * top_k > experts else (0.01, 2)
     shares, power = np.random.default_rng(0).random((_DRAWS, experts)), (1 - exponent) or 1e-6
@@ -30,6 +30,6 @@ def busiest_load(distribution: str, tokens: int, top_k: int, experts: int, ep: i
         return min(rows, max(1, round(held * (1 - (1 - top_k / experts) ** tokens)))), rows
     if not (match := re.fullmatch(r"power_law_(\d(?:\.\d+)?)", distribution)):
         raise ValueError(f"'{distribution[:40]}' is not random, balanced or such as power_law_1.01")
-    ranks = _power_law(float(match[1]), tokens, top_k, experts)[:, : experts // held * held].reshape(_DRAWS, -1, held)
+    ranks = power_law(float(match[1]), tokens, top_k, experts)[:, : experts // held * held].reshape(_DRAWS, -1, held)
     busiest = ranks[np.arange(_DRAWS), ranks.sum(axis=2).argmax(axis=1)]
     return max(1, round((busiest > 0).sum(axis=1).mean())), max(1, round(busiest.sum(axis=1).mean()))

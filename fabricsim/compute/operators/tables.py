@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fabricsim.compute.operators.loads import busiest_load
 from fabricsim.compute.operators.terms import FORMATS
-from fabricsim.compute.ops import Op
+from fabricsim.compute.ops import Op, activations
 from fabricsim.files.csv_files import CsvFile, plain_title, read_csv
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest
@@ -28,7 +28,7 @@ _FORMATS = {name: ours for ours in FORMATS for name in (ours, *_SPELLINGS.get(ou
 _DEFAULTS = {"moe_tp": 1, "ep": 1, "new_tokens": 1, "kv_rank": 512, "rope_size": 64, "latent_head_dim": 128}
 _SIZES = (
     *("m", "n", "k", "batch", "tokens", "cached_tokens", "heads", "kv_heads", "head_dim"),
-    *("hidden", "width", "topk", "experts", "rows", "experts_read", "dispatched", *_DEFAULTS),
+    *("hidden", "width", "topk", "experts", "rows", "experts_read", "dispatched", "permutes", *_DEFAULTS),
 )
 _TEXTS = ("gpu", "framework", "kernel", "op", "dtype", "kv_dtype", "distribution")
 _COLUMNS = {plain_title(name): name for name in (*_SIZES, *_TEXTS, "time_us")}
@@ -122,9 +122,14 @@ def _experts(row: _Row) -> _Kernel:
             read, rows = busiest_load(row.text["distribution"], tokens, top_k, experts, ep)
         except ValueError as error:
             raise ValueError(f"distribution: {error}; or give the GPU's `rows`") from None
-    around = Op("route", (tokens, experts, top_k)), Op("weighted_sum", (tokens, ceil_div(top_k, ep), hidden))
+    around: tuple[Op, ...] = ()
+    if not row.size["dispatched"]:
+        around = Op("route", (tokens, experts, top_k)), Op("weighted_sum", (tokens, ceil_div(top_k, ep), hidden))
+    elif row.size["permutes"]:
+        gather = Op("gather", (rows, hidden), activations(FORMATS[row.number_format].precision))
+        around = gather, Op("weighted_sum", (min(tokens, rows), ceil_div(top_k, ep), hidden))
     shape = (read, rows, tokens, hidden, 3 * hidden * ceil_div(row.size["width"], tp))
-    return _Kernel("experts", shape, (shape[-1], experts, ep), () if row.size["dispatched"] else around)
+    return _Kernel("experts", shape, (shape[-1], experts, ep), around)
 
 
 # A table is of the first kind whose columns it has.

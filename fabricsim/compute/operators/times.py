@@ -63,11 +63,26 @@ class FittedTimes:
             for fit in self._calibration.fits
             if (fit.op, FORMATS[fit.number_format].precision) == (kind, precision) and fit.dispatched <= dispatched
         ]
-        fits = [fit for fit in fits if FORMATS[fit.number_format].scales == scales] or fits
-        fits = [fit for fit in fits if fit.engine == self._choice.engine] or fits
         if not fits and kind in SHAPES:
             self._unfitted.add(f"{precision} {kind}")
+        alike = [fit for fit in fits if FORMATS[fit.number_format].scales == scales] or fits
+        # An engine whose own kernel was not timed runs the fastest that can, and block scales may all be the same.
+        if scales == "tensor" and self._choice.engine and self._choice.engine not in {fit.engine for fit in alike}:
+            return self._with_costs(fits)
+        fits = alike
+        fits += self._for_narrower_weights(fits) if dispatched else []
+        fits = [fit for fit in fits if fit.engine == self._choice.engine] or fits
+        return self._with_costs(fits)
+
+    def _with_costs(self, fits: Sequence[KernelFit]) -> list[tuple[KernelFit, dict[Term, float]]]:
         return [(fit, self._scaled_costs_ns(fit)) for fit in fits]
+
+    def _for_narrower_weights(self, fits: Sequence[KernelFit]) -> list[KernelFit]:
+        """DeepGEMM's kernel for dispatched rows was timed on FP8 weights, and takes MXFP4 ones in the same products."""
+        if not any(fit.number_format == "w4a8" for fit in fits):
+            return []
+        timed = (fit for fit in self._calibration.fits if fit.dispatched and fit.number_format == "fp8_block")
+        return [fit.model_copy(update={"number_format": "w4a8"}) for fit in timed]
 
     def _scaled_costs_ns(self, fit: KernelFit) -> dict[Term, float]:
         """Launches and serial work take as long on any accelerator."""
@@ -119,5 +134,7 @@ class FittedTimes:
                 # It was timed on the whole group's tokens, and a dispatch gives it only its own.
                 tokens = min(tokens, rows)
             shape = first.get("groups", 1), rows, tokens, first["k"], weights
-            times_ps.append(self._fitted_ps(fit, costs_ns, shape, 2 * rows * weights))
+            # The other kernels start from tokens, and so permute them themselves.
+            permutation_ps = self._fused.time_ps(routing.permutation) if routing.permutation and fit.dispatched else 0
+            times_ps.append(self._fitted_ps(fit, costs_ns, shape, 2 * rows * weights) + permutation_ps)
         return self._in_kernel_set(min(times_ps), ops)

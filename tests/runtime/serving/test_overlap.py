@@ -75,6 +75,8 @@ def test_tiles_hide_an_all_reduce_and_cost_what_kernels_of_their_size_do(serve):
 def test_tiles_hide_an_expert_exchange_behind_the_routed_experts_alone(serve, rate):
     keys = {"shape": DEEP | {"experts": {"count": 8, "top_k": 2, "width": 4096}}, "parallel": {"ep": 4}}
     keys |= {"library": "ideal", "set": {"fabric.link.rate": rate}, "requests": prompts(4, 512)}
+    # Rows that arrive in their places leave both runs the same kernels.
+    keys["algorithm"] = "direct"
     plain, tiled = (serve("moe", overlap=each, **keys) for each in ("none", "tile"))
     assert tiled.breakdown_s["compute"] == pytest.approx(plain.breakdown_s["compute"], rel=1e-6)
     most_s = min(network_s(plain), plain.tables["timeline"]["experts_s"].sum())
