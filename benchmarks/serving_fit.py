@@ -1,6 +1,6 @@
 """Fit the engines' host times to serving measurements, and score them on each model and generation left out in turn.
 
-    python benchmarks/serving_fit.py DATA [--share 0.15] [--users 256] [--runs FILE] [--write] [--left-out model]
+    python benchmarks/serving_fit.py DATA [--share 0.5] [--runs FILE] [--write] [--left-out model]
 
 Each row of the sample is simulated once, with the engines as they are in workloads/engines/. Other values are tried by
 stretching that run's steps, so after a large change, run it again. `--runs` keeps the runs, and reuses them if they are
@@ -21,6 +21,7 @@ import pandas as pd
 from scipy.optimize import least_squares
 from serving_tables import annotated, sample
 
+from fabricsim.compute.model import load_model
 from fabricsim.results.serving_score import errors_of, ratio_of
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.errors import InputError
@@ -30,17 +31,20 @@ from fabricsim.study.serving_rows import Row, read_rows
 from fabricsim.study.serving_score import describe, over_rounds, scenario_of
 
 ENGINES = ("sglang", "trtllm", "vllm")
-SHARE, USERS = 0.15, 256
+SHARE = 0.5
 # Each key's first guess, least and most, and by how much we expect engines to differ. Times are in microseconds.
 RANGES = {
     "step_time": (300, 0, 4000, 300),
     "sequence_time": (15, 0, 100, 10),
+    "rank_sync_time": (300, 0, 5000, 300),
     "kernel_gap": (1, 0, 40, 0.7),
     "launch_time": (50, 0, 1000, 40),
     "request_time": (8000, 0, 100_000, 5000),
     "token_time": (2, 0, 50, 2),
     "prefill_factor": (1.1, 0.7, 3, 0.1),
 }
+# What each engine's preset of 2025 has of its own.
+EARLIER, EARLIER_RANGES = "-2025", {"sequence_time": (25, 0, 200, 10), "collective_gap": (2, 0, 30, 2)}
 # An eager vLLM prefill of 1,024 tokens took 41.9 ms without its all-reduces, in about 730 of our kernels (TokenWeave).
 VLLM_MOST_LAUNCH_US = 57
 # The errors that we accept in TPOT and in TTFT.
@@ -49,6 +53,8 @@ TPOT_ERROR, TTFT_ERROR = 0.08, 0.5
 MOST_ROWS = 10
 GROUPS = (["architecture"], ["architecture", "generation"], ["mode", "architecture", "generation"])
 GROUPS += (["framework", "generation"], ["framework", "generation", "model"])
+
+Values = dict[str, float]
 
 
 class Run:
@@ -59,7 +65,7 @@ class Run:
         result = simulate(scenario, RunOptions())
         engine = scenario.workload.engine.on(result.sections["accelerator"]["like"])
         self.row, self.described, self.requests = row, describe(row, result), result.tables["requests"]
-        timeline = result.table("timeline")
+        self.engine, timeline = row.engine, result.table("timeline")
         timeline = timeline[timeline.stream == timeline.stream[timeline.sequences > 0].iloc[0]]
         self.spans = spans = {name: column.to_numpy() for name, column in timeline.items()}
         # The timeline does not set decode attention apart, so here the prefill factor stretches that too.
@@ -68,72 +74,84 @@ class Run:
         self.step_s = (spans["end_s"] - spans["start_s"]) / spans["steps"]
         self.network_s = self.step_s - spans["compute_s"] - spans["host_s"]
         self.compute_s = spans["compute_s"] / np.where(self.prefills, engine.prefill_factor, 1)
+        pool = scenario.workload.parallel
+        self.syncs, self.collectives = pool.dp > 1, 2 * load_model(row.model).layers * (pool.stage_gpus > 1)
         requests = self.requests
         front_end_s = (engine.request_time_ps + requests["prompt_tokens"] * engine.token_time_ps) / 1e12
         self.moments_s = requests["arrival_s"] + np.array([front_end_s, requests["ttft_s"], requests["latency_s"]])
 
-    def stretched(self, values: np.ndarray) -> dict[str, Any]:
+    def stretched(self, values: Values) -> dict[str, Any]:
         """The row's score, had its engine these values."""
-        (step_s, sequence_s, gap_s, launch_s, request_s, token_s), prefill_factor = values[:-1] / 1e6, values[-1]
+        times_s = {"collective_gap": 0.0} | {key: value / 1e6 for key, value in values.items()}
         spans, requests, statistic = self.spans, self.requests, self.row.texts["tpot_stat"]
-        gpu_s = self.compute_s * np.where(self.prefills, prefill_factor, 1) + self.network_s
-        gaps_s = np.maximum(spans["kernels"] * gap_s, self.eager * (spans["kernels"] * launch_s - gpu_s))
-        longer_s = gpu_s + gaps_s + step_s + spans["sequences"] * sequence_s - self.step_s
+        gpu_s = self.compute_s * np.where(self.prefills, values["prefill_factor"], 1) + self.network_s
+        gaps_s = spans["kernels"] * times_s["kernel_gap"] + self.collectives * times_s["collective_gap"]
+        gaps_s = np.maximum(gaps_s, self.eager * (spans["kernels"] * times_s["launch_time"] - gpu_s))
+        host_s = times_s["step_time"] + self.syncs * times_s["rank_sync_time"]
+        longer_s = gpu_s + gaps_s + host_s + spans["sequences"] * times_s["sequence_time"] - self.step_s
         delays_s = np.r_[0, np.cumsum(longer_s * spans["steps"])]
         seen, first, last = self.moments_s + np.interp(self.moments_s, np.r_[0, spans["end_s"]], delays_s)
-        ttft_s = over_rounds(first - seen + request_s + requests["prompt_tokens"] * token_s, statistic)
+        front_end_s = times_s["request_time"] + requests["prompt_tokens"] * times_s["token_time"]
+        ttft_s = over_rounds(first - seen + front_end_s, statistic)
         return self.described | {
             "predicted_tpot_s": over_rounds((last - first) / (requests["output_tokens"] - 1), statistic),
             "predicted_ttft_s": ttft_s if self.row.mode == "aggregated" else None,
         }
 
-    def misses(self, values: np.ndarray) -> np.ndarray:
+    def misses(self, values: Values) -> np.ndarray:
         row = self.stretched(values)
         return np.log([ratio_of(row, "tpot_s") or 1, ratio_of(row, "ttft_s") or 1]) / [TPOT_ERROR, TTFT_ERROR]
 
 
-def fit(runs: Sequence[Run]) -> dict[str, np.ndarray]:
-    """Rows far from the rest count little, and a model with many rows counts less for each.
+def presets_of(engine: str, unknowns: np.ndarray) -> dict[str, Values]:
+    """The values of an engine's two presets."""
+    newest = dict(zip(RANGES, unknowns[: len(RANGES)], strict=True))
+    return {engine: newest, engine + EARLIER: newest | dict(zip(EARLIER_RANGES, unknowns[len(RANGES) :], strict=True))}
+
+
+def fit(runs: Sequence[Run]) -> dict[str, Values]:
+    """By preset. Rows far from the rest count little, and a model with many rows counts less for each.
 
     The engines are drawn towards each other, so that one which has few models left does not bend to them.
     """
-    guesses, least, most, spreads = np.array(list(RANGES.values())).T
-    kinds = [(run.row.engine, run.described["generation"], run.described["model"]) for run in runs]
+    guesses, least, most, spreads = np.array([*RANGES.values(), *EARLIER_RANGES.values()]).T
+    kinds = [(run.engine.removesuffix(EARLIER), run.described["generation"], run.described["model"]) for run in runs]
     sizes = Counter(kinds)
     weights = [(MOST_ROWS / max(MOST_ROWS, sizes[kind])) ** 0.5 for kind in kinds]
     known: dict[tuple[str, bytes], np.ndarray] = {}
 
-    def errors(engine: str, values: np.ndarray) -> np.ndarray:
+    def errors(engine: str, unknowns: np.ndarray) -> np.ndarray:
         """Kept, since the solver changes one engine at a time."""
-        if (key := (engine, values.tobytes())) not in known:
-            own = [place for place, run in enumerate(runs) if run.row.engine == engine]
-            misses = np.array([runs[place].misses(values) for place in own]).reshape(-1, 2)
+        if (key := (engine, unknowns.tobytes())) not in known:
+            own, values = [place for place, kind in enumerate(kinds) if kind[0] == engine], presets_of(engine, unknowns)
+            misses = np.array([runs[place].misses(values[runs[place].engine]) for place in own]).reshape(-1, 2)
             known[key] = (np.take(weights, own)[:, None] * np.sign(misses) * np.sqrt(np.log1p(misses**2))).ravel()
         return known[key]
 
     def residuals(flat: np.ndarray) -> np.ndarray:
-        values = flat.reshape(len(ENGINES), -1)
-        misses = np.concatenate([errors(*each) for each in zip(ENGINES, values, strict=True)])
-        return np.r_[misses, ((values - values.mean(axis=0)) / spreads).ravel()]
+        unknowns = flat.reshape(len(ENGINES), -1)
+        misses = np.concatenate([errors(*each) for each in zip(ENGINES, unknowns, strict=True)])
+        return np.r_[misses, ((unknowns - unknowns.mean(axis=0)) / spreads).ravel()]
 
     start, *bounds = (np.tile(each, len(ENGINES)) for each in (guesses, least, most))
-    bounds[1][ENGINES.index("vllm") * len(RANGES) + list(RANGES).index("launch_time")] = VLLM_MOST_LAUNCH_US
+    bounds[1][ENGINES.index("vllm") * len(guesses) + list(RANGES).index("launch_time")] = VLLM_MOST_LAUNCH_US
     found = least_squares(residuals, start, bounds=bounds, ftol=1e-3, x_scale=start, diff_step=1e-4).x
-    return dict(zip(ENGINES, found.reshape(len(ENGINES), -1), strict=True))
+    engines = zip(ENGINES, found.reshape(len(ENGINES), -1), strict=True)
+    return {name: values for each in engines for name, values in presets_of(*each).items()}
 
 
-def spelled(values: np.ndarray) -> dict[str, str]:
+def spelled(values: Values) -> dict[str, str]:
     """As an engine's file gives them."""
     texts = {}
-    for key, value in zip(RANGES, values, strict=True):
+    for key, value in values.items():
         rounded = float(f"{value:.2g}")
         time = f"{rounded / 1000:g} ms" if rounded >= 1000 else f"{rounded:g} us"
-        time = time if value > 0.01 * RANGES[key][0] else "0"
+        time = time if value > 0.01 * (EARLIER_RANGES | RANGES)[key][0] else "0"
         texts[key] = f"{value:.2f}" if key == "prefill_factor" else time
     return texts
 
 
-def write(engine: str, values: np.ndarray) -> None:
+def write(engine: str, values: Values) -> None:
     path = preset_path("engine", engine)
     text = path.read_text(encoding="utf-8")
     for key, value in spelled(values).items():
@@ -141,15 +159,15 @@ def write(engine: str, values: np.ndarray) -> None:
     path.write_text(text, encoding="utf-8")
 
 
-def left_out(runs: Sequence[Run], key: str, score: Callable[[Run, np.ndarray], dict[str, Any]]) -> list[dict[str, Any]]:
+def left_out(runs: Sequence[Run], key: str, score: Callable[[Run, Values], dict[str, Any]]) -> list[dict[str, Any]]:
     scored = []
     for name in sorted({run.described[key] for run in runs}):
         values = fit([run for run in runs if run.described[key] != name])
-        scored += [score(run, values[run.row.engine]) for run in runs if run.described[key] == name]
+        scored += [score(run, values[run.engine]) for run in runs if run.described[key] == name]
     return scored
 
 
-def simulated(run: Run, values: np.ndarray) -> dict[str, Any]:
+def simulated(run: Run, values: Values) -> dict[str, Any]:
     changes = {f"engine.{key}": value for key, value in spelled(values).items()}
     row = describe(run.row, simulate(scenario_of(run.row, changes), RunOptions()))
     # Disaggregated runs have TTFTs of seconds at a handful of users, which no engine's costs explain.
@@ -165,9 +183,9 @@ def show(title: str, scored: Sequence[dict[str, Any]]) -> None:
         print(pd.DataFrame(errors).T[columns].astype(float).round(3).to_string())
 
 
-def simulate_sample(data: Path, share: float, users: int) -> list[Run]:
+def simulate_sample(data: Path, share: float) -> list[Run]:
     """Speculative rows do not record their acceptance, and AMD's have no attention times, so neither is fitted."""
-    table, runs = sample(annotated(data), share, users), []
+    table, runs = sample(annotated(data), share), []
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "sample.csv"
         table[(table.speculative == "none") & (table.generation != "CDNA")].to_csv(path, index=False)
@@ -179,10 +197,10 @@ def simulate_sample(data: Path, share: float, users: int) -> list[Run]:
     return runs
 
 
-def kept_runs(data: Path, file: Path | None, share: float = SHARE, users: int = USERS) -> list[Run]:
+def kept_runs(data: Path, file: Path | None, share: float = SHARE) -> list[Run]:
     if file and file.exists():
         return pickle.loads(file.read_bytes())
-    runs = simulate_sample(data, share, users)
+    runs = simulate_sample(data, share)
     if file:
         file.write_bytes(pickle.dumps(runs))
     return runs
@@ -192,12 +210,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--share", type=float, default=SHARE)
-    parser.add_argument("--users", type=int, default=USERS)
     parser.add_argument("--runs", type=Path)
     parser.add_argument("--write", action="store_true")
     parser.add_argument("--left-out", choices=["model", "generation"], action="append", default=[])
     options = parser.parse_args()
-    runs = kept_runs(options.data, options.runs, options.share, options.users)
+    runs = kept_runs(options.data, options.runs, options.share)
     for engine, values in fit(runs).items():
         print(engine, spelled(values))
         if options.write:

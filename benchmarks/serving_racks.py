@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from serving_fit import Run, fit, kept_runs, spelled
+from serving_fit import Run, Values, fit, kept_runs, spelled
 from serving_tables import annotated
 
 from fabricsim.runtime.simulate import simulate
@@ -41,7 +41,7 @@ def curve(points: pd.DataFrame, suffix: str) -> np.ndarray:
     return np.exp(np.interp(USER_RATES, points[f"user{suffix}"], np.log(points[f"gpu{suffix}"]), np.nan, np.nan))
 
 
-def predict(row: Row, values: np.ndarray) -> dict[str, float]:
+def predict(row: Row, values: Values) -> dict[str, float]:
     """A GPU's rate is by Little's law, since three rounds give the start and the drain more weight than ten do."""
     changes = {f"engine.{key}": value for key, value in spelled(values).items()}
     try:

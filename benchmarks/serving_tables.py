@@ -1,6 +1,6 @@
 """Join the public serving tables into one for `fabricsim validate`, with what we know of their sources as columns.
 
-    python benchmarks/serving_tables.py DATA all.csv [SHARE USERS]
+    python benchmarks/serving_tables.py DATA all.csv [SHARE [USERS]]
 
 DATA holds measured/serving.csv, supplement/inferencex.csv and supplement/inferencex_mtp.csv. With SHARE, it keeps a
 sample of the rows that are quick to repeat. A hash picks them, so they stay the same.
@@ -9,13 +9,15 @@ sample of the rows that are quick to repeat. A hash picks them, so they stay the
 import re
 import sys
 import zlib
-from math import ceil
+from math import ceil, inf
 from pathlib import Path
 
 import pandas as pd
 
 TABLES = ("measured/serving.csv", "supplement/inferencex.csv", "supplement/inferencex_mtp.csv")
 GENERATIONS = {"Hopper": "h[128]00", "Blackwell": "b[23]00", "CDNA": r"mi3\d\d"}
+# Of all users together: 256 with prompts of 8,192 tokens, or 2,048 with 1,024.
+MOST_PROMPT_TOKENS = 2**21
 STRATA = ["mode", "generation", "framework", "model", "speculative"]
 # aiconfigurator's sample holds InferenceX runs under ids of these forms.
 _INFERENCEX_ID = r"dsr1_|\d{4}_\d\d_\d\d_"
@@ -65,9 +67,12 @@ def annotated(data: Path) -> pd.DataFrame:
     return table
 
 
-def sample(table: pd.DataFrame, share: float, users: float) -> pd.DataFrame:
-    """That share of each mode, generation, framework and model, among closed loops of short answers and few users."""
-    table = table[table["mode"].str.endswith("aggregated") & (table.concurrency <= users) & (table.osl <= 1024)]
+def sample(table: pd.DataFrame, share: float, users: float = inf) -> pd.DataFrame:
+    """That share of each mode, generation, framework and model, among the closed loops that are quick to repeat."""
+    is_quick = (
+        (table.concurrency <= users) & (table.concurrency * table.isl <= MOST_PROMPT_TOKENS) & (table.osl <= 1024)
+    )
+    table = table[table["mode"].str.endswith("aggregated") & is_quick]
     identity = table[["system", "model", "framework", "isl", "osl", "concurrency", "tpot_ms"]].astype(str)
     order = identity.agg(",".join, axis=1).map(lambda text: zlib.crc32(text.encode()))
     strata = table.loc[order.sort_values(kind="stable").index].groupby(STRATA)

@@ -27,7 +27,7 @@ _PHASE_STEP_TOKENS = 16384
 _SKEW = 0.8
 _SCALE_OUT = {"roce": "roce-400", "ib": "infiniband-400", "infiniband": "infiniband-400"}
 
-_TEXTS = ("system", "model", "precision", "framework", "tok_s_of", "fabric")
+_TEXTS = ("system", "model", "precision", "framework", "tok_s_of", "fabric", "version", "date")
 _CHOICES = {
     "mode": ("aggregated", "disaggregated", "offline", "prefill_only", "decode_only"),
     "speculative": ("none", "mtp"),
@@ -116,8 +116,20 @@ class Row:
 
     @property
     def engine(self) -> str:
-        name = self.texts["framework"].lower()
-        return name if name in presets.preset_names("engine") else "sglang" if self.mode.endswith("only") else "vllm"
+        """The framework's preset, or that of an earlier year, such as `vllm-2025`, if the row is as old."""
+        name, known = self.texts["framework"].lower(), presets.preset_names("engine")
+        if name not in known:
+            return "sglang" if self.mode.endswith("only") else "vllm"
+        earlier = sorted(each for each in known if re.fullmatch(rf"{name}-\d{{4}}", each))
+        return next((each for each in earlier if self._is_as_old_as(each)), name)
+
+    def _is_as_old_as(self, preset: str) -> bool:
+        # A disaggregated deployment often gives the version of its router.
+        if self.mode != "disaggregated" and (version := _version(self.texts["version"])):
+            last = _version(resolve("engine", preset).data["last_version"])
+            return version[: len(last)] <= last
+        year = re.search(r"\b20\d\d\b", self.texts["date"])
+        return year is not None and year[0] <= preset[-4:]
 
     def scenario(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The topology and the workload. Raises InputError for a row that cannot be repeated."""
@@ -160,6 +172,12 @@ class Row:
         if networks := [name for word, name in _SCALE_OUT.items() if word in self.texts["fabric"].lower().split("+")]:
             topology["scale_out"] = _scale_out(topology["extends"], networks[0])
         return topology | {"gpus": ceil_div(gpus, 8) * 8}, workload | pools
+
+
+def _version(text: str) -> tuple[int, ...]:
+    """Of such as `v0.5.9-cu130`; empty if it does not start with a number."""
+    match = re.match(r"v?(\d{1,9}(?:\.\d{1,9})*)", text)
+    return tuple(map(int, match[1].split("."))) if match else ()
 
 
 def _scale_out(system: str, network: str) -> dict[str, Any]:

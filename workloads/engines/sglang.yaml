@@ -12,13 +12,14 @@ pad_ranks: true
 all_gather_gpus: 8
 side_stream_tokens: 1024
 collective_share: 0.165
-step_time: 190 us
-sequence_time: 19 us
-kernel_gap: 0
-launch_time: 76 us
-request_time: 28 ms
-token_time: 0.2 us
-prefill_factor: 1.11
+step_time: 43 us
+sequence_time: 5.3 us
+rank_sync_time: 1.2 ms
+kernel_gap: 0.07 us
+launch_time: 88 us
+request_time: 29 ms
+token_time: 0.52 us
+prefill_factor: 1.03
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults
@@ -32,6 +33,7 @@ sources:
   collective_share: "measured: on an H200, beside a copy on 20 of 132 multiprocessors, as DeepEP takes; see docs/kernels/interference.md"
   step_time: &fit "fitted: to published Hopper and Blackwell runs; see docs/validation-serving.md"
   sequence_time: *fit
+  rank_sync_time: *fit
   kernel_gap: *fit
   launch_time: *fit
   request_time: *fit

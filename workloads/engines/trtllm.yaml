@@ -12,13 +12,14 @@ all_gather_gpus: 8
 fused_norm: [1 GiB, 1 GiB, 1 GiB]
 side_stream_tokens: 1024
 collective_share: 0.165
-step_time: 280 us
-sequence_time: 6.4 us
-kernel_gap: 0.4 us
-launch_time: 50 us
-request_time: 28 ms
-token_time: 0.05 us
-prefill_factor: 1.21
+step_time: 49 us
+sequence_time: 0.7 us
+rank_sync_time: 1.2 ms
+kernel_gap: 0.36 us
+launch_time: 44 us
+request_time: 30 ms
+token_time: 0.42 us
+prefill_factor: 1.14
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults
@@ -33,6 +34,7 @@ sources:
   collective_share: "measured: on an H200, beside a copy on 20 of 132 multiprocessors, as DeepEP takes; see docs/kernels/interference.md"
   step_time: &fit "fitted: to published Hopper and Blackwell runs; see docs/validation-serving.md"
   sequence_time: *fit
+  rank_sync_time: *fit
   kernel_gap: *fit
   launch_time: *fit
   request_time: *fit

@@ -15,13 +15,14 @@ side_stream_tokens: 256
 collective_share: 0.165
 micro_batch_decode_tokens: 32
 micro_batch_prefill_tokens: 512
-step_time: 250 us
-sequence_time: 20 us
-kernel_gap: 0.79 us
-launch_time: 57 us
-request_time: 25 ms
-token_time: 0
-prefill_factor: 1.24
+step_time: 270 us
+sequence_time: 1.3 us
+rank_sync_time: 1.2 ms
+kernel_gap: 0.45 us
+launch_time: 56 us
+request_time: 26 ms
+token_time: 0.31 us
+prefill_factor: 1.17
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults
@@ -38,6 +39,7 @@ sources:
   micro_batch_prefill_tokens: *split
   step_time: &fit "fitted: to published Hopper and Blackwell runs; see docs/validation-serving.md"
   sequence_time: *fit
+  rank_sync_time: *fit
   kernel_gap: *fit
   launch_time: *fit
   request_time: *fit

@@ -89,7 +89,8 @@ class Pipeline:
         built = {stage: self.target.build(step, stage, draws) for stage in stages}
         if self.draft:
             built[stages[-1]] = built[stages[-1]].followed_by(self._drafts(self.draft, step, drafting, draws))
-        host_ps = np.repeat(engine.step_time_ps + step.sequences * engine.sequence_time_ps, self.pool.tp)
+        step_ps = engine.step_time_ps + (engine.rank_sync_time_ps if self.pool.dp > 1 else 0)
+        host_ps = np.repeat(step_ps + step.sequences * engine.sequence_time_ps, self.pool.tp)
         if host_ps.any():
             built[0].blocks.insert(0, Block([Kernel(name="schedule", time_ps=0, gap_ps=host_ps[None, None])]))
         for each in built.values() if weights else ():

@@ -103,3 +103,31 @@ def test_a_side_stream_hides_the_shared_expert_of_a_small_batch(serve, workload)
     ops = Op("gemm", (4, 2 * width, 1024)), Op("swiglu", (4, width)), Op("gemm", (4, 1024, width))
     assert small.compute_s == plain.compute_s
     assert plain.compute_s - hidden.compute_s == pytest.approx(3 * sum(map(times.time_ps, ops)) / 1e12)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "syncs", "collectives"),
+    [({}, 0, 0), ({"tp": 2}, 0, 2 * 4), ({"ep": 2}, 1, 2 * 3), ({"tp": 2, "ep": 4}, 1, 2 + 3 * 3)],
+)
+def test_host_times_of_ranks_and_of_collectives(serve, parallel, syncs, collectives):
+    """One layer is dense, and three have experts."""
+
+    def tpot_s(**engine):
+        return serve("moe", parallel=parallel, requests=users(4), engine=engine).sections["serving"]["tpot_s"]["mean"]
+
+    assert tpot_s(rank_sync_time="1 ms") - tpot_s() == pytest.approx(syncs * 1e-3, abs=2e-5)
+    assert tpot_s(collective_gap="1 ms") - tpot_s() == pytest.approx(collectives * 1e-3, abs=2e-5)
+
+
+def test_tokens_that_arrive_once_for_a_gpu_are_copied_to_rows_and_summed(serve):
+    """Each of 2 GPUs has about 256 rows in each of 3 layers, so the ops are within a few percent of these."""
+
+    def experts_s(algorithm, **keys):
+        requests = {"count": 2, "prompt_tokens": 128, "output_tokens": 1}
+        result = serve("moe", parallel={"ep": 2}, requests=requests, library="custom", algorithm=algorithm, **keys)
+        return result.table("timeline").experts_s.iloc[0]
+
+    times = op_times(preset("h100-sxm"))
+    layer_ps = times.time_ps(Op("gather", (256, 1024))) + times.time_ps(Op("weighted_sum", (256, 1, 1024)))
+    assert experts_s("one-sided") - experts_s("low-latency") == pytest.approx(3 * layer_ps / 1e12, rel=0.05)
+    assert experts_s("one-sided", overlap="tile") == pytest.approx(experts_s("low-latency"))

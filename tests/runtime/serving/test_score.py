@@ -118,3 +118,20 @@ def test_experts_are_skewed_and_only_large_deployments_balance(write, tmp_path, 
 def test_a_bad_cell_names_its_line(write):
     with pytest.raises(InputError, match=r"s\.csv:2: tpot_ms: 'fast' is not a number"):
         score_serving(write("s.csv", HEADER + "hgx-h100,llama-3.1-8b,,vllm,,1,,,,8,8,1,,fast\n"))
+
+
+@pytest.mark.parametrize(
+    ("columns", "engine"),
+    [
+        ({"framework": "vllm"}, "vllm"),
+        ({"framework": "vllm", "version": "0.9.2"}, "vllm-2025"),
+        ({"framework": "vllm", "version": "0.13.0", "date": "2026-03-01"}, "vllm-2025"),
+        ({"framework": "vllm", "version": "0.14.0", "date": "2025-12-30"}, "vllm"),
+        ({"framework": "sglang", "version": "v0.5.6-cu129"}, "sglang-2025"),
+        ({"framework": "sglang", "version": "v0.5.12"}, "sglang"),
+        ({"framework": "trtllm", "version": "nightly", "date": "29.10.2025"}, "trtllm-2025"),
+        ({"framework": "trtllm", "version": "0.8.1", "date": "2026-02-01", "mode": "disaggregated"}, "trtllm"),
+    ],
+)
+def test_a_row_runs_under_the_preset_of_its_release(write, tmp_path, columns, engine):
+    assert scenario(write, tmp_path, **columns).workload.engine.name == engine
