@@ -6,9 +6,12 @@ from typing import Any, NamedTuple, Protocol
 import simpy
 
 from fabricsim.collectives.operation import Operation
+from fabricsim.network.flows import FlowSet, Load
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Columns, NetworkTotals
 from fabricsim.spec.errors import SimulationError
+from fabricsim.spec.library import Library
+from fabricsim.spec.topology import Topology
 from fabricsim.topology.plane import Floats, Ints
 
 # Is told the GPUs of an operation whose data is lost for good, and why.
@@ -101,6 +104,10 @@ class FatalDraw(SimulationError):
         return SimulationError, self.args
 
 
+# The length of the first draw, if its Series had these Timings.
+LengthWith = Callable[[Sequence[Timing]], int]
+
+
 class Occupancy(Protocol):
     """The draws of some Timings, played one after another on the links that they use."""
 
@@ -125,15 +132,31 @@ class Network(Protocol):
     def frame_errors(self) -> float:
         """So far."""
 
+    @property
+    def payload_bytes(self) -> int:
+        """So far, of this job alone."""
+
+    def for_job(self, library: Library, traffic_class: str | None, job: int) -> "Network":
+        """The same fabric, as a job with this library sees it. Its operations take the class, if one is given.
+
+        Jobs that share GPUs have different numbers, which gives each its own connections.
+        """
+
     def open(self, operation: Operation, usage: Usage) -> Call: ...
+
+    def send(self, flows: FlowSet) -> simpy.Event:
+        """Their starts count from now. The event gives their Delivery."""
+
+    def offer(self, load: Load, duration_ps: float, until: simpy.Event) -> simpy.Event:
+        """Flows start from now, for that long or until the event. Gives their Delivery."""
 
     def timing(self, series: Series) -> Timing | None:
         """On the fabric as it is now. None where no arithmetic can tell."""
 
-    def occupy(self, timings: Sequence[Timing], ends_ps: Ints, exposed_ps: Floats) -> Occupancy | None:
+    def occupy(self, timings: Sequence[Timing], ends_ps: Ints, length_with: LengthWith) -> Occupancy | None:
         """Play as many of the draws as no fault disturbs; None if that is not even the first.
 
-        Alone they would end at `ends_ps` from now. In each, `exposed_ps` of wire time delays other work.
+        Alone they would end at `ends_ps` from now. `length_with` tells how much of a delay shows in a draw.
         """
 
     def finish(self, time_ps: int, busy_ps: int | Ints) -> tuple[NetworkTotals, dict[str, Columns], list[str]]:
@@ -141,6 +164,13 @@ class Network(Protocol):
 
     def sections(self) -> dict[str, Any]:
         """What the fidelity adds to the run's JSON. Call after `finish`."""
+
+
+def class_of(operation: Operation, job_class: str | None, topology: Topology) -> str:
+    """A job's class stands in for an operation's own, but for that of KV transfers where the topology lists it."""
+    own = operation.traffic_class
+    keeps_own = own == "kv" and any(own in fabric.classes for fabric in topology.fabrics.values())
+    return own if keeps_own or not job_class else job_class
 
 
 def arrive_together(env: simpy.Environment, call: Call, members: int) -> simpy.Event:

@@ -68,14 +68,26 @@ class Engine:
         return self.core.now_ps
 
     @property
+    def events(self) -> int:
+        return self._events
+
+    @property
     def is_idle(self) -> bool:
         """Whether the last `advance` ran out of both events and scheduled faults."""
         return self.core.status == state.DRAINED and self.faults.next_ps == state.NEVER
 
     def submit(
-        self, graph: MessageGraph, entries: ArrayLike = (), exits: ArrayLike = (), traffic_class: str = "default"
+        self,
+        graph: MessageGraph,
+        entries: ArrayLike = (),
+        exits: ArrayLike = (),
+        traffic_class: str = "default",
+        job: int = 0,
     ) -> Flight:
-        """Load a graph. Each of `entries` also waits for one `signal`; `advance` reports each of `exits`."""
+        """Load a graph. Each of `entries` also waits for one `signal`; `advance` reports each of `exits`.
+
+        Messages of different jobs never wait behind each other on a connection.
+        """
         if graph.trees:
             graph = graph.copy()
             for tree in graph.trees:
@@ -88,6 +100,8 @@ class Engine:
         flight = Flight(gates, rows, followers, entries + gates.start, exits + gates.start)
         self._flights.append(flight)
         self._load_messages(messages, flight, traffic_class)
+        if job:
+            self._load_job(flight, job)
         warn_if_long(self.hardware, messages.size_bytes.sum(dtype=float))
 
         # A sender serves its destinations in turn, starting after its own rank.
@@ -131,6 +145,13 @@ class Engine:
             table[name] = np.where(gates == NO_GATE, 0, gates + flight.gates.start)
         table["added"] = messages.kind == ADDED
         self._load_transactions(messages, table, fabric)
+
+    def _load_job(self, flight: Flight, job: int) -> None:
+        memory, pairs = self.memory, (job + 1) * state.ROLES * self.core.gpus**2
+        if len(memory["pairs"]) < pairs:
+            memory.allocate("pairs", 2 * pairs, keep=len(memory["pairs"]))
+        memory.add_table("connection_pool", "jobs")
+        self.messages(flight)["job"], self.core.has_jobs = job, 1
 
     def _load_transactions(self, messages: Messages, table: NDArray[Any], fabric: Ints) -> None:
         """A message is under the lower of its endpoint's limit and its kernel's, if anything answers it."""

@@ -1,12 +1,13 @@
 """Running a Program: by the evaluator where the network can tell its times beforehand, and else by the executor."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import simpy
 
-from fabricsim.network.interface import Network, Occupancy, Series
+from fabricsim.network.interface import Network, Occupancy, Series, Timing
 from fabricsim.program.evaluate import Evaluation
 from fabricsim.program.execute import Execution
 from fabricsim.program.program import Collective, Program
@@ -22,8 +23,8 @@ class Run(NamedTuple):
     parts_ps: dict[str, float]
     # In each: the link errors that it met, or that anyone did while it was executed.
     frame_errors: Floats
-    # What other traffic on its links added to the last.
-    contention_ps: int
+    # What other traffic on its links added to each.
+    contention_ps: Ints
     schedule: Evaluation | Execution
 
 
@@ -68,15 +69,20 @@ class Runner:
         if start_ps + evaluation.least_ps >= 2**63:
             raise OverflowError
         alone_ps = evaluation.lengths_ps.cumsum()
-        if not (occupancy := self.network.occupy(list(timings.values()), alone_ps, evaluation.parts_ps["wire"])):
+
+        def length_with(others: Sequence[Timing]) -> int:
+            first = replace(program, chances=program.chances[:1])
+            return int(Evaluation(first, dict(zip(timings, others, strict=True))).lengths_ps[0])
+
+        if not (occupancy := self.network.occupy(list(timings.values()), alone_ps, length_with)):
             return None
         if len(alone_ps) > 1:
             self._occupancy = occupancy
         yield occupancy.done
         ends_ps, draws = occupancy.ends_ps, len(occupancy.ends_ps)
         parts_ps = {part: float(each[:draws].sum()) for part, each in evaluation.parts_ps.items()}
-        contention_ps = int(ends_ps[-1] - alone_ps[draws - 1])
-        parts_ps["wire"] += contention_ps
+        contention_ps = np.diff(ends_ps - alone_ps[:draws], prepend=0)
+        parts_ps["wire"] += int(ends_ps[-1] - alone_ps[draws - 1])
         errors = sum((timing.frame_errors for timing in timings.values()), np.zeros(len(alone_ps)))
         return Run(start_ps, start_ps + ends_ps, parts_ps, errors[:draws], contention_ps, evaluation)
 
@@ -86,4 +92,6 @@ class Runner:
         yield execution.done
         parts_ps = {part: float(each[0]) for part, each in execution.parts_ps.items()}
         errors = self.network.frame_errors - errors
-        return Run(start_ps, start_ps + execution.lengths_ps, parts_ps, np.array([errors]), 0, execution)
+        return Run(
+            start_ps, start_ps + execution.lengths_ps, parts_ps, np.array([errors]), np.zeros(1, np.int64), execution
+        )

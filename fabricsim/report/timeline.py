@@ -51,7 +51,7 @@ def _messages(table: Columns) -> list[_Slice]:
 def _contents(run: Result) -> tuple[str, list[_Slice]]:
     """The title, which says what was cut, and the slices."""
     title, slices = f"{run.workload} on {run.topology}", []
-    if table := run.tables.get("timeline") or run.tables.get("messages"):
+    if "start_s" in (table := run.tables.get("timeline") or run.tables.get("messages", {})):
         slices = _earliest(table) if "stream" in table else _messages(table)
         if (rows := len(table["start_s"])) > len(slices):
             title += f" (the first {len(slices):,} of {rows:,})"

@@ -57,6 +57,9 @@ class Document:
     places: dict[Key, str] = field(default_factory=dict)
     # Where a value's figure comes from: "published: ...", "assumed: ...".
     sources: dict[Key, str] = field(default_factory=dict)
+    # Of a mix: the folder that the paths under a key are relative to, and each job's workload.
+    folders: dict[Key, Path] = field(default_factory=dict)
+    parts: list["Document"] = field(default_factory=list)
 
     def place(self, key: Key) -> str:
         """File and line of `key`, or of the nearest mapping that should hold it."""

@@ -92,3 +92,4 @@ def merge(base: Document, over: Document, whole: frozenset[Key] = frozenset()) -
     merge_mapping(base.data, over.data, ())
     base.places |= over.places
     base.sources |= over.sources
+    base.folders |= over.folders

@@ -42,6 +42,12 @@ def resolve(kind: str, source: Source) -> Document:
     return _load(kind, path, ())
 
 
+def resolve_inside(holder: Document, key: Key, data: Mapping[str, Any], name: str, folder: Path) -> Document:
+    """A workload that another document spells out under `key`."""
+    places = {inner[len(key) :]: place for inner, place in holder.places.items() if inner[: len(key)] == key}
+    return _inherit("workload", Document(holder.place(key), {"name": name} | _plain(data), places), folder, ())
+
+
 def override(document: Document, key: str, value: Any) -> None:
     """Apply one `--set`. Text is read as YAML, so 'true', '1e-9' and '{kind: pfc}' mean what they say."""
     label = "--set"
@@ -186,6 +192,8 @@ def _expand(document: Document, folder: Path, chain: tuple[Path, ...]) -> frozen
                     visit(entry if isinstance(entry, dict) else {}, (*inner, number))
 
     visit(document.data, ())
+    if "jobs" in document.data:
+        document.folders[("jobs",)] = folder
     return frozenset(named)
 
 

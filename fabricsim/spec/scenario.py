@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,18 @@ from fabricsim.spec.base import Spec, keys_of, models_in, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.library import Library
+from fabricsim.spec.mix import WORKLOADS, Workload
+from fabricsim.spec.mix_loading import load_mix
 from fabricsim.spec.recognise import NEEDS_IMPORT, recognise
 from fabricsim.spec.resolve import Source, fill_part, override, resolve
 from fabricsim.spec.strategy import resolve_inner
 from fabricsim.spec.topology import Topology
-from fabricsim.spec.workload import WORKLOADS, Workload
 
 Overrides = Mapping[str, Any]
 
 DEFAULT_FRAMING = "rocev2"
 
-_RARELY_MEANT = ("scale_out.", "libraries.", "faults.", "failures.", "prefill.", "library.", "strategy.inner.")
+_RARELY_MEANT = ("scale_out.", "libraries.", "faults.", "failures.", "prefill.", "library.", "strategy.inner.", "jobs.")
 
 
 @dataclass(frozen=True)
@@ -167,13 +169,17 @@ def trace_name(path: Path) -> str:
     return path.name.removesuffix(".gz").removesuffix(".json").removesuffix(".trace") or "trace"
 
 
-def load_workload(
-    source: Source, overrides: Overrides | None = None, system: System | None = None
-) -> tuple[Workload, Document]:
+def _resolve_workload(source: Source) -> Document:
     document = resolve("workload", _as_workload(source))
     if "gpus" in document.data and "kind" not in document.data:
         raise document.error("gpus", "this is a topology, where a workload is expected; check the order")
-    _apply_overrides(document, overrides or {}, system)
+    return document
+
+
+def _validated(document: Document, overrides: Overrides, system: System | None) -> Workload:
+    if document.data.get("kind") == "mix":
+        return load_mix(document, overrides, _resolve_workload, partial(_validated, system=system))
+    _apply_overrides(document, overrides, system)
     kind = document.data.get("kind")
     if not isinstance(kind, str) or kind not in WORKLOADS:
         problem = "missing" if kind is None else f"'{kind}' is not a choice"
@@ -181,7 +187,14 @@ def load_workload(
     if isinstance(strategy := document.data.get("strategy"), dict) and "inner" in strategy:
         resolve_inner()
     workload: Workload = validate(WORKLOADS[kind], document)
-    return workload, document
+    return workload
+
+
+def load_workload(
+    source: Source, overrides: Overrides | None = None, system: System | None = None
+) -> tuple[Workload, Document]:
+    document = _resolve_workload(source)
+    return _validated(document, overrides or {}, system), document
 
 
 def load_scenario(topology: Source, workload: Source | None, overrides: Overrides | None = None) -> Scenario:

@@ -20,6 +20,7 @@ from fabricsim.spec.fabric import Fabric
 from fabricsim.spec.framing import Framing
 from fabricsim.spec.library import Library
 from fabricsim.spec.merge import spell_out
+from fabricsim.spec.mix import WORKLOADS
 from fabricsim.spec.resolve import FORMAT
 from fabricsim.spec.serving import Engine, parse_per_s
 from fabricsim.spec.strategy import resolve_inner
@@ -32,7 +33,6 @@ from fabricsim.spec.units import (
     parse_rate_Bps,
     parse_time_ps,
 )
-from fabricsim.spec.workload import WORKLOADS
 
 Schema = dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""The workload file: one model per `kind`."""
+"""The workload files of `kind: traffic` and `kind: replay`."""
 
 from pathlib import Path
 from typing import Literal, Self
@@ -10,8 +10,7 @@ from fabricsim.spec.base import KeyProblem, Spec
 from fabricsim.spec.experts import ExpertSettings
 from fabricsim.spec.library import Direction, Library
 from fabricsim.spec.ranks import Ranks
-from fabricsim.spec.serving import Serving
-from fabricsim.spec.units import Count, Rate, Size
+from fabricsim.spec.units import Count, Probability, Rate, Size, Time
 
 
 class Traffic(Spec):
@@ -24,6 +23,10 @@ class Traffic(Spec):
     direction: Direction = "push"
     # The pace at which each GPU issues the stores or loads of the flows that it starts together.
     issue_rate_Bps: Rate | None = None
+    # The pattern's flows come again and again, at random, and offer its busiest port this share of its line rate.
+    load: Probability | None = Field(default=None, ge=1e-6)
+    # How long they keep coming. In a mix, by default until the other jobs have ended.
+    duration_ps: Time | None = Field(default=None, gt=0)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -33,7 +36,17 @@ class Traffic(Spec):
             raise KeyProblem("size", "goes with a `pattern`; a `file` gives each flow's own, so remove this")
         if self.pattern and self.size_bytes is None:
             raise KeyProblem("size", "missing; add the bytes per flow, as in 'size: 1 MiB'")
+        if self.load and self.file:
+            raise KeyProblem("load", "goes with a `pattern`; a `file` gives each flow's own start, so remove this")
+        if self.load and not self.size_bytes:
+            raise KeyProblem("size", "empty flows make no load; give a size such as 1 MiB")
+        if self.duration_ps and not self.load:
+            raise KeyProblem("duration", "goes with a `load`; add one, as in 'load: 30%'")
         return self
+
+    @property
+    def is_endless(self) -> bool:
+        return bool(self.load and not self.duration_ps)
 
 
 class Replay(ExpertSettings):
@@ -47,7 +60,3 @@ class Replay(ExpertSettings):
     recorded_on: str | None = None
     # The ranks whose ops go into the `timeline` table.
     timeline_ranks: Ranks = (0,)
-
-
-Workload = Traffic | Replay | Serving
-WORKLOADS: dict[str, type[Workload]] = {"traffic": Traffic, "replay": Replay, "serving": Serving}

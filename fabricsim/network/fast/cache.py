@@ -16,7 +16,15 @@ from fabricsim.spec.errors import InputError
 from fabricsim.topology.plane import Floats
 
 _PACKAGE = Path(__file__).resolve().parents[2]
-_DECIDING_MODULES = ("link_groups", "microbenchmark", "shortening", "single_plane", "loss", "transients")
+_DECIDING_MODULES: tuple[str, ...] = (
+    "link_groups",
+    "microbenchmark",
+    "shortening",
+    "single_plane",
+    "loss",
+    "transients",
+)
+_DECIDING_MODULES += ("contention/episode", "contention/overlaps")
 # Plans and topologies enter a key as arrays, so the code that builds them is not listed.
 _DECIDING_CODE = (
     "packet/**/*.py",
@@ -27,6 +35,7 @@ _DECIDING_CODE = (
     "collectives/plan.py",
     "network/lowering.py",
     "network/cost.py",
+    "network/flows.py",
     *(f"network/fast/{name}.py" for name in _DECIDING_MODULES),
 )
 _CHECKSUM_BYTES = 32

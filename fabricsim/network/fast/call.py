@@ -1,26 +1,28 @@
 """One run of an operation at the fast fidelity: its time alone, stretched by the flows that it meets."""
 
-import math
 from collections.abc import Generator
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import simpy
 
 from fabricsim.collectives.operation import Operation
+from fabricsim.network.fast.contention.flow import Demand, Flow
+from fabricsim.network.fast.contention.overlaps import Shot
+from fabricsim.network.fast.contention.sources import BULK_PS
 from fabricsim.network.fast.faults import Epoch
-from fabricsim.network.fast.sharing import Flow, Queueing
 from fabricsim.network.fast.timing import FastTiming
 from fabricsim.network.fast.transients import report_loss
 from fabricsim.network.interface import OnLoss, Series
 from fabricsim.spec.errors import SimulationError
-from fabricsim.topology.plane import Ints
 
 if TYPE_CHECKING:
     from fabricsim.network.fast.network import FastNetwork
 
-# Up to this many rounds take the wire one by one. More are bursts, spread evenly over the operation's time.
-_SEPARATE_ROUNDS = 4
+# What a transfer puts on a link group, beside its busiest, if that is only acknowledgements and requests.
+_ANSWERS_SHARE = 0.02
 _ROOTED = ("broadcast", "reduce", "gather", "scatter")
 
 _Process = Generator[simpy.Event, Any, None]
@@ -39,6 +41,7 @@ class FastCall:
         self._arrivals_ps: dict[int, int] = {}
         self._awaited = sum(self._sends)
         self._finished = [self._env.event() for _ in members]
+        self._flow: Flow | None = None
         self._on_loss: OnLoss | None = None
 
     def watch(self, on_loss: OnLoss) -> None:
@@ -70,41 +73,35 @@ class FastCall:
         if self._operation.name in _ROOTED:
             # Part of its tree or chain may have gone ahead without the member that came last.
             network.doubt(min(now_ps - first_ps, int(finish_ps.max()) - now_ps), timing.loads[0, 0])
-        flows: list[Flow] = []
-        wire = self._env.process(self._on_wire(timing, epoch, int(finish_ps.max()), flows))
+        wire = self._env.process(self._on_wire(timing, epoch, int(finish_ps.max())))
         for member in np.argsort(finish_ps, kind="stable").tolist():
             due_ps = int(finish_ps[member])
             if due_ps > self._env.now:
                 yield self._env.timeout(due_ps - int(self._env.now))
-            if any(flow.delay_ps for flow in flows):
-                yield wire
-                yield self._env.timeout(max(0, due_ps + round(sum(f.delay_ps for f in flows)) - int(self._env.now)))
+            if self._flow and self._flow.delay_ps >= 1:
+                delay_ps = yield wire
+                yield self._env.timeout(max(0, due_ps + delay_ps - int(self._env.now)))
             self._finished[member].succeed()
 
-    def _on_wire(self, timing: FastTiming, epoch: Epoch, end_ps: int, flows: list[Flow]) -> _Process:
-        """Loads its links for as long as its bytes take, round by round."""
-        env, choice, point, operation = self._env, self._profile.choice, timing.profiles[0].point, self._operation
+    def _on_wire(self, timing: FastTiming, epoch: Epoch, end_ps: int) -> Generator[simpy.Event, Any, int]:
+        """Loads its links until its last round's bytes have left. Returns what other traffic has cost it."""
+        env, choice, operation, usage = self._env, self._profile.choice, self._operation, self._series.usage
         yield env.timeout(choice.launch_ps)
-        rounds, chunks = max(1, point.plan.steps), point.plan.chunks
-        busy_ps = timing.loads[:, 0] * epoch.ps_per_byte
-        time_ps = max(1, min(end_ps - choice.tail_ps - int(env.now), round(timing.profiles[0].time_ps.max())))
-        wire_ps = most_ps = min(time_ps, float(busy_ps.max()))
-        stages, duty = rounds if rounds <= _SEPARATE_ROUNDS and chunks == 1 else 1, 1.0
-        if rounds > _SEPARATE_ROUNDS:
-            wire_ps = time_ps - (time_ps - most_ps) / rounds
-            # Halfway between bursts at line rate and an even stream: packets take turns, and members drift apart.
-            duty = math.sqrt(most_ps / max(1.0, wire_ps))
-        to_everyone = point.fan == len(operation.gpus) - 1 > 1
-        queue = (operation.gpus, operation.traffic_class, to_everyone or (point.fan, len(point.plan.senders)))
-        pulled = choice.protocol.direction == "pull"
-        inline = stages == rounds and chunks == 1 and choice.protocol.signal == "inline" and not pulled
-        burst_ps = max(1.0, most_ps / (rounds if chunks == 1 else chunks))
-        queueing = Queueing(
-            operation.traffic_class, point.fan, queue, burst_ps, inline, duty, frozenset(operation.gpus), pulled
-        )
-        ends_ps: Ints = np.array([int(wire_ps / stages)])
-        for stage in range(stages):
-            if stage:
-                yield env.timeout(int((time_ps - wire_ps) / stages))
-            flows.append(Flow(self._network.sharing, ends_ps, busy_ps, np.array([duty]), np.array([duty]), queueing))
-            yield flows[-1].done
+        busy_ps, catalogue = timing.loads[0, 0] * epoch.ps_per_byte, self._network.catalogue
+        time_ps = max(1.0, min(end_ps - choice.tail_ps - int(env.now), timing.time_ps))
+        wire_ps = time_ps - max(0, time_ps - busy_ps.max()) / max(1, timing.profiles[0].point.plan.steps)
+        traffic_class = catalogue.class_of(operation)
+
+        def shot(start_ps: int) -> Shot:
+            return Shot(catalogue.exact(operation), traffic_class, catalogue.job, start_ps)
+
+        source = partial(catalogue.of_single, operation, usage.silence_ps)
+        demand = Demand("single", busy_ps, time_ps, catalogue.job, traffic_class, source)
+        if operation.name == "send_recv" and busy_ps.max() >= BULK_PS:
+            data_ps = np.where(busy_ps > _ANSWERS_SHARE * busy_ps.max(), busy_ps, 0)
+            demand = replace(demand, kind="bulk", busy_ps=data_ps, source=partial(catalogue.of_transfer, operation))
+        demand = replace(demand, shot=shot) if usage.exact else demand
+        self._flow = Flow(self._network.sharing, np.array([max(1, int(wire_ps))]), demand)
+        yield self._flow.done
+        # Its kernel's copies go on meanwhile, and may outlast the wire even so.
+        return max(0, round(self._flow.delay_ps - max(0, choice.floor_ps - time_ps)))

@@ -121,6 +121,9 @@ class FaultSchedule:
         ]
         self._changes_ps = sorted({time_ps for *span, _ in self._transients for time_ps in span} | {math.inf})
 
+    def with_library(self, library: Library) -> "FaultSchedule":
+        return self if library == self.library else FaultSchedule(self.hardware, library, self.budget_hops)
+
     def _profiles_under(self, faults: tuple[Fault, ...]) -> Profiles:
         benchmark = Microbenchmark(self.hardware.system).variant(_without_errors, faults=faults)
         return Profiles(Tables(benchmark, self.library, self.budget_hops))

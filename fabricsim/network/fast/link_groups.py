@@ -76,6 +76,14 @@ class LinkGroups:
             found.append(np.array(tiers))
         return found
 
+    @cached_property
+    def places(self) -> Ints:
+        """For each GPU, a number that it has in common with those that share all its switches, its host and domain."""
+        topology, everyone = self.wiring.topology, np.arange(self.wiring.topology.gpus)
+        labels = [everyone // (topology.host or topology.gpus), everyone // topology.domain_gpus]
+        labels += [tier for tiers in self._ancestors for tier in tiers[1:]]
+        return np.unique(labels, axis=1, return_inverse=True)[1].ravel()
+
     def canonical(self, gpus: tuple[int, ...]) -> tuple[int, ...]:
         """The lowest GPUs that share switches and hosts as these do, so that groups placed alike share packet runs."""
         topology = self.wiring.topology

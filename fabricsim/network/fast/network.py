@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -10,18 +11,23 @@ import simpy
 
 from fabricsim.collectives.operation import Operation
 from fabricsim.network.cost import OPERATION_HOPS
+from fabricsim.network.fast.bare_flows import BareFlows
 from fabricsim.network.fast.call import FastCall
+from fabricsim.network.fast.contention.catalogue import Catalogue
+from fabricsim.network.fast.contention.flow import Demand, Flow
+from fabricsim.network.fast.contention.sharing import BUSY_SHARE, Sharing
 from fabricsim.network.fast.faults import Epoch, FaultSchedule, ForcedErrors
 from fabricsim.network.fast.link_groups import LinkGroups
 from fabricsim.network.fast.loss import LossPenalties
-from fabricsim.network.fast.microbenchmark import COUNTS, FRAME_ERRORS
+from fabricsim.network.fast.microbenchmark import COUNTS, FRAME_ERRORS, PAYLOAD
 from fabricsim.network.fast.profiles import Profiles
-from fabricsim.network.fast.sharing import BUSY_SHARE, Flow, Queueing, Sharing
 from fabricsim.network.fast.timing import FastTiming
 from fabricsim.network.fast.transients import Transients
-from fabricsim.network.interface import Series, Timing, Usage
+from fabricsim.network.flows import FlowSet, Load
+from fabricsim.network.interface import LengthWith, Series, Timing, Usage
 from fabricsim.results.result import Columns, NetworkTotals
 from fabricsim.spec.errors import SimulationError
+from fabricsim.spec.library import Library
 from fabricsim.topology.plane import Floats, Ints
 
 # It warns from this share of a GPU's working time, which leaves room for the errors that it does not know of.
@@ -35,23 +41,41 @@ class FastNetwork:
     fidelity = "fast"
 
     def __init__(self, env: simpy.Environment, schedule: FaultSchedule, seed: int) -> None:
-        self.env, self._schedule, self._link_groups = env, schedule, schedule.link_groups
+        self.env, self.link_groups, self._seed = env, schedule.link_groups, seed
         self.hardware = schedule.hardware
         self._random, self._forced = np.random.default_rng([seed, 1]), ForcedErrors(schedule)
-        self._losses, self._transients = LossPenalties(schedule), Transients(schedule, self._forced, seed)
-        self._even = functools.lru_cache(4096)(self._even_timing)
-        # Fair shares leave out who waits behind whom, and what pauses and rate cuts then cost.
-        delay_share = _RATE_CUT_FACTOR if schedule.fault_free.queues.react else 0.5
-        self.sharing = Sharing(
-            env, self._link_groups.count, schedule.hardware.topology.fabric.classes, self.doubt, delay_share
-        )
+        self.sharing = Sharing(env, schedule.fault_free, seed, self.doubt)
+        # What each job on this fabric sees of it. They have all that follows in common.
+        self._jobs: list[FastNetwork] = []
+        self._serve(schedule, None, 0)
         self._counts, self._group_bytes = np.zeros(len(COUNTS)), dict[Epoch, Floats]()
         # On each link group, the time that may be wrong.
-        self._uncertain_ps, self._uncertain_share = np.zeros(self._link_groups.count), 0.0
-        # What the run would have cost in packets.
-        self.hops = 0.0
+        self._uncertain_ps, self._uncertain_share = np.zeros(self.link_groups.count), 0.0
         # Each operation's `Choice.limit`, once.
         self._limits: dict[str, None] = {}
+
+    def _serve(self, schedule: FaultSchedule, traffic_class: str | None, job: int) -> None:
+        self._schedule, self.catalogue = schedule, Catalogue(schedule.fault_free, job, traffic_class)
+        self._losses, self._transients = LossPenalties(schedule), Transients(schedule, self._forced, self._seed)
+        self._even, self._bare_flows = functools.lru_cache(4096)(self._even_timing), BareFlows(self, job)
+        self._hops, self.payload_bytes = 0.0, 0
+        self._jobs.append(self)
+
+    def for_job(self, library: Library, traffic_class: str | None, job: int) -> "FastNetwork":
+        own = copy(self)
+        own._serve(self._schedule.with_library(library), traffic_class, job)
+        return own
+
+    def send(self, flows: FlowSet) -> simpy.Event:
+        return self.env.process(self._bare_flows.send(flows))
+
+    def offer(self, load: Load, duration_ps: float, until: simpy.Event) -> simpy.Event:
+        return self.env.process(self._bare_flows.offer(load, duration_ps, until))
+
+    @property
+    def hops(self) -> float:
+        """What the run would have cost in packets."""
+        return sum(each._hops for each in self._jobs)
 
     @property
     def epoch(self) -> Epoch:
@@ -69,13 +93,14 @@ class FastNetwork:
         self, profiles: Profiles, operations: tuple[Operation, ...], repeats: int, exact: bool
     ) -> FastTiming:
         found = [profiles.of(operation, exact) for operation in operations]
-        return FastTiming.of(found, repeats, self._schedule.epoch_at(-1).ps_per_byte)
+        return FastTiming.of(found, repeats, self._schedule.epoch_at(-1).ps_per_byte, operations)
 
     def _timing(self, profiles: Profiles, series: Series) -> FastTiming:
         if series.rows is None or series.tokens is None:
             return self._even(profiles, series.operations, series.repeats, series.usage.exact)
         found = [profiles.of_experts(op, series.tokens, series.rows[:, :, n]) for n, op in enumerate(series.operations)]
-        return FastTiming.of(found, series.repeats, self._schedule.epoch_at(-1).ps_per_byte)
+        ps_per_byte = self._schedule.epoch_at(-1).ps_per_byte
+        return FastTiming.of(found, series.repeats, ps_per_byte, series.operations, series.tokens)
 
     def fault_free_timing(self, series: Series) -> FastTiming:
         timing = self._timing(self._schedule.profiles_under(()), series)
@@ -117,7 +142,7 @@ class FastNetwork:
         fault_ps = schedule.next_transient_ps(mask, int(arrivals_ps.min()))
         if found and fault_ps >= finish_ps.max() and self._spared(timing.loads, epoch):
             uncertain_ps = timing.uncertain_ps[0]
-            if timing.ports_ps and not self._link_groups.tiered:
+            if timing.ports_ps and not self.link_groups.tiered:
                 # What early members gain is worked out for their ports, and in a mesh each pair has its own links.
                 uncertain_ps += min(np.ptp(arrivals_ps), finish_ps.max() - arrivals_ps.max()) / 2
             uncertain_ps += self._early_overlap_ps(timing.loads[0, 0] * epoch.ps_per_byte, int(arrivals_ps.min()))
@@ -153,10 +178,10 @@ class FastNetwork:
         self._forced.arm(self.env.now)
         return self._forced.spared(loads[:, 1], epoch)
 
-    def occupy(self, timings: Sequence[Timing], ends_ps: Ints, exposed_ps: Floats) -> Flow | None:
+    def occupy(self, timings: Sequence[Timing], ends_ps: Ints, length_with: LengthWith) -> Flow | None:
         schedule, epoch, now_ps = self._schedule, self.epoch, int(self.env.now)
         own = [timing for timing in timings if isinstance(timing, FastTiming)]
-        loads = sum((timing.loads for timing in own), np.zeros((1, 2, self._link_groups.count)))
+        loads = sum((timing.loads for timing in own), np.zeros((1, 2, self.link_groups.count)))
         draws = len(ends_ps)
         if schedule.faults:
             # A draw may run into a change elsewhere, but the next must start from the new epoch.
@@ -168,12 +193,17 @@ class FastNetwork:
             )
         if not draws:
             return None
-        busy_ps, lengths_ps = loads[:, 0] * epoch.ps_per_byte, np.maximum(1, np.diff(ends_ps, prepend=0))
-        wire_ps = busy_ps.max(axis=1)
-        duty, exposed = np.minimum(0.999, wire_ps / lengths_ps), np.minimum(wire_ps, exposed_ps) / lengths_ps
-        heaviest = max(own, key=lambda timing: timing.loads[0, 0].max()).profiles[0].point if own else None
-        queueing = Queueing(heaviest.operation.traffic_class, heaviest.fan) if heaviest else Queueing("", 1)
-        flow = Flow(self.sharing, ends_ps[:draws], busy_ps, duty, exposed, queueing)
+        busy_ps, length_ps = loads[0, 0] * epoch.ps_per_byte, int(ends_ps[0])
+        demand = Demand(
+            "steps",
+            busy_ps,
+            sum(timing.repeats * timing.time_ps for timing in own),
+            self.catalogue.job,
+            self.catalogue.class_of(own[0].operations[0]) if own else "",
+            lambda: self.catalogue.of_steps(own, length_ps),
+            lambda share: length_with([timing.slowed(share) for timing in own]) - length_ps,
+        )
+        flow = Flow(self.sharing, ends_ps[:draws], demand)
 
         def book(_: simpy.Event) -> None:
             played = len(flow.ends_ps)
@@ -194,41 +224,54 @@ class FastNetwork:
     ) -> None:
         self._counts += counts
         self._group_bytes[epoch] = self._group_bytes.get(epoch, 0) + loads[0]
-        self.hops += operations * OPERATION_HOPS + loads[1].sum()
+        self._hops += operations * OPERATION_HOPS + loads[1].sum()
+        self.payload_bytes += round(counts[PAYLOAD])
         self.doubt(uncertain_ps, loads[0])
         if self._forced.exist and not counted:
             self._forced.count(loads[1], epoch)
 
+    def book_bare(self, counts: Floats, loads: Floats, start_ps: int) -> None:
+        """Flows that have just ended. Their episodes know no faults or errors, so those make their time uncertain."""
+        schedule, epoch, mask = self._schedule, self._schedule.epoch_at(start_ps), LinkGroups.mask(loads[0])
+        timeout_ps = max(sizing.fabric.timeout_ps for sizing in self.hardware.sizings)
+        retries = all(fabric.link_retry.enabled for fabric in self.hardware.topology.fabrics.values())
+        uncertain_ps = 0.0 if retries else min(1.0, float((epoch.hazards * loads).sum())) * timeout_ps
+        if epoch.mask & mask or schedule.next_transient_ps(mask, start_ps) <= self.env.now:
+            uncertain_ps = self.env.now - start_ps
+        self._book(counts, loads, uncertain_ps, 1, schedule.epoch_at(-1), counted=True)
+
     def doubt(self, uncertain_ps: float, load: Floats) -> None:
         """This much time of the GPUs that carry this load may be wrong."""
         if uncertain_ps:
-            self._uncertain_ps[(load > 0) & self._link_groups.at_gpus] += uncertain_ps
+            self._uncertain_ps[(load > 0) & self.link_groups.at_gpus] += uncertain_ps
 
     def finish(self, time_ps: int, busy_ps: int | Ints) -> tuple[NetworkTotals, dict[str, Columns], list[str]]:
-        of_link, warnings = self._link_groups.of_link, list(filter(None, self._limits))
+        of_link, warnings = self.link_groups.of_link, list(filter(None, self._limits))
         link_bytes = np.zeros(len(of_link))
         for epoch, group_bytes in self._group_bytes.items():
             link_bytes += group_bytes[of_link] * epoch.link_share
-        gpus = np.maximum(self._link_groups.sender, self._link_groups.receiver)
+        gpus = np.maximum(self.link_groups.sender, self.link_groups.receiver)
         own_ps = np.broadcast_to(busy_ps, self._schedule.hardware.topology.gpus)[gpus]
         # A GPU that only passes others' packets on is judged by the whole run.
         self._uncertain_share = min(1.0, float((self._uncertain_ps / np.where(own_ps, own_ps, max(1, time_ps))).max()))
-        if (fatal := self._losses.expected_fatal) > _NOTABLE_GIVE_UPS:
+        if (fatal := sum(each._losses.expected_fatal for each in self._jobs)) > _NOTABLE_GIVE_UPS:
             problem = f"link retry would give up about {fatal:.2g} times, and nothing resends what it drops"
             fix = "raise link_retry.max_replays, or set a transport"
             if fatal > _CERTAIN_GIVE_UPS:
                 raise SimulationError(f"the fabric would stall: {problem}; {fix}")
             warnings.append(f"this run may not finish: {problem}; {fix}")
-        if self._losses.expected_give_ups > _NOTABLE_GIVE_UPS:
+        if sum(each._losses.expected_give_ups for each in self._jobs) > _NOTABLE_GIVE_UPS:
             self._uncertain_share = 1.0
+        for each in self._jobs:
+            each._uncertain_share = self._uncertain_share
         if self.is_uncertain:
             warnings.append(
                 f"the fast fidelity may be more than 10% off: {self._uncertain_share:.0%} of this run's time rests on "
-                "operations that competed for links, deep queues under DCQCN or without flow control, ECMP collisions, "
-                "lost frames or faults; check with --audit or --fidelity packet"
+                "meetings of operations that no episode covers well, deep queues under DCQCN or without flow control, "
+                "ECMP collisions, lost frames or faults; check with --audit or --fidelity packet"
             )
         totals = NetworkTotals(*(round(count) for count in self._counts))
-        return totals, {"links": self._link_groups.table(link_bytes, time_ps)}, warnings
+        return totals, {"links": self.link_groups.table(link_bytes, time_ps)}, warnings
 
     def sections(self) -> dict[str, Any]:
         return {"fast": {"method": "tables", "uncertain_share": round(self._uncertain_share, 6)}}

@@ -73,10 +73,6 @@ class Queues:
         # How long a rate stays cut at least. None without congestion control.
         paths = [sizing.path for sizing in hardware.sizings if sizing.control]
         self.recovery_ps: int | None = max((getattr(path, "increase_period_ps", 0) for path in paths), default=None)
-        self.react = any(
-            network.fabric.flow_control.kind != "credit" or sizing.control
-            for sizing, network in zip(hardware.sizings, hardware.wiring.networks, strict=True)
-        )
 
     def _exceeds(self, times: PortTimes, fan: int, limits_ps: Floats) -> Floats:
         """A connection has 1/fan of its link, and it takes a marked packet for each halving to cut it below that."""

@@ -1,11 +1,12 @@
 """The times of a Series, from its groups' profiles. `loops/finish.py` turns them and arrivals into finishes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
+from fabricsim.collectives.operation import Operation
 from fabricsim.loops.finish import finish_even, finish_uneven
 from fabricsim.network.fast.microbenchmark import FRAME_ERRORS
 from fabricsim.network.fast.profiles import Profile
@@ -35,9 +36,19 @@ class FastTiming:
     counts: Floats
     loads: Floats
     uncertain_ps: Floats
+    # On the GPUs where they run. For experts, with each member's tokens.
+    operations: tuple[Operation, ...]
+    tokens: Ints | None
 
     @classmethod
-    def of(cls, profiles: Sequence[Profile], repeats: int, ps_per_byte: Floats) -> Self:
+    def of(
+        cls,
+        profiles: Sequence[Profile],
+        repeats: int,
+        ps_per_byte: Floats,
+        operations: tuple[Operation, ...],
+        tokens: Ints | None = None,
+    ) -> Self:
         """The groups run side by side, and slow each other where together they fill a link that one alone does not."""
         choices = [profile.choice for profile in profiles]
         launch_ps, floor_ps, tail_ps, library_ps = np.array(
@@ -80,6 +91,8 @@ class FastTiming:
             counts * repeats,
             loads * repeats,
             uncertain_ps * repeats,
+            operations,
+            tokens,
         )
 
     @property
@@ -89,6 +102,15 @@ class FastTiming:
     @property
     def frame_errors(self) -> Floats:
         return self.counts[:, FRAME_ERRORS]
+
+    @property
+    def time_ps(self) -> float:
+        """Of a mean repeat in the first draw, without the launch and the tail."""
+        return max(float(profile.time_ps[0].mean()) for profile in self.profiles)
+
+    def slowed(self, share: float) -> Self:
+        """With each repeat later by this share of its time."""
+        return replace(self, after_ps=self.after_ps + round(share * self.time_ps))
 
     def finish_ps(self, arrivals_ps: Ints) -> Ints:
         """Of a lone operation."""

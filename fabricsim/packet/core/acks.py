@@ -34,7 +34,7 @@ def hold_ack(core: Core, fabric: Fabric, index: int, number: int) -> None:
     packet = core.packets[number]
     packet.kind = ACK
     packet.tail_ps = core.now_ps + fabric.ack_wait_ps
-    holder = way_back(core, fabric, index, core.connections[packet.connection], STORE)
+    holder = way_back(core, fabric, index, packet.connection, STORE)
     push(core.packets, core.held[holder].acks, number)
     schedule(core, packet.tail_ps, TIMER, holder, ACK_TIMER)
 

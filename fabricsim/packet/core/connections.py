@@ -3,7 +3,7 @@
 from fabricsim.packet.core.congestion import flow_of
 from fabricsim.packet.core.pools import extend, push
 from fabricsim.packet.core.records import Table
-from fabricsim.packet.core.state import IDLE, LOAD, PACED, READY, STORE, Connection, Core, Fabric
+from fabricsim.packet.core.state import IDLE, LOAD, PACED, READY, ROLES, STORE, Connection, Core, Fabric
 from fabricsim.packet.core.wire import wake
 
 # After this many rewinds with no progress, one packet goes at a time. Otherwise the burst that
@@ -28,14 +28,23 @@ def _made(core: Core, slots: Table[int], slot: int, link: int, src: int, dst: in
     return slots[slot]
 
 
-def connection_for(core: Core, fabric: Fabric, link: int, src: int, dst: int, traffic_class: int, role: int) -> int:
-    pair = (role * core.gpus + src) * core.gpus + dst
+def connection_for(
+    core: Core, fabric: Fabric, link: int, src: int, dst: int, traffic_class: int, role: int, job: int
+) -> int:
+    pair = ((job * ROLES + role) * core.gpus + src) * core.gpus + dst
     if core.pairs[pair] == 0:
         core.pairs[pair] = extend(core, core.slot_pool, fabric.traffic_classes * fabric.planes * fabric.gpu_ports)
     plane = (link - fabric.first_link) // fabric.plane_links
     port = link - core.nodes[core.links[link].near].first_link
     slot = core.pairs[pair] + (traffic_class * fabric.planes + plane) * fabric.gpu_ports + port
-    return _made(core, core.slots, slot, link, src, dst, traffic_class, role)
+    index = _made(core, core.slots, slot, link, src, dst, traffic_class, role)
+    if job:
+        core.jobs[index] = job
+    return index
+
+
+def job_of(core: Core, index: int) -> int:
+    return core.jobs[index] if core.has_jobs else 0
 
 
 def leg_connection(core: Core, link: int, src: int, traffic_class: int, role: int, stands_in: bool) -> int:
@@ -44,13 +53,15 @@ def leg_connection(core: Core, link: int, src: int, traffic_class: int, role: in
     return _made(core, core.link_slots, slot, link, src, -1, traffic_class, role)
 
 
-def way_back(core: Core, fabric: Fabric, came_by: int, connection: Connection, role: int) -> int:
+def way_back(core: Core, fabric: Fabric, came_by: int, index: int, role: int) -> int:
     """The connection in `role` from the port at which this one's packet has just arrived, to its sender."""
-    link = core.links[came_by]
+    link, connection = core.links[came_by], core.connections[index]
     traffic_class = connection.channel // fabric.layers % fabric.traffic_classes
     if connection.dst < 0:
         return leg_connection(core, link.reverse, link.far_gpu, traffic_class, role, False)
-    return connection_for(core, fabric, link.reverse, connection.dst, connection.src, traffic_class, role)
+    return connection_for(
+        core, fabric, link.reverse, connection.dst, connection.src, traffic_class, role, job_of(core, index)
+    )
 
 
 def has_path(core: Core, connection: Connection) -> bool:

@@ -1,7 +1,7 @@
 """The sending end of a connection: whose turn it is on a link, and the packet it sends."""
 
 from fabricsim.packet.core.congestion import flow_of, pace, tell
-from fabricsim.packet.core.connections import connection_for, has_work, leg_connection, window_is_open
+from fabricsim.packet.core.connections import connection_for, has_work, job_of, leg_connection, window_is_open
 from fabricsim.packet.core.events import schedule
 from fabricsim.packet.core.framing import format_of, frame
 from fabricsim.packet.core.loss import watch_timeouts
@@ -116,7 +116,8 @@ def _take_held_acks(core: Core, fabric: Fabric, index: int) -> int:
             if connection.dst < 0:
                 core.held[index].holder = leg_connection(core, link, src, group, STORE, False)
             else:
-                core.held[index].holder = connection_for(core, fabric, link, src, connection.dst, group, STORE)
+                dst, job = connection.dst, job_of(core, index)
+                core.held[index].holder = connection_for(core, fabric, link, src, dst, group, STORE, job)
         holder = core.held[index].holder
     first = core.held[holder].acks.head
     core.held[holder].acks.head = 0

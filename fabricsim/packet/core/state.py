@@ -448,6 +448,8 @@ class Message:
     done_gate: i32
     sent_gate: i32
     unsent_pieces: i32
+    # Jobs that share GPUs have connections of their own.
+    job: i32
 
 
 @record
@@ -483,6 +485,7 @@ class Core:
     # Whether there are tables of `issues` and of `grants`, and whether routes have ever changed.
     timed: i8
     limited: i8
+    has_jobs: i8
     rerouted: i8
     gpus: i64
     # Virtual channel `c` of link `l` is `vcs[(l << vc_shift) + c]`.
@@ -555,6 +558,7 @@ class Core:
     connections: Table[Connection]
     grants: Table[Grant]
     held: Table[HeldAcks]
+    jobs: Table[i32]
     outstanding: Table[Outstanding]
     waiting: Table[Waiting]
     pieces: Table[Piece]

@@ -48,9 +48,13 @@ def _post(core: Core, fabric: Fabric, index: int, link: int, size_bytes: int) ->
         # Legs that stand in get a connection of their own, so as not to wait behind all of the plane's own share.
         connection = leg_connection(core, link, message.src, message.traffic_class, STORE, link != message.link)
     elif message.pulled:
-        connection = connection_for(core, fabric, link, message.dst, message.src, message.traffic_class, LOAD)
+        connection = connection_for(
+            core, fabric, link, message.dst, message.src, message.traffic_class, LOAD, message.job
+        )
     else:
-        connection = connection_for(core, fabric, link, message.src, message.dst, message.traffic_class, STORE)
+        connection = connection_for(
+            core, fabric, link, message.src, message.dst, message.traffic_class, STORE, message.job
+        )
     if message.issue_ps:
         plan_issue(core, fabric, message, number, link)
     post(core, fabric, connection, number)

@@ -46,7 +46,7 @@ def _take_command(core: Core, fabric: Fabric, packet: Packet, message: int, size
     if connection.role == LOAD or (connection.role == STORE and fabric.responds):
         came_by = packet.vc >> core.vc_shift
         loads = connection.role == LOAD
-        index = way_back(core, fabric, came_by, connection, LOAD_DATA if loads else RESPONSE)
+        index = way_back(core, fabric, came_by, packet.connection, LOAD_DATA if loads else RESPONSE)
         delay_ps = 2 * fabric.endpoint_ps if core.links[came_by].far_gpu >= 0 else 0
         schedule(core, core.now_ps + delay_ps, ANSWER, index, new_piece(core, message if loads else 0, size_bytes))
 

@@ -36,8 +36,7 @@ class StageRun(NamedTuple):
     hot_ps: Floats
     straggler_ps: Floats
     frame_errors: Floats
-    # Of the last.
-    contention_ps: int
+    contention_ps: Ints
     builder: StepBuilder
     stage: int
     step: Step | None
@@ -125,7 +124,7 @@ class Gaps:
         for run in gap.runs:
             inside = (run.ends_ps > end_ps - gap.length_ps) & (run.starts_ps < end_ps)
             errors += run.frame_errors[inside].sum()
-            contention_ps = run.contention_ps if inside[-1] else 0
+            contention_ps = int(run.contention_ps[inside].sum())
             causes["contention"] += contention_ps
             causes["straggler"] += round(run.straggler_ps[inside].sum())
             more_ps = round(run.network_ps[inside].sum()) - contention_ps

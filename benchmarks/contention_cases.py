@@ -1,0 +1,58 @@
+"""The scenarios of `contention.py`. In each, a serving job named `chat` has a neighbour."""
+
+import itertools
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+FABRICS = {"credits": "sue-256", "PFC and DCQCN": "roce-256", "trimming": "uec-256"}
+CLASSES = {"fabric.classes": {"collective": 9, "kv": 1}}
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+class Case(NamedTuple):
+    topology: str
+    workload: dict[str, Any]
+    settings: dict[str, Any]
+
+
+def serving(model, parallel, users, prompt_tokens, output_tokens, count=None, **more):
+    requests = {"count": count or users, "concurrency": users, "prompt_tokens": prompt_tokens}
+    found = {"kind": "serving", "model": model, "engine": "ideal", "library": "custom", "parallel": parallel}
+    return found | {"requests": requests | {"output_tokens": output_tokens}} | more
+
+
+def flows(rows):
+    """Of rows (src, dst, bytes, start in us)."""
+    path = Path(_FOLDER.name, f"{len(list(Path(_FOLDER.name).iterdir()))}.csv")
+    path.write_text("src,dst,size (B),start (us)\n" + "".join(",".join(map(str, row)) + "\n" for row in rows))
+    return {"kind": "traffic", "file": str(path)}
+
+
+def beside(chat, chat_gpus, other, other_gpus, start="0 s"):
+    jobs = [{"name": "chat", "workload": chat, "gpus": chat_gpus}]
+    jobs.append({"name": "other", "workload": other, "gpus": other_gpus, "start": start, "class": "kv"})
+    return {"name": "case", "kind": "mix", "jobs": jobs}
+
+
+def on_each_fabric(workloads, settings):
+    cases = {}
+    for (name, workload), (fabric, topology), classes in itertools.product(workloads.items(), FABRICS.items(), (0, 1)):
+        label = f"{name}, {fabric}{', classes' if classes else ''}"
+        cases[label] = Case(topology, workload, settings | (CLASSES if classes else {}))
+    return cases
+
+
+def _seen():
+    chat, mb = serving("llama-3.1-8b", {"tp": 4}, 16, 16, 32), 10**6
+    workloads = {
+        "incast": beside(chat, "0-3", {"kind": "traffic", "pattern": "incast", "size": "1.5 GB"}, "0,4-10", "10 ms"),
+        "KV flows": beside(
+            chat, "0-3", flows([(4 + n % 8, n // 2 % 4, 200 * mb, 4000 * (n // 2)) for n in range(48)]), "0-11"
+        ),
+    }
+    return on_each_fabric(workloads, {"gpus": 16, "fabric.layout.planes": 6})
+
+
+SEEN = _seen()
+UNSEEN: dict[str, Case] = {}

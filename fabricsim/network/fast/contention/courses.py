@@ -1,0 +1,180 @@
+"""Choosing how much of a meeting to run in packets, and reading speeds off what ran."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from fabricsim.network.cost import OPERATION_HOPS, CostEstimator
+from fabricsim.network.fast.contention.episode import BINS, Record, Setup, lowered, run_alone, run_episode
+from fabricsim.network.fast.contention.sources import Placed, Source, canonical
+from fabricsim.network.fast.tables import Tables
+from fabricsim.spec.errors import SimulationError
+from fabricsim.spec.units import PS_PER_S
+from fabricsim.topology.plane import Floats
+
+# For one episode: about a second, and five where rates are cut. For all those of a run, cached or not: two minutes.
+EPISODE_HOPS, RATE_CUT_HOPS, RUN_HOPS = 3_000_000, 15_000_000, 360_000_000
+# Queues have settled once a link has carried a switch's buffer or so, and rates after this many periods of increase.
+_SETTLING_BYTES, _SETTLING_PERIODS = 50e6, 128
+_LEAST_CYCLES, _LEAST_FLOWS = 12, 32
+_EVENTS_PER_HOP = 20
+# Of the delay that an episode gives, the part that may be wrong; and if it was cut short, or rests on a few ECMP paths.
+_DOUBT, _ROUGH_DOUBT = 0.05, 0.4
+
+
+class Course:
+    """How fast each source of an episode goes on the wire, as a share of its pace alone.
+
+    A transfer's pace alone is its line rate. The others' is that of an episode of their own.
+    """
+
+    def __init__(self, sources: Sequence[Source], setup: Setup, record: Record, alone: Floats, doubt: float) -> None:
+        self.span_ps, self.record, self.doubt = setup.span_ps, record, doubt
+        self._kinds = np.array([source.kind for source in sources])
+        self._periods_ps, self._wire_ps = alone[:, 0], np.maximum(1, alone[:, 0] - alone[:, 1])
+        self.speeds = functools.cache(self._speeds)
+
+    def _speed(self, periods_ps: Floats) -> Floats:
+        return np.asarray(self._wire_ps / (self._wire_ps + np.maximum(0, periods_ps - self._periods_ps)))
+
+    def _speeds(self, first: int = 0, last: int = BINS) -> list[float]:
+        """Between these edges."""
+        progress, times_ps = self.record.progress, self.record.times_ps
+        rates = (progress[:, last] - progress[:, first]) / max(1.0, times_ps[last] - times_ps[first])
+        with np.errstate(divide="ignore"):
+            speeds = np.where(self._kinds == "bulk", rates * self.span_ps, self._speed(1 / rates))
+        return list(np.where(self._kinds == "load", 1.0, speeds).tolist())
+
+    @functools.cached_property
+    def memory_ps(self) -> float:
+        """How long the transfers' rate cuts outlast them."""
+        return float(self.record.probes_ps.max())
+
+    def speed_after(self, number: int, since_ps: float) -> float:
+        """Of a cycle, so long after the transfers have ended."""
+        probed = self.record.probes_ps[number] > 0
+        if not probed.any() or since_ps > self.memory_ps:
+            return 1.0
+        period_ps = np.interp(since_ps, self.record.probes_ps[number, probed], self.record.periods_ps[number, probed])
+        return float(self._speed(np.full(len(self._kinds), period_ps))[number])
+
+
+class Courses:
+    """The episodes of one run."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._system, self._left_hops = tables.benchmark, float(RUN_HOPS)
+        self.recovery_ps = tables.queues.recovery_ps or 0
+        self._estimator = CostEstimator(self._system.hardware)
+        self._known: dict[object, Course | None] = {}
+        self._plan_hops: dict[object, float] = {}
+        self._alone: dict[object, Floats] = {}
+        self.of = functools.lru_cache(2**14)(self._of)
+
+    def _hops(self, source: Source, single_plane: bool, scale: float = 1.0) -> float:
+        """Of its stages once, or of one flow of a load."""
+        estimator = CostEstimator(self._system.one_plane.hardware) if single_plane else self._estimator
+
+        def of_plan(placed: Placed) -> float:
+            if (key := (placed.key, single_plane, scale)) not in self._plan_hops:
+                graph = lowered(placed, scale, self._estimator if single_plane else None)[0]
+                self._plan_hops[key] = estimator.hops(graph)
+            return self._plan_hops[key]
+
+        hops = sum(of_plan(placed) for stage in source.stages for placed in stage)
+        if source.kind == "load":
+            return hops / len(source.stages[0][0].plan.phases[0].src)
+        return hops + OPERATION_HOPS * source.repeats
+
+    def _fills_planes(self, source: Source) -> bool:
+        """Whether its senders have a stripe for every plane, so that one plane can stand for all."""
+        least_bytes = int((self._estimator.planes * self._estimator.stripe_bytes).max())
+        phases = [phase for stage in source.stages for placed in stage for phase in placed.plan.phases]
+        phase = max(phases, key=lambda phase: phase.size_bytes.sum() * phase.repeat)
+        senders = len(phase.src) if source.kind == "load" or phase.switched else len(np.unique(phase.src))
+        return source.kind == "bulk" or bool(phase.size_bytes.sum() >= least_bytes * senders)
+
+    def _setup(self, sources: Sequence[Source], life_ps: int, crowding: int) -> tuple[Setup, float, bool]:
+        """With its cost in hops, and whether it is too little to trust."""
+        hardware, has_bulk = self._system.hardware, any(source.kind == "bulk" for source in sources)
+        slowest_Bps = min(sizing.fabric.line_Bps for sizing in hardware.sizings)
+        settled_ps = max(_SETTLING_BYTES / slowest_Bps * PS_PER_S, _SETTLING_PERIODS * self.recovery_ps)
+        if all(source.repeats for source in sources):
+            settled_ps /= 4
+        least_ps = [
+            _LEAST_CYCLES * each.period_ps if each.repeats else _LEAST_FLOWS * each.time_ps * (each.kind == "load")
+            for each in sources
+        ]
+        settled_ps = min(life_ps or math.inf, settled_ps / crowding)
+        wanted_ps, budget_hops = max(settled_ps, *least_ps), RATE_CUT_HOPS if self.recovery_ps else EPISODE_HOPS
+
+        def scales_at(span_ps: float) -> tuple[float, ...]:
+            return tuple(
+                span_ps / each.time_ps if each.kind == "bulk" else min(1.0, 2.0 ** round(math.log2(span_ps / least)))
+                for each, least in zip(sources, least_ps, strict=True)
+            )
+
+        def hops_at(span_ps: float, single_plane: bool) -> float:
+            total = 0.0
+            for each, scale in zip(sources, scales_at(span_ps), strict=True):
+                if each.kind == "bulk":
+                    total += self._hops(each, single_plane) * scale
+                else:
+                    every_ps = scale * (each.period_ps if each.repeats else each.gap_ps)
+                    total += self._hops(each, single_plane, scale) * span_ps * crowding / every_ps
+            return total
+
+        # Where chance has a say, the unluckiest plane decides.
+        by_chance = bool(self.recovery_ps or self._system.link_groups.hashed.any())
+        single_plane = self._estimator.planes.max() > 1 and all(map(self._fills_planes, sources))
+        single_plane = bool(single_plane and (not by_chance or hops_at(wanted_ps, False) > 8 * budget_hops))
+        span_ps = min(wanted_ps, wanted_ps * budget_hops / hops_at(wanted_ps, single_plane))
+        scales, hops = scales_at(span_ps), hops_at(span_ps, single_plane)
+        is_rough = (single_plane and by_chance) or span_ps < settled_ps / 8 or span_ps < max(least_ps) / 8
+        recovery_ps = self.recovery_ps * has_bulk
+        return Setup(round(span_ps), single_plane, scales, _EVENTS_PER_HOP * budget_hops, recovery_ps), hops, is_rough
+
+    def alone_ps(self, source: Source, single_plane: bool = False, scale: float = 1.0) -> Floats:
+        """The period of a source that repeats, and the part of that which is gaps."""
+        (own,) = canonical([source], self._system.link_groups)
+        if (key := (own.key, single_plane, scale)) not in self._alone:
+            setup = Setup(round(source.period_ps), single_plane, (scale,), 2**62, 0)
+            self._alone[key] = self._system.cached(("alone", key), lambda: run_alone(self._system, own, setup))
+        return self._alone[key]
+
+    def _course(self, sources: list[Source], life_ps: int, crowding: int) -> Course | None:
+        setup, hops, is_rough = self._setup(sources, life_ps, crowding)
+        if (key := (*(source.key for source in sources), setup)) in self._known:
+            return self._known[key]
+        if hops > self._left_hops or hops * _EVENTS_PER_HOP > 4 * setup.most_events:
+            return None
+        self._left_hops -= hops
+        try:
+            alone = np.array(
+                [
+                    self.alone_ps(source, setup.single_plane, scale) if source.repeats else (0.0, 0.0)
+                    for source, scale in zip(sources, setup.scales, strict=True)
+                ]
+            )
+            values = self._system.cached(key, lambda: run_episode(self._system, sources, setup, alone[:, 0].tolist()))
+        except SimulationError:
+            # The real meeting may be milder, and the run's own packets will tell.
+            self._known[key] = None
+            return None
+        record = Record.of(values, len(sources))
+        has_bulk = any(source.kind == "bulk" for source in sources)
+        is_rough |= bool(has_bulk and record.progress[[each.kind == "bulk" for each in sources], -1].max() < 1)
+        self._known[key] = Course(sources, setup, record, alone, _ROUGH_DOUBT if is_rough else _DOUBT)
+        return self._known[key]
+
+    def _of(self, sources: tuple[Source, ...], life_ps: int, crowding: int) -> Course | None:
+        """None if no packet run can be afforded.
+
+        `life_ps` is the longest transfer's time alone, or 0. `crowding` is about how many of them share a link.
+        """
+        placed = canonical(sources, self._system.link_groups)
+        if (key := (*(source.key for source in placed), life_ps, crowding)) not in self._known:
+            self._known[key] = self._course(placed, life_ps, crowding)
+        return self._known[key]
