@@ -51,7 +51,15 @@ def _seen():
             chat, "0-3", flows([(4 + n % 8, n // 2 % 4, 200 * mb, 4000 * (n // 2)) for n in range(48)]), "0-11"
         ),
     }
-    return on_each_fabric(workloads, {"gpus": 16, "fabric.layout.planes": 6})
+    long = {"kind": "traffic", "pattern": "incast", "size": "1 GB"}
+    workloads["incast among its own GPUs"] = beside(serving("llama-3.1-8b", {"tp": 8}, 8, 16, 24), "0-7", long, "0-7", "8 ms")
+    varied = serving("llama-3.1-8b", {"tp": 4}, 8, {"min": 32, "max": 256}, {"min": 8, "max": 24}, count=16)
+    workloads["varied requests"] = beside(varied, "0-3", long | {"size": "4 GB"}, "1,4-6", "2 ms")
+    load = {"kind": "traffic", "pattern": "all-to-all", "size": "2 MB", "load": "40%"}
+    workloads["background"] = beside(serving("llama-3.1-8b", {"tp": 4}, 32, 4, 12), "0-3", load, "2-7")
+    split = serving("llama-3.1-8b", {"tp": 2}, 12, 2048, 12, count=16, prefill={"tp": 2, "replicas": 3})
+    cases = on_each_fabric(workloads, {"gpus": 16, "fabric.layout.planes": 6})
+    return cases | on_each_fabric({"prefill pool": split}, {"gpus": 8, "fabric.layout.planes": 1})
 
 
 SEEN = _seen()

@@ -16,7 +16,7 @@ from fabricsim.network.cost import CostEstimator
 from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.fast.network import FastNetwork
 from fabricsim.network.fast.shortening import BUDGET_HOPS
-from fabricsim.network.interface import Network, Usage, arrive_together
+from fabricsim.network.interface import Network, SharedNetwork, Usage, arrive_together
 from fabricsim.network.packet_network import OverBudget, PacketNetwork
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.link_errors import worst_frame_loss
@@ -48,13 +48,13 @@ def run_on_network(
     schedule: FaultSchedule,
     options: RunOptions,
     hops: float,
-    run: Callable[[simpy.Environment, Network], Outcome],
+    run: Callable[[simpy.Environment, SharedNetwork], Outcome],
     cheap_hops: float = CHEAP_HOPS,
 ) -> Outcome:
     """`hops` is a rough cost of the whole run in packets. Unless `options` say `tables_only`, `run` may be repeated."""
     hardware, library = schedule.hardware, schedule.library
 
-    def within_clock(env: simpy.Environment, network: Network) -> Outcome:
+    def within_clock(env: simpy.Environment, network: SharedNetwork) -> Outcome:
         try:
             return run(env, network)
         except OverflowError as error:

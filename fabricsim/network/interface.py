@@ -132,23 +132,7 @@ class Network(Protocol):
     def frame_errors(self) -> float:
         """So far."""
 
-    @property
-    def payload_bytes(self) -> int:
-        """So far, of this job alone."""
-
-    def for_job(self, library: Library, traffic_class: str | None, job: int) -> "Network":
-        """The same fabric, as a job with this library sees it. Its operations take the class, if one is given.
-
-        Jobs that share GPUs have different numbers, which gives each its own connections.
-        """
-
     def open(self, operation: Operation, usage: Usage) -> Call: ...
-
-    def send(self, flows: FlowSet) -> simpy.Event:
-        """Their starts count from now. The event gives their Delivery."""
-
-    def offer(self, load: Load, duration_ps: float, until: simpy.Event) -> simpy.Event:
-        """Flows start from now, for that long or until the event. Gives their Delivery."""
 
     def timing(self, series: Series) -> Timing | None:
         """On the fabric as it is now. None where no arithmetic can tell."""
@@ -164,6 +148,26 @@ class Network(Protocol):
 
     def sections(self) -> dict[str, Any]:
         """What the fidelity adds to the run's JSON. Call after `finish`."""
+
+
+class SharedNetwork(Network, Protocol):
+    """What a mix needs besides."""
+
+    @property
+    def payload_bytes(self) -> int:
+        """So far, of this job alone."""
+
+    def for_job(self, library: Library, traffic_class: str | None, job: int) -> "SharedNetwork":
+        """The same fabric, as a job with this library sees it. Its operations take the class, if one is given.
+
+        Jobs that share GPUs have different numbers, which gives each its own connections.
+        """
+
+    def send(self, flows: FlowSet) -> simpy.Event:
+        """Their starts count from now. The event gives their Delivery."""
+
+    def offer(self, load: Load, duration_ps: float, until: simpy.Event) -> simpy.Event:
+        """Flows start from now, for that long or until the event. Gives their Delivery."""
 
 
 def class_of(operation: Operation, job_class: str | None, topology: Topology) -> str:

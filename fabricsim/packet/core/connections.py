@@ -78,7 +78,8 @@ def has_path(core: Core, connection: Connection) -> bool:
 def window_is_open(core: Core, fabric: Fabric, index: int) -> bool:
     connection = core.connections[index]
     in_flight_bytes = connection.in_flight_bytes
-    if connection.retries >= ONE_AT_A_TIME_RETRIES:
+    # Probes count as retries too, but those that wait in a long queue have lost nothing.
+    if connection.retries >= ONE_AT_A_TIME_RETRIES and (connection.resend or not fabric.probes):
         return in_flight_bytes == 0
     counts = fabric.window_packets and connection.unacked.head and connection.resend == 0
     if counts and connection.next_seq - core.sent[connection.unacked.head].seq >= fabric.window_packets:

@@ -11,7 +11,7 @@ import simpy
 from fabricsim.network.cost import CostEstimator
 from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.fidelity import run_on_network
-from fabricsim.network.interface import Network
+from fabricsim.network.interface import SharedNetwork
 from fabricsim.packet.forecast import warn_if_long
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import NetworkTotals, Result
@@ -41,14 +41,14 @@ def _share_of(totals: NetworkTotals, payload_bytes: int) -> NetworkTotals:
     return replace(totals, payload_bytes=payload_bytes, delivered_bytes=delivered_bytes, wire_bytes=wire_bytes)
 
 
-def _run(tenants: Sequence[Tenant], stop_ps: int, env: simpy.Environment, network: Network) -> GroupRun:
+def _run(tenants: Sequence[Tenant], stop_ps: int, env: simpy.Environment, network: SharedNetwork) -> GroupRun:
     # Only traffic shares GPUs.
     numbers = (number if isinstance(each.job, TrafficJob) else 0 for number, each in enumerate(tenants, start=1))
     networks = [network.for_job(each.job.library, each.spec.traffic_class, next(numbers)) for each in tenants]
     started: dict[Tenant, Started] = {}
     over, never = env.event(), env.event()
 
-    def run(tenant: Tenant, own: Network) -> _Process:
+    def run(tenant: Tenant, own: SharedNetwork) -> _Process:
         yield env.timeout(tenant.spec.start_ps)
         if isinstance(job := tenant.job, TrafficJob):
             started[tenant] = job.start(env, own, tenant.gpus, over if tenant.spec.is_background else never)

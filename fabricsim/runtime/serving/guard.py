@@ -9,9 +9,9 @@ from typing import Any
 import simpy
 
 from fabricsim.collectives.operation import Operation
-from fabricsim.network.interface import Call, FatalDraw, Network, Occupancy, OnLoss, Series, Timing, Usage
+from fabricsim.network.interface import Call, FatalDraw, LengthWith, Network, Occupancy, OnLoss, Series, Timing, Usage
 from fabricsim.results.result import Columns, NetworkTotals
-from fabricsim.topology.plane import Floats, Ints
+from fabricsim.topology.plane import Ints
 
 
 class _GuardedCall:
@@ -93,16 +93,16 @@ class Guard:
             self._fatal.append((fatal, gpus, self.env.now))
             return fatal.timing
 
-    def occupy(self, timings: Sequence[Timing], ends_ps: Ints, exposed_ps: Floats) -> Occupancy | None:
+    def occupy(self, timings: Sequence[Timing], ends_ps: Ints, length_with: LengthWith) -> Occupancy | None:
         own = [each for each in self._fatal if each[2] == self.env.now and each[0].timing in timings]
         self._fatal.clear()
         if not own:
-            return self._network.occupy(timings, ends_ps, exposed_ps)
+            return self._network.occupy(timings, ends_ps, length_with)
         fatal, gpus, _ = min(own, key=lambda each: each[0].draw)
         if not fatal.draw:
             self._lose(gpus, str(fatal))
             return None
-        return self._network.occupy(timings, ends_ps[: fatal.draw], exposed_ps)
+        return self._network.occupy(timings, ends_ps[: fatal.draw], length_with)
 
     @property
     def frame_errors(self) -> float:

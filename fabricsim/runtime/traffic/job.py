@@ -7,7 +7,7 @@ import numpy as np
 import simpy
 
 from fabricsim.network.flows import Delivery
-from fabricsim.network.interface import Network
+from fabricsim.network.interface import SharedNetwork
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Result
 from fabricsim.runtime.audit import Sampled
@@ -47,14 +47,16 @@ class TrafficJob:
             times = (self.workload.duration_ps or time_ps) / gap_ps / len(flows.src)
         return 1, times * len(flows.src), times * flows.size_bytes.sum(dtype=float)
 
-    def start(self, env: simpy.Environment, network: Network, gpus: tuple[int, ...], until: simpy.Event) -> "_Sending":
+    def start(
+        self, env: simpy.Environment, network: SharedNetwork, gpus: tuple[int, ...], until: simpy.Event
+    ) -> "_Sending":
         """No flow of a load starts after `until`."""
         return _Sending(self, env, network, gpus, until)
 
 
 class _Sending:
     def __init__(
-        self, job: TrafficJob, env: simpy.Environment, network: Network, gpus: tuple[int, ...], until: simpy.Event
+        self, job: TrafficJob, env: simpy.Environment, network: SharedNetwork, gpus: tuple[int, ...], until: simpy.Event
     ) -> None:
         self._job, self._network, self._start_ps, workload = job, network, int(env.now), job.workload
         sets, self.samples = placed.flow_sets(job.flows, workload, gpus), list[Sampled]()

@@ -17,8 +17,10 @@ from fabricsim.topology.plane import Floats
 # For one episode: about a second, and five where rates are cut. For all those of a run, cached or not: two minutes.
 EPISODE_HOPS, RATE_CUT_HOPS, RUN_HOPS = 3_000_000, 15_000_000, 360_000_000
 # Queues have settled once a link has carried a switch's buffer or so, and rates after this many periods of increase.
-_SETTLING_BYTES, _SETTLING_PERIODS = 50e6, 128
+_SETTLING_BYTES, _SETTLING_PERIODS = 100e6, 128
 _LEAST_CYCLES, _LEAST_FLOWS = 12, 32
+# Where deep queues let fewer cycles than this through, an episode is run again, so many times as long.
+_ENOUGH_CYCLES, _LONGER = 48, 8
 _EVENTS_PER_HOP = 20
 # Of the delay that an episode gives, the part that may be wrong; and if it was cut short, or rests on a few ECMP paths.
 _DOUBT, _ROUGH_DOUBT = 0.05, 0.4
@@ -96,11 +98,11 @@ class Courses:
         senders = len(phase.src) if source.kind == "load" or phase.switched else len(np.unique(phase.src))
         return source.kind == "bulk" or bool(phase.size_bytes.sum() >= least_bytes * senders)
 
-    def _setup(self, sources: Sequence[Source], life_ps: int, crowding: int) -> tuple[Setup, float, bool]:
+    def _setup(self, sources: Sequence[Source], life_ps: int, crowding: int, longer: int) -> tuple[Setup, float, bool]:
         """With its cost in hops, and whether it is too little to trust."""
         hardware, has_bulk = self._system.hardware, any(source.kind == "bulk" for source in sources)
         slowest_Bps = min(sizing.fabric.line_Bps for sizing in hardware.sizings)
-        settled_ps = max(_SETTLING_BYTES / slowest_Bps * PS_PER_S, _SETTLING_PERIODS * self.recovery_ps)
+        settled_ps = max(longer * _SETTLING_BYTES / slowest_Bps * PS_PER_S, _SETTLING_PERIODS * self.recovery_ps)
         if all(source.repeats for source in sources):
             settled_ps /= 4
         least_ps = [
@@ -144,8 +146,8 @@ class Courses:
             self._alone[key] = self._system.cached(("alone", key), lambda: run_alone(self._system, own, setup))
         return self._alone[key]
 
-    def _course(self, sources: list[Source], life_ps: int, crowding: int) -> Course | None:
-        setup, hops, is_rough = self._setup(sources, life_ps, crowding)
+    def _course(self, sources: list[Source], life_ps: int, crowding: int, longer: int) -> Course | None:
+        setup, hops, is_rough = self._setup(sources, life_ps, crowding, longer)
         if (key := (*(source.key for source in sources), setup)) in self._known:
             return self._known[key]
         if hops > self._left_hops or hops * _EVENTS_PER_HOP > 4 * setup.most_events:
@@ -176,5 +178,9 @@ class Courses:
         """
         placed = canonical(sources, self._system.link_groups)
         if (key := (*(source.key for source in placed), life_ps, crowding)) not in self._known:
-            self._known[key] = self._course(placed, life_ps, crowding)
+            course = self._course(placed, life_ps, crowding, 1)
+            cycles = course.record.progress[[each.repeats for each in placed], -1] if course else np.zeros(0)
+            if ((cycles > 1) & (cycles < _ENOUGH_CYCLES)).any():
+                course = self._course(placed, life_ps, crowding, _LONGER) or course
+            self._known[key] = course
         return self._known[key]
