@@ -13,6 +13,7 @@ from fabricsim.report.files import as_csv, as_json, as_parquet
 from fabricsim.report.tables import Table, comparison_tables, comparison_warnings, run_tables
 from fabricsim.results import comparison, result
 from fabricsim.results.header import FORMAT, stored_fields
+from fabricsim.results.mix import jobs_of
 from fabricsim.spec.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -81,7 +82,10 @@ class _RunsView(View):
         return [draw() for draw in run_figures(self._runs()).values()]
 
     def plot(self, name: str = "breakdown") -> "go.Figure":
-        """breakdown, ttft, tpot, itl, latency, collectives, messages, sizes, goodput, utilisation or links."""
+        """breakdown, ttft, tpot, itl, latency, collectives, messages, sizes, goodput, utilisation or links.
+
+        A mix also has slowdown, and each job's figures under names such as `chat.itl`.
+        """
         from fabricsim.report.figures import run_figures
 
         figures = run_figures(self._runs())
@@ -103,10 +107,17 @@ class _RunsView(View):
 class Result(result.Result, _RunsView):
     """One run: `time_s`, `breakdown_s`, `network`, `warnings`, and `table(name)` for the details."""
 
+    @property
+    def jobs(self) -> "dict[str, Result]":
+        """Of a mix: each job's own result, by its name."""
+        return jobs_of(self)
+
     def cost(self, price: float | None = None, watts: float | None = None) -> dict[str, float | None]:
         """Cost and kWh per million output tokens, from the price of a GPU-hour and the power per GPU in use."""
         from fabricsim.results.frontier import token_costs
 
+        if "jobs" in self.sections:
+            raise InputError(f"{self.workload} is a mix; ask one of its jobs, as in `.jobs[NAME].cost(...)`")
         if "serving" not in self.sections:
             raise InputError(f"{self.workload} makes no tokens; costs need a workload of `kind: serving`")
         return token_costs(self.sections["serving"]["output_tokens_per_s"] / self.sections["ranks"], price, watts)

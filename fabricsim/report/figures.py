@@ -8,9 +8,11 @@ import plotly.graph_objects as go
 from numpy.typing import NDArray
 
 from fabricsim.report.itl_figure import itl_figure
+from fabricsim.report.mix_figure import slowdown_figure
 from fabricsim.report.style import OTHERS, PART_COLOURS, fabric_colours, label, line_widths, new_figure, wide_axis
 from fabricsim.report.tables import parts_of
 from fabricsim.report.units import time_unit
+from fabricsim.results.mix import each_job
 from fabricsim.results.result import Result
 from fabricsim.spec.units import ceil_div, format_bytes
 
@@ -125,6 +127,11 @@ def goodput_figure(runs: Sequence[Result]) -> go.Figure:
     return figure.update_layout(showlegend=True).update_yaxes(rangemode="tozero")
 
 
+def _of_job(job: str, draw: Callable[[], go.Figure]) -> go.Figure:
+    figure = draw()
+    return figure.update_layout(title=f"{label(job)}: {figure.layout.title.text}")
+
+
 def run_figures(runs: Sequence[Result]) -> dict[str, Callable[[], go.Figure]]:
     """Every figure that these runs have the data for, by name."""
 
@@ -132,6 +139,10 @@ def run_figures(runs: Sequence[Result]) -> dict[str, Callable[[], go.Figure]]:
         return all(len(_sample(run, table, column)) for run in runs)
 
     figures: dict[str, Callable[[], go.Figure]] = {"breakdown": partial(breakdown_figure, runs)}
+    if jobs := each_job(runs):
+        figures = {"slowdown": partial(slowdown_figure, runs)} | figures
+    for job, own in jobs.items():
+        figures |= {f"{job}.{name}": partial(_of_job, job, draw) for name, draw in run_figures(own).items()}
     if have("goodput", "time_s"):
         figures["goodput"] = partial(goodput_figure, runs)
     if have("collectives", "finish_s"):

@@ -1,13 +1,14 @@
 """Results as tables of text, for the terminal and for HTML alike."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from fabricsim.report.gaps import leading_gaps
 from fabricsim.report.units import time_unit, unit_of
 from fabricsim.results.comparison import Comparison
 from fabricsim.results.metrics import metrics_of
+from fabricsim.results.mix import BASELINES, each_job
 from fabricsim.results.result import Result
 from fabricsim.spec.ranks import format_runs
 from fabricsim.spec.units import PS_PER_S, format_bytes, format_decimal_bytes, format_time
@@ -21,6 +22,8 @@ _SERVING_ROWS = [
 _RARE_ROWS = {"rejected": 0, "failed": 0, "retried": 0, "preemptions": 0, "goodput.share": 1}
 _RARE_ROWS |= {"expert_imbalance.mean": 1, "expert_imbalance.p99": 1}
 _LONGEST_GAPS, _FIRST_OUTAGES = 3, 8
+_JUDGED_BY = {"serving.tpot_s.mean": "mean TPOT", "serving.ttft_s.mean": "mean TTFT"}
+_JUDGED_BY["messages.completion_s.mean"] = "mean flow"
 
 
 @dataclass(frozen=True)
@@ -152,7 +155,25 @@ def audit_table(topology: str, audit: dict[str, Any]) -> Table:
     return Table(f"Audit of {topology}: operations, each alone and without faults", header, rows)
 
 
-def run_tables(runs: Sequence[Result], ratios: Sequence[float] = ()) -> list[Table]:
+def jobs_table(jobs: dict[str, list[Result]]) -> Table:
+    def time(time_s: float | None) -> str:
+        return "-" if time_s is None else format_time(time_s * PS_PER_S, 4)
+
+    rows, several = [], len(next(iter(jobs.values()))) > 1
+    for name, job in ((name, job) for name, runs in jobs.items() for job in runs):
+        own = job.sections
+        metric, slowdown = own["slowdown_of"], own["slowdown"]
+        alone_s = own["alone"].get(next(short for short, key in BASELINES.items() if key == metric))
+        row = [name, job.topology] if several else [name]
+        row += [own["gpus"], time(own["start_s"]), time(job.time_s), _JUDGED_BY.get(metric, "time")]
+        row += [time(metrics_of(job.to_dict())[metric]), time(alone_s), "-" if slowdown is None else f"{slowdown:.3f}x"]
+        rows.append(row)
+    header = ["job", "topology"] if several else ["job"]
+    return Table("Jobs", [*header, "GPUs", "start", "time", "judged by", "here", "alone", "slowdown"], rows)
+
+
+def _own_tables(runs: Sequence[Result]) -> tuple[list[Table], list[Table]]:
+    """Those that come first, and those that come last."""
     serving = [serving_table(runs), gaps_table(runs), outages_table(runs)] if "serving" in runs[0].sections else []
     audits = [
         table_of(run.topology, run.sections["audit"])
@@ -160,7 +181,17 @@ def run_tables(runs: Sequence[Result], ratios: Sequence[float] = ()) -> list[Tab
         if "audit" in run.sections
         for table_of in (audit_steps_table, audit_table)
     ]
-    return [table for table in (*serving, time_table(runs, ratios), network_table(runs), *audits) if table.rows]
+    return serving, audits
+
+
+def run_tables(runs: Sequence[Result], ratios: Sequence[float] = ()) -> list[Table]:
+    first, last = _own_tables(runs)
+    if jobs := each_job(runs):
+        first.append(jobs_table(jobs))
+    for name, own in jobs.items():
+        for tables, more in zip((first, last), _own_tables(own), strict=True):
+            tables += [replace(table, title=f"{name}: {table.title}") for table in more]
+    return [table for table in (*first, time_table(runs, ratios), network_table(runs), *last) if table.rows]
 
 
 def comparison_tables(comparison: Comparison) -> list[Table]:

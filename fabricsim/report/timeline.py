@@ -1,15 +1,18 @@
 """Runs as Chrome's trace events, which Perfetto opens: a process per run and a track per stream of each rank."""
 
 import heapq
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fabricsim.report.gaps import ORDINARY, notable_gaps
 from fabricsim.results.header import FORMAT
+from fabricsim.results.mix import jobs_of
 from fabricsim.results.result import Columns, Result
 from fabricsim.spec.units import PS_PER_S, format_time
 
@@ -102,5 +105,7 @@ def _events(run: Result, process: int) -> Iterator[dict[str, Any]]:
 
 
 def as_trace_events(runs: Sequence[Result]) -> str:
-    events = [event for process, run in enumerate(runs, start=1) for event in _events(run, process)]
+    """Each job of a mix is a process of its own."""
+    parts = [[replace(job, workload=name) for name, job in jobs_of(run).items()] or [run] for run in runs]
+    events = [event for process, run in enumerate(itertools.chain(*parts), start=1) for event in _events(run, process)]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ns", "format": FORMAT}, separators=(",", ":"))

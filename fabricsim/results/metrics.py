@@ -16,11 +16,17 @@ _UNCERTAINTY = "fast.uncertain_share"
 
 def metrics_of(run: Run) -> dict[str, float]:
     numbers = {dotted(key): value for key, value in leaves(run) if type(value) in (int, float)}
-    return {key: value for key, value in numbers.items() if key not in ("format", "seed")}
+    return {key: value for key, value in numbers.items() if key.rpartition(".")[2] not in ("format", "seed")}
 
 
 def default_metric(run: Run) -> str:
-    """Under a set arrival rate a serving run's length says little, so token latency stands for it."""
+    """Under a set arrival rate a serving run's length says little, so token latency stands for it.
+
+    A mix goes by its first serving job.
+    """
+    for name, job in run.get("jobs", {}).items():
+        if "serving" in job:
+            return f"jobs.{name}.{default_metric(job)}"
     if "serving" not in run:
         return "time_s"
     return "serving.tpot_s.mean" if run["serving"]["tpot_s"]["mean"] else "serving.ttft_s.mean"

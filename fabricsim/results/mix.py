@@ -1,5 +1,6 @@
 """The jobs inside the result of a mix."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -20,6 +21,12 @@ BASELINES = {
 def table_prefix(number: int) -> str:
     """Of the tables of the job at this place. A job's name need not be fit for a folder."""
     return f"job-{number + 1}/"
+
+
+def each_job(runs: Sequence[Kind]) -> dict[str, list[Kind]]:
+    """Of one mix on several topologies: each job's results on them all."""
+    jobs = list(map(jobs_of, runs))
+    return {name: [each[name] for each in jobs] for name in jobs[0]}
 
 
 def jobs_of(run: Kind) -> dict[str, Kind]:

@@ -16,7 +16,7 @@ from fabricsim.spec.base import Spec, keys_of, models_in, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.library import Library
-from fabricsim.spec.mix import WORKLOADS, Workload
+from fabricsim.spec.mix import WORKLOADS, Mix, Workload
 from fabricsim.spec.mix_loading import load_mix
 from fabricsim.spec.recognise import NEEDS_IMPORT, recognise
 from fabricsim.spec.resolve import Source, fill_part, override, resolve
@@ -47,6 +47,15 @@ class Scenario:
     @property
     def topology(self) -> Topology:
         return self.system.topology
+
+    @property
+    def parts(self) -> list[tuple[str, Spec, Document]]:
+        """The topology, and then the workload or each job's, with how their keys start in `--set`."""
+        found: list[tuple[str, Spec, Document]] = [("", self.topology, self.system.document)]
+        if not isinstance(self.workload, Mix):
+            return [*found, ("", self.workload, self.workload_document)]
+        jobs = zip(self.workload.jobs, self.workload_document.parts, strict=True)
+        return found + [(f"jobs.{job.name}.", job.workload, document) for job, document in jobs]
 
 
 class _WithLibrary(Spec):

@@ -25,6 +25,8 @@ from fabricsim.spec.document import Document, RangedSource, dotted, read_documen
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.fabric import Endpoint
 from fabricsim.spec.framing import Framing
+from fabricsim.spec.mix import Mix
+from fabricsim.spec.ranks import format_runs
 from fabricsim.spec.recognise import recognise
 from fabricsim.spec.resolve import MAX_EXTENDS, Source, fill_part, override, resolve
 from fabricsim.spec.scenario import DEFAULT_FRAMING, Overrides, load_system, load_workload
@@ -150,8 +152,26 @@ def _summarise_trace(trace: Trace) -> dict[str, Any]:
     }
 
 
+def _mix_values(mix: Mix, document: Document) -> dict[str, dict[str, str]]:
+    """A job's keys, and then those of its workload, as `--set` takes them."""
+    values = _values(mix.model_copy(update={"jobs": ()}), document)
+    for number, (job, own) in enumerate(zip(mix.jobs, document.parts, strict=True)):
+        texts = {"workload": job.workload.name, "gpus": job.gpus and format_runs(job.gpus), "placement": job.placement}
+        texts |= {"start": format_time(job.start_ps), "class": job.traffic_class}
+        rows = {
+            key: {"value": text, "place": document.places.get(("jobs", number, key), "default"), "source": ""}
+            for key, text in texts.items()
+            if text
+        }
+        rows |= {key: row for key, row in _values(job.workload, own).items() if key != "name"}
+        values |= {f"jobs.{job.name}.{key}": row for key, row in rows.items()}
+    return values
+
+
 def _inspect_workload(source: Source, overrides: Overrides) -> Inspection:
     workload, document = load_workload(source, overrides)
+    if isinstance(workload, Mix):
+        return Inspection(workload.name, "workload", _mix_values(workload, document), {}, [])
     values = _values(workload, document)
     if not isinstance(workload, Replay):
         return Inspection(workload.name, "workload", values, {}, [])

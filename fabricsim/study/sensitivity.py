@@ -26,10 +26,9 @@ class _Input:
 def _assumed(scenario: Scenario) -> dict[_Input, str]:
     """Assumed numbers, with their sources. A topology's counts are what is being compared, so they stay."""
     found = {}
-    parts = (scenario.topology, scenario.system.document), (scenario.workload, scenario.workload_document)
-    for in_workload, (spec, document) in enumerate(parts):
-        sources = {dotted(key): source for key, source in document.sources.items()}
-        for key, parameter in parameters_of(spec).items():
+    for in_workload, (prefix, spec, document) in enumerate(scenario.parts):
+        sources = {prefix + dotted(key): source for key, source in document.sources.items()}
+        for key, parameter in parameters_of(spec, prefix).items():
             idle = key.startswith("scale_out.") and scenario.topology.domains == 1
             stays = idle or (parameter.is_count and not in_workload)
             if sources.get(key, "").startswith("assumed") and parameter.value and not stays:
