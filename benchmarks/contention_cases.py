@@ -52,7 +52,9 @@ def _seen():
         ),
     }
     long = {"kind": "traffic", "pattern": "incast", "size": "1 GB"}
-    workloads["incast among its own GPUs"] = beside(serving("llama-3.1-8b", {"tp": 8}, 8, 16, 24), "0-7", long, "0-7", "8 ms")
+    workloads["incast among its own GPUs"] = beside(
+        serving("llama-3.1-8b", {"tp": 8}, 8, 16, 24), "0-7", long, "0-7", "8 ms"
+    )
     varied = serving("llama-3.1-8b", {"tp": 4}, 8, {"min": 32, "max": 256}, {"min": 8, "max": 24}, count=16)
     workloads["varied requests"] = beside(varied, "0-3", long | {"size": "4 GB"}, "1,4-6", "2 ms")
     load = {"kind": "traffic", "pattern": "all-to-all", "size": "2 MB", "load": "40%"}

@@ -109,7 +109,7 @@ def _allows(protocol: Protocol, operation: Operation, group: Group, topology: To
 
 def candidates(operation: Operation, library: Library, topology: Topology) -> list[Candidate]:
     """What the library may run. An algorithm that is asked for is run wherever it can be, past any limit."""
-    group, kind = Group.of(operation.gpus, topology), kind_of(operation.name)
+    group, kind = Group.of(operation.gpus, topology, operation.scale_out), kind_of(operation.name)
     possible = algorithms_for(operation, group)
     # A library with no kernels for experts sends them as an all-to-all.
     serving = next(

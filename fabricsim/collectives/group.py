@@ -22,9 +22,10 @@ class Group:
     switches_reduce: bool = False
 
     @classmethod
-    def of(cls, gpus: tuple[int, ...], topology: Topology) -> "Group":
+    def of(cls, gpus: tuple[int, ...], topology: Topology, apart: bool = False) -> "Group":
+        """Members that are `apart` reach each other only by the scale-out network."""
         numbers: dict[int, int] = {}
-        span, kind = topology.domain_gpus, topology.fabric.layout.kind
+        span, kind = 1 if apart else topology.domain_gpus, topology.fabric.layout.kind
         domain_of = tuple([numbers.setdefault(gpu // span, len(numbers)) for gpu in gpus])
         switched = kind not in ("full-mesh", "torus")
         return cls(domain_of, kind == "full-mesh", switched and topology.fabric.switch.reduction)

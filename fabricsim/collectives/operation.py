@@ -42,6 +42,8 @@ class Operation:
     # Uneven traffic that was recorded: a row per sender, a column per receiver.
     bytes_between: tuple[tuple[int, ...], ...] | None = None
     traffic_class: str = "collective"
+    # A `send_recv` that takes the scale-out network even inside a scale-up domain.
+    scale_out: bool = False
 
     @property
     def rough_bytes(self) -> float:

@@ -89,6 +89,8 @@ class Plan:
     floor_ps: int = 0
     # The part of its phases' time in which the wire waits for the kernel to issue.
     issuing_ps: int = 0
+    # Its messages take the scale-out network even inside a scale-up domain.
+    scale_out: bool = False
 
     @property
     def library_ps(self) -> int:

@@ -16,7 +16,7 @@ from fabricsim.spec.units import PS_PER_S
 def make_plan(operation: Operation, library: Library, topology: Topology, choice: Choice | None = None) -> Plan:
     """`choice` holds the algorithm, protocol and chunks to those of another size."""
     choice = choice or choose(operation, library, topology)
-    group, phases = Group.of(operation.gpus, topology), []
+    group, phases = Group.of(operation.gpus, topology, operation.scale_out), []
     if group.size > 1:
         chunk_bytes = unit_bytes(operation) / choice.chunks
         moves = [phase for phase in schedule_of(operation, choice.algorithm, group).phases if len(phase.src)]
@@ -27,8 +27,16 @@ def make_plan(operation: Operation, library: Library, topology: Topology, choice
             ]
         if choice.protocol.handshake and moves:
             phases = [*phases, *_closing(moves)] if phases[-1].pulled else [*_handshake(moves), *phases]
-    times_ps = choice.tail_ps, choice.floor_ps
-    plan = Plan(choice.algorithm, group.size, choice.launch_ps, tuple(phases), choice.chunks, *times_ps)
+    plan = Plan(
+        choice.algorithm,
+        group.size,
+        choice.launch_ps,
+        tuple(phases),
+        choice.chunks,
+        choice.tail_ps,
+        choice.floor_ps,
+        scale_out=operation.scale_out,
+    )
     if not choice.paced:
         return plan
     src, dst, size_bytes = plan.traffic()

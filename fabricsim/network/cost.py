@@ -4,7 +4,7 @@ import numpy as np
 
 from fabricsim.packet.core.framing import packet_wire_bytes
 from fabricsim.packet.core.issuing import GRAINS
-from fabricsim.packet.graph import PULLED, MessageGraph, Tree
+from fabricsim.packet.graph import PULLED, MessageGraph, Messages, Tree
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.trees import SMALL_CHUNK_BYTES
 from fabricsim.topology.plane import Floats, Ints
@@ -40,13 +40,16 @@ class CostEstimator:
         domain_gpus = self.hardware.topology.domain_gpus
         return np.asarray(src // domain_gpus != dst // domain_gpus, dtype=np.int64)
 
+    def network_of(self, messages: Messages) -> Ints:
+        return messages.crosses(self.hardware.topology.domain_gpus).astype(np.int64)
+
     def tree_network(self, tree: Tree) -> int:
         return int(self.network(np.concatenate([tree.sources, tree.destinations]), tree.sources[:1]).any())
 
     def hops(self, graph: MessageGraph) -> float:
         """Packets times links crossed: what a packet run costs."""
         messages = graph.messages
-        network = self.network(messages.src, messages.dst)
+        network = self.network_of(messages)
         pieces = np.clip(messages.size_bytes // self.stripe_bytes[network], 1, self.first_hops[network])
         packets = np.maximum(pieces, messages.size_bytes / self.train_bytes[network])
         # What is issued over time leaves a few stores at once, and what is answered crosses the fabric twice.
@@ -71,7 +74,7 @@ class CostEstimator:
 
     def payload_bytes(self, graph: MessageGraph) -> Floats:
         messages = graph.messages
-        network = self.network(messages.src, messages.dst)
+        network = self.network_of(messages)
         found = np.bincount(network, messages.size_bytes, len(self.planes)).astype(np.float64)
         for tree in graph.trees:
             found[self.tree_network(tree)] += tree.size_bytes * (1 if tree.split == "gather" else len(tree.sources))

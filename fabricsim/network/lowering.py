@@ -35,6 +35,8 @@ def lower(plan: Plan, gpus: tuple[int, ...]) -> tuple[MessageGraph, Ints, Ints]:
         graph.then(copied, all_copied)
         graph.then(copied, exits[plan.senders])
         graph.then(all_copied, exits[plan.receivers])
+    if plan.scale_out:
+        graph.keep_to_scale_out()
     return graph, entries, exits
 
 

@@ -131,8 +131,7 @@ class Engine:
         ends = np.concatenate([messages.src[routed], messages.dst[routed]])
         if (messages.src == messages.dst)[routed].any() or ((ends < 0) | (ends >= self.core.gpus)).any():
             raise ValueError("a message must go from one GPU of the system to another")
-        networks, domain_gpus = self.hardware.wiring.networks, self.hardware.topology.domain_gpus
-        crosses = messages.src // domain_gpus != messages.dst // domain_gpus
+        networks, crosses = self.hardware.wiring.networks, messages.crosses(self.hardware.topology.domain_gpus)
         fabric = np.where(routed, crosses, messages.link >= networks[0].links.stop).astype(np.intp)
         names = [list(network.fabric.classes) for network in networks]
         classes = [known.index(traffic_class) if traffic_class in known else 0 for known in names]

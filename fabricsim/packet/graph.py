@@ -6,9 +6,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fabricsim.topology.plane import Ints
+from fabricsim.topology.plane import Ints, Mask
 
 NO_GATE = -1
+# In place of a link: the message is routed, over the scale-out network whichever domain its ends are in.
+SCALE_OUT = -2
 # Kinds of message.
 PUSHED, PULLED, ADDED = range(3)
 
@@ -31,6 +33,10 @@ class Messages(NamedTuple):
     kind: Ints
     issue_ps: Ints
     in_flight_bytes: Ints
+
+    def crosses(self, domain_gpus: int) -> Mask:
+        """Those that take the scale-out network, of the ones that are routed."""
+        return np.asarray((self.src // domain_gpus != self.dst // domain_gpus) | (self.link == SCALE_OUT))
 
 
 @dataclass(frozen=True)
@@ -114,6 +120,10 @@ class MessageGraph:
         """
         (sources, after), (destinations, done) = _columns(sources, after), _columns(destinations, done)
         self.trees.append(Tree(sources, destinations, size_bytes, after, done, split, max_chunks))
+
+    def keep_to_scale_out(self) -> None:
+        messages = self.messages
+        self._messages = [list(messages._replace(link=np.full(len(messages.src), SCALE_OUT)))]
 
     def include(self, other: "MessageGraph") -> int:
         """Add another graph, unconnected. Returns what has been added to the numbers of its gates."""

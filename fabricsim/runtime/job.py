@@ -57,6 +57,10 @@ class Job(Protocol):
     def ranks(self) -> int: ...
 
     @property
+    def needs(self) -> int:
+        """Places on the fabric: its ranks', and a store's."""
+
+    @property
     def rough_totals(self) -> tuple[float, float, float]:
         """About its operations, messages and bytes."""
 

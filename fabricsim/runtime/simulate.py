@@ -28,6 +28,6 @@ def _simulate(scenario: Scenario, options: RunOptions) -> Result:
     if library := getattr(scenario.workload, "library", None):
         warnings += stand_in_warnings(library, topology.accelerator)
         result.sections["accelerator"] = {"name": topology.accelerator.name, "like": like(topology.accelerator)}
-    if idle := topology.gpus - result.sections["ranks"]:
+    if idle := topology.gpus - result.sections["ranks"] - getattr(scenario.workload, "store_ports", 0):
         warnings.append(f"{idle} of the {topology.gpus} GPUs are idle")
     return replace(result, warnings=warnings + hardware.warnings + result.warnings)

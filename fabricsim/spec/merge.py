@@ -39,6 +39,8 @@ def spell_out(name: str | int, value: Any) -> Any:
         return [{"file": value}]
     if name == "kind" and isinstance(value, str):
         return value.lower()
+    if name == "offload" and isinstance(value, str):
+        return None if value.lower() == "none" else {"to": value.lower()}
     if name == "precision" and isinstance(value, str):
         return {"weights": value.lower(), "cache": None, "traffic": None}
     if name in _LENGTHS and isinstance(value, int | float | str):
@@ -57,6 +59,8 @@ def _outdated(name: str | int, old: dict[str, Any], new: dict[str, Any]) -> list
     if name in _LENGTHS and {"min", "max"} <= new.keys():
         return list(old)
     stale = [dropped for given, dropped in _REPLACES if new.get(given) is not None and dropped in old]
+    if name == "offload" and new.get("to", old.get("to")) != old.get("to"):
+        return list(old)
     # Whoever gives both rates describes another accelerator.
     if name == "accelerator" and {"memory_bandwidth", "bf16"} <= new.keys() and "like" in old:
         stale.append("like")

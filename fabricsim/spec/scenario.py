@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -216,4 +216,11 @@ def load_scenario(topology: Source, workload: Source | None, overrides: Override
             workload = presets.find("workload", system.topology.workload)
         except LookupError as error:
             raise system.document.error("workload", str(error)) from None
-    return Scenario(system, *load_workload(workload, for_workload, system))
+    scenario = Scenario(system, *load_workload(workload, for_workload, system))
+    for _, spec, document in scenario.parts:
+        if getattr(spec, "cache_network", "") == "scale-out":
+            if system.topology.scale_out is None:
+                problem = f"{system.topology.name} has no scale-out network; give it one, as with scale_out=roce-400"
+                raise document.error("cache_network", problem)
+            scenario = replace(scenario, system=replace(system, topology=system.topology.with_scale_out_inside()))
+    return scenario

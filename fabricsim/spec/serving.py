@@ -12,6 +12,7 @@ from fabricsim.spec.errors import suggest
 from fabricsim.spec.experts import ExpertSettings
 from fabricsim.spec.library import Library
 from fabricsim.spec.link import Delay
+from fabricsim.spec.offload import Offload
 from fabricsim.spec.ranks import Ranks
 from fabricsim.spec.strategy import MAX_CALLS, MAX_TOKENS, Strategy, Tokens, most_calls, nested
 from fabricsim.spec.units import Count, Index, Number, Probability, Size, Time, parse_quantity
@@ -241,6 +242,9 @@ class Serving(ExpertSettings):
     parallel: Pool = Field(default_factory=Pool)
     # A pool that only prefills; `parallel` then only decodes.
     prefill: Pool | None = None
+    # What KV caches cross. `auto` is the scale-up fabric inside a domain, and the scale-out network between two.
+    cache_network: Literal["auto", "scale-up", "scale-out"] = "auto"
+    offload: Offload | None = None
     router: Literal["least-loaded", "round-robin", "prefix"] = "least-loaded"
     requests: Requests
     strategy: Strategy | None = None
@@ -256,6 +260,10 @@ class Serving(ExpertSettings):
     spares: bool = True
     # The GPUs whose ops go into the `ops` table.
     timeline_ranks: Ranks | None = None
+
+    @property
+    def store_ports(self) -> int:
+        return self.offload.ports or self.parallel.tp if self.offload and self.offload.to == "store" else 0
 
     @model_validator(mode="after")
     def _check(self) -> Self:

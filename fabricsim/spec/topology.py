@@ -89,6 +89,7 @@ class Topology(Spec):
     failures: tuple[Failure, ...] = Field(default=(), max_length=64)
     # Shown with every result: what a reader must know before trusting this topology.
     caveat: str | None = None
+    _scale_out_inside: bool = False
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -105,8 +106,18 @@ class Topology(Spec):
         return ceil_div(self.gpus, self.domain_gpus)
 
     @property
+    def has_scale_out_inside(self) -> bool:
+        """Whether a workload sends over the scale-out network between the GPUs of one domain."""
+        return self._scale_out_inside
+
+    def with_scale_out_inside(self) -> Self:
+        own = self.model_copy()
+        own._scale_out_inside = True
+        return own
+
+    @property
     def fabrics(self) -> dict[NetworkName, Fabric]:
         """The networks in use, scale-up first."""
-        if self.domains > 1 and self.scale_out:
+        if (self.domains > 1 or self._scale_out_inside) and self.scale_out:
             return {"fabric": self.fabric, "scale_out": self.scale_out}
         return {"fabric": self.fabric}

@@ -18,7 +18,7 @@ def _settings(scenario: Scenario) -> dict[str, str]:
     """A topology's settings. A named framing or accelerator is shown as its name and what was changed in it."""
     topology = scenario.topology
     values = {key: text for key, text in flatten(topology).items() if key not in _NOT_SETTINGS}
-    if topology.domains == 1:
+    if len(topology.fabrics) == 1:
         values = {key: text for key, text in values.items() if not key.startswith(("scale_out.", "domain"))}
     for network, fabric in topology.fabrics.items():
         values[f"{network}.framing.overhead"] = format_bytes(fabric.framing.packet_overhead_bytes)

@@ -29,7 +29,7 @@ def _assumed(scenario: Scenario) -> dict[_Input, str]:
     for in_workload, (prefix, spec, document) in enumerate(scenario.parts):
         sources = {prefix + dotted(key): source for key, source in document.sources.items()}
         for key, parameter in parameters_of(spec, prefix).items():
-            idle = key.startswith("scale_out.") and scenario.topology.domains == 1
+            idle = key.startswith("scale_out.") and len(scenario.topology.fabrics) == 1
             stays = idle or (parameter.is_count and not in_workload)
             if sources.get(key, "").startswith("assumed") and parameter.value and not stays:
                 found[_Input(key, parameter, bool(in_workload))] = sources[key]

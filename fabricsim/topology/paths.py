@@ -25,11 +25,11 @@ def _plane_loads(network: Network, src: Ints, dst: Ints, amounts: Floats) -> Flo
     return loads
 
 
-def link_loads(wiring: Wiring, src: Ints, dst: Ints, amounts: Floats) -> Floats:
-    """What each of the system's links carries of these amounts, with no fault."""
+def link_loads(wiring: Wiring, src: Ints, dst: Ints, amounts: Floats, scale_out: bool = False) -> Floats:
+    """What each of the system's links carries of these amounts, with no fault. `scale_out` holds inside domains too."""
     span, parts = wiring.topology.domain_gpus, []
     for number, network in enumerate(wiring.networks):
-        rows = (src // span != dst // span) == number
+        rows = ((src // span != dst // span) | scale_out) == number
         loads = _plane_loads(network, src[rows], dst[rows], amounts[rows])
         parts.append(np.tile(loads / network.planes, network.planes))
     return np.concatenate(parts)

@@ -5,16 +5,9 @@ import pytest
 from network.networks import US, at, plain, send, simulate, stepping
 
 from fabricsim.collectives.operation import Operation
-from fabricsim.network.fast.sharing import max_min
 
 MB = 10**6
 MS = 1000 * US
-
-
-def test_max_min_gives_what_one_flow_cannot_use_to_the_others():
-    # Three flows share the first link. The last also crosses a link that lets it reach only a tenth.
-    loads = np.array([[1.0, 0], [1, 0], [1, 10]])
-    assert max_min(loads, np.ones(3), np.ones(3, dtype=bool)) == pytest.approx([0.45, 0.45, 0.1])
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ class LinkGroups:
         ordered = np.sort(gpus)
         everyone = np.arange(topology.gpus)
         labels = np.vstack([self._ancestors[0][1:], everyone // (topology.host or topology.gpus)])
-        if np.ptp(ordered // topology.domain_gpus):
+        if np.ptp(ordered // topology.domain_gpus) or topology.has_scale_out_inside:
             labels = np.vstack([labels, self._ancestors[1][1:], everyone % topology.domain_gpus])
         # For each kind of label: what each of the group's has become, and which GPUs have one of those.
         renamed: list[dict[int, int]] = [{} for _ in labels]

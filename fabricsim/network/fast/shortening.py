@@ -205,7 +205,7 @@ class Shortened:
         for phase, volume in zip(self._plan.phases, volumes, strict=True):
             if volume > _MINOR_SHARE * max(volumes):
                 sizes = phase.size_bytes[phase.size_bytes > 0]
-                network = round(estimator.network(*(place[end] for end in phase.pairs)).mean())
+                network = round(estimator.network(*(place[end] for end in phase.pairs)).mean()) | self._plan.scale_out
                 fan = 1 if phase.switched else len(sizes) / len(np.unique(phase.src))
                 units = (
                     int(each[network]) for each in (estimator.planes, estimator.train_bytes, estimator.stripe_bytes)

@@ -31,7 +31,7 @@ def one_plane(graph: MessageGraph, estimator: CostEstimator, keep_flags: bool) -
     in a pipeline it waits behind the next chunks on whichever plane it takes.
     """
     messages, gpus = graph.messages, estimator.hardware.topology.gpus
-    network = estimator.network(messages.src, messages.dst)
+    network = estimator.network_of(messages)
     planes, stripe_bytes = estimator.planes[network], estimator.stripe_bytes[network]
     stripes = np.maximum(1, ceil_div(messages.size_bytes, stripe_bytes))
 

@@ -49,7 +49,7 @@ class SamplePoint:
         members, ps_per_byte = self.plan.members, self._tables.port_ps_per_byte
         src, dst, size_bytes = self.plan.traffic()
         domains = np.array(self.operation.gpus) // self._tables.topology.domain_gpus
-        row = np.where(domains[src] != domains[dst], members, 0)
+        row = np.where((domains[src] != domains[dst]) | self.plan.scale_out, members, 0)
         loads = (np.bincount(row + end, size_bytes, len(ps_per_byte) * members) for end in (src, dst))
         sent, received = (load.reshape(-1, 1, 1, members).astype(np.float64) for load in loads)
         return PortTimes(sent, received, ps_per_byte)

@@ -34,7 +34,10 @@ class Tenant:
             src, dst = np.append(src, dst), np.append(dst, src)
         else:
             src, dst = np.repeat(gpus, len(gpus)), np.tile(gpus, len(gpus))
-        return link_loads(hardware.wiring, src, dst, np.ones(len(src))) > 0
+        loads = link_loads(hardware.wiring, src, dst, np.ones(len(src)))
+        if getattr(self.spec.workload, "cache_network", "") == "scale-out":
+            loads += link_loads(hardware.wiring, src, dst, np.ones(len(src)), scale_out=True)
+        return loads > 0
 
 
 def _computing_job(scenario: Scenario, seed: int) -> Job | None:
@@ -59,7 +62,7 @@ def tenants_of(scenario: Scenario, mix: Mix, hardware: Hardware, seed: int) -> l
     ]
     jobs = [_computing_job(each, seed) for each in scenarios]
     needs = [
-        job.ranks if job else getattr(each.workload, "ranks", None) for job, each in zip(jobs, scenarios, strict=True)
+        job.needs if job else getattr(each.workload, "ranks", None) for job, each in zip(jobs, scenarios, strict=True)
     ]
     tenants = []
     for spec, own, job, gpus in zip(mix.jobs, scenarios, jobs, place_jobs(scenario, mix, needs), strict=True):

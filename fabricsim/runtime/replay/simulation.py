@@ -136,7 +136,8 @@ class ReplayJob:
     def __init__(self, scenario: Scenario, workload: Replay, seed: int, trace: Trace) -> None:
         self.scenario, self.workload, self.library, self.seed = scenario, workload, workload.library, seed
         self.trace, self.warnings = _on_accelerator(scenario, workload, trace)
-        self.ranks, self.program_on = trace.ranks, cache(self._program_on)
+        self.ranks = self.needs = trace.ranks
+        self.program_on = cache(self._program_on)
 
     def _program_on(self, gpus: tuple[int, ...]) -> tuple[Program, list[str]]:
         workload = self.workload

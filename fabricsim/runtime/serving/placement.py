@@ -5,6 +5,7 @@ from math import inf
 
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.serving import Pool, Serving
+from fabricsim.spec.strategy import nested
 from fabricsim.spec.units import ceil_div
 
 # A replica's GPUs, by pipeline stage. Each `tp` in a row are one data-parallel rank.
@@ -83,6 +84,33 @@ def _straddles(pools: Sequence[Pool], placed: list[list[Stages]], domains: Seque
             groups += stages if domain % pool.tp == 0 else []
             groups += [sum(stages, ())] if pool.replica_gpus <= domain else []
     return any(len({domains[at] for at in group}) > ceil_div(len(group), domain) for group in groups)
+
+
+def split_store(
+    scenario: Scenario, workload: Serving, ranks: int, gpus: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The GPUs that may compute, and those whose places a store takes."""
+    ports = workload.store_ports
+    if ports and ranks + ports > len(gpus):
+        problem = (
+            f"a store takes {ports} places on the fabric beside the {ranks} GPUs, and there are {len(gpus)} in all"
+        )
+        raise scenario.workload_document.error("offload", f"{problem}; set gpus={ranks + ports}, or fewer `ports`")
+    return gpus[: len(gpus) - ports], gpus[len(gpus) - ports :]
+
+
+def check_cache_network(
+    scenario: Scenario, workload: Serving, placed: list[list[Stages]], store: tuple[int, ...]
+) -> None:
+    moves = any(getattr(strategy, "context", "") == "move" for _, strategy in nested(workload.strategy))
+    if workload.cache_network == "scale-up" and (workload.prefill or store or moves):
+        span = scenario.topology.domain_gpus
+        used = [*store, *(gpu for replicas in placed for stages in replicas for stage in stages for gpu in stage)]
+        if min(used) // span != max(used) // span:
+            problem = (
+                f"caches may go between GPUs {min(used)} and {max(used)}, which no scale-up domain of {span} joins"
+            )
+            raise scenario.workload_document.error("cache_network", f"{problem}; use `auto`, or a larger domain")
 
 
 def on_gpus(workload: Serving, gpus: Sequence[int]) -> Serving:

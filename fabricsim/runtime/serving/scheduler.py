@@ -8,7 +8,7 @@ import simpy
 
 from fabricsim.runtime.serving.cache import Cache, Context
 from fabricsim.runtime.serving.sequences import Sequence
-from fabricsim.runtime.serving.transfers import context_bytes, send, send_in_pieces
+from fabricsim.runtime.serving.transfers import Outside, context_bytes, send, send_in_pieces
 
 if TYPE_CHECKING:
     from fabricsim.runtime.serving.replica import Replica
@@ -81,6 +81,8 @@ class Rank:
         cache.free[self.number] -= own_blocks
         sequence.chain, sequence.computed, sequence.blocks = chain, resumed, blocks
         sequence.admitted_ps = int(self.env.now)
+        if isinstance(sequence.source, Outside) and not sequence.source.has_more(chain, resumed):
+            sequence.source = None
         if self.paging.state_blocks:
             # Its state is saved where it leaves what others have cached, unless it is sent past there, and at its end.
             if not (sequence.source or sequence.handed_over) and (

@@ -12,6 +12,7 @@ from fabricsim.runtime.serving.requests import Outage, Request
 
 if TYPE_CHECKING:
     from fabricsim.runtime.serving.scheduler import Rank
+    from fabricsim.runtime.serving.transfers import Outside
 
 
 @dataclass(slots=True, eq=False)
@@ -25,8 +26,8 @@ class Sequence:
     drafts: int = 0
     # Which request's trained weights it reads; 0 for the model's own.
     weights: int = 0
-    # A rank that may hold some of the context, to be sent from there.
-    source: "Rank | None" = None
+    # Where some of the context may be held, to be sent from there.
+    source: "Rank | Outside | None" = None
     # Its first token came from the prefill pool, which keeps the context until it has been sent.
     handed_over: bool = False
     # Its prefill starts only once it has blocks here, and is sent in pieces. This submits it, and gives its rank.

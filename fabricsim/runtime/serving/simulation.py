@@ -16,7 +16,8 @@ from fabricsim.runtime.job import NetworkReport, run_job
 from fabricsim.runtime.serving import summary
 from fabricsim.runtime.serving.ledger import Ledger
 from fabricsim.runtime.serving.memory import Tenants
-from fabricsim.runtime.serving.placement import on_gpus, place
+from fabricsim.runtime.serving.offload import Offloading
+from fabricsim.runtime.serving.placement import check_cache_network, on_gpus, place, split_store
 from fabricsim.runtime.serving.pool import ReplicaPool
 from fabricsim.runtime.serving.progress import Progress
 from fabricsim.runtime.serving.recovery import Recovery, may_fail
@@ -93,6 +94,8 @@ def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iter
             f"the load is beyond capacity: {offered} and {figures['requests_per_s']:.3g} are served, "
             "so the queue and TTFT grow as long as the run lasts"
         )
+    if service.offloading and not service.offloading.figures["written_bytes"]:
+        yield "`offload` wrote nothing: it keeps contexts that wait, as an agent's do unless they are recomputed"
     if figures["preemptions"]:
         yield f"the KV cache ran out {figures['preemptions']:,} times, and a request had to be prefilled again"
     ledger = service.decode.replicas[0].ledger
@@ -151,6 +154,7 @@ class ServingJob:
         self.tenants = Tenants(scenario, workload, self.load)
         self.layouts = {"parallel": workload.parallel} | ({"prefill": workload.prefill} if workload.prefill else {})
         self.ranks = sum(layout.gpus for layout in self.layouts.values())
+        self.needs = self.ranks + workload.store_ports
         self.rough_totals = _rough_totals(self.load, self.tenants, workload)
         # A user's own strategy may have effects of its own.
         self.is_repeatable = all(strategy.kind != "custom" for _, strategy in nested(workload.strategy))
@@ -166,7 +170,9 @@ class _Serving:
         self._job, self._network, self._start_ps = job, network, int(env.now)
         job.load.start()
         footprints = [job.tenants.checked_footprint(key, layout) for key, layout in job.layouts.items()]
+        gpus, store = split_store(job.scenario, job.workload, job.ranks, gpus)
         placed, self._warnings = place(job.scenario, job.workload, list(job.layouts.values()), gpus)
+        check_cache_network(job.scenario, job.workload, placed, store)
         tenants = copy(job.tenants)
         tenants.gpus = gpus
         tenants.workload = workload = on_gpus(job.workload, gpus)
@@ -178,6 +184,7 @@ class _Serving:
         parts = zip(names, job.layouts.values(), footprints, placed, strict=True)
         self._pools = pools = [ReplicaPool(*each, tenants, self._ledger, job.seed) for each in parts]
         self._service = Service(env, tenants, pools[0], pools[1] if workload.prefill else None, job.seed)
+        self._service.offloading = Offloading(env, workload.offload, store) if workload.offload else None
         if recovery:
             recovery.watch(pools, gpus)
         self.done = _offer(self._service, job.load, workload, self._ledger.progress)
@@ -219,6 +226,8 @@ class _Serving:
         figures = summary.serving_section(table, workload, ledger, time_ps / PS_PER_S, job.ranks)
         figures["itl_max_cause"] = next(iter(tables["worst_gaps"]["cause"]), None)
         figures["memory"] = summary.memory_section(pools[0])
+        if offloading := self._service.offloading:
+            figures["offload"] = offloading.figures
         warnings = [*self._warnings, *load.warnings, *_warnings(self._service, table, figures), *report.warnings]
         warnings += unused_algorithm(workload.algorithm, ledger.examples.values(), topology)
         for pool in pools:

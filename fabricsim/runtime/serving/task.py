@@ -10,6 +10,7 @@ import simpy
 
 from fabricsim.runtime.serving.cache import Context
 from fabricsim.runtime.serving.memory import Tenants
+from fabricsim.runtime.serving.offload import Offloading
 from fabricsim.runtime.serving.pool import ReplicaPool
 from fabricsim.runtime.serving.replica import Replica
 from fabricsim.runtime.serving.requests import Outage, Request
@@ -31,6 +32,7 @@ class Service:
     decode: ReplicaPool
     prefill: ReplicaPool | None
     seed: int
+    offloading: Offloading | None = None
     # The longest context that a call asked for.
     longest: int = 0
     trainings: int = 0
@@ -72,6 +74,8 @@ class Task:
     # The request's: where each context was first cached, and the prefills under way.
     _cached_on: dict[tuple[ReplicaPool, Context], Rank] = field(default_factory=dict)
     _prefills: dict[Context, simpy.Event] = field(default_factory=dict)
+    # What its calls have written since it last waited.
+    _unsaved: list[tuple[Rank, Context]] = field(default_factory=list)
 
     @cached_property
     def random(self) -> np.random.Generator:
@@ -102,6 +106,9 @@ class Task:
         return self.service.env.process(self._call(context, int(tokens)))
 
     def wait(self, seconds: float) -> simpy.Event:
+        while self._unsaved and self.service.offloading:
+            rank, context = self._unsaved.pop(0)
+            self.service.offloading.save(rank, self.request.index, context)
         return self.service.env.timeout(round(seconds * PS_PER_S))
 
     def together(self, branches: Iterable[simpy.Event | Process]) -> simpy.Event:
@@ -132,8 +139,10 @@ class Task:
         holder, keeps = self.cached_on(pool, context), self.context_policy == "keep"
         within = range(self.team[0].number, self.team[-1].number + 1) if self.team else None
         rank = holder if holder and keeps else pool.route(context, within)
-        if self.context_policy == "move" and holder is not rank and not sequence.handed_over:
-            sequence.source = holder
+        if not sequence.handed_over:
+            sequence.source = other = holder if self.context_policy == "move" and holder is not rank else None
+            if offloading := self.service.offloading:
+                sequence.source = offloading.source_for(rank, self.request.index, sequence.context, other)
         if self._cached_on.setdefault((pool, context), rank).replica.stopped:
             self._cached_on[pool, context] = rank
         pool.count(rank, 1)
@@ -183,6 +192,8 @@ class Task:
         request.note(rank.replica.number, tokens, sequence.first_token_ps or 0, int(env.now))
         written = sequence.context if shares else context.extend(tokens)
         self._cached_on[pool, written] = rank
+        if service.offloading and shares:
+            self._unsaved.append((rank, written))
         return written
 
     def _attempt(

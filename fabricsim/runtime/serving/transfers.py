@@ -3,20 +3,37 @@
 Layer by layer, a step's layers but the last are sent from its start, and not paced over it.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from math import ceil
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import simpy
 
 from fabricsim.collectives.operation import Operation
+from fabricsim.runtime.serving.cache import Context
 from fabricsim.runtime.serving.memory import Footprint
 from fabricsim.spec.units import ceil_div
 
 if TYPE_CHECKING:
+    from fabricsim.runtime.serving.replica import Replica
     from fabricsim.runtime.serving.scheduler import Rank
 
 _Process = Generator[simpy.Event, Any, None]
+
+
+class Outside(NamedTuple):
+    """Host memory or a store, as the source of one sequence's cache. It lends as a Rank does, but pins nothing."""
+
+    # That of the sequence.
+    replica: "Replica"
+    lend: Callable[[list[Context]], list[Context]]
+    read: Callable[[int], _Process]
+
+    def has_more(self, chain: list[Context], tokens: int) -> bool:
+        return any(each.tokens > tokens for each in self.lend(chain)[-1:])
+
+    def release_lent(self, chain: list[Context]) -> None:
+        pass
 
 
 def context_bytes(footprint: Footprint, tokens: int, held: int) -> int:
@@ -33,16 +50,27 @@ def _token_bytes(footprint: Footprint) -> float:
     return sum(shard.tp * shard.token_bytes(stage) for shard in footprint.cached for stage in range(shard.pp))
 
 
-def send(source: "Rank", to: "Rank", total_bytes: int) -> _Process:
-    """One transfer from a rank at a time. Every GPU there gets its own share; the wider side's GPUs take turns."""
-    width, pairs = sorted((len(source.gpus), len(to.gpus)))
+def send_between(
+    replica: "Replica", senders: tuple[int, ...], receivers: tuple[int, ...], total_bytes: int
+) -> _Process:
+    """Every GPU gets its own share; the wider side's GPUs take turns."""
+    width, pairs = sorted((len(senders), len(receivers)))
+    scale_out = replica.pipeline.target.workload.cache_network == "scale-out"
+    for first in range(0, pairs, width):
+        places = range(first, min(pairs, first + width))
+        gpus = tuple(side[place % len(side)] for side in (senders, receivers) for place in places)
+        operation = Operation("send_recv", gpus, ceil_div(total_bytes, pairs), traffic_class="kv", scale_out=scale_out)
+        yield replica.ledger.start(operation)
+
+
+def send(source: "Rank | Outside", to: "Rank", total_bytes: int) -> _Process:
+    """One transfer from a rank at a time."""
+    if isinstance(source, Outside):
+        yield from source.read(total_bytes)
+        return
     with source.sending.request() as turn:
         yield turn
-        for first in range(0, pairs, width):
-            places = range(first, min(pairs, first + width))
-            gpus = tuple(side[place % len(side)] for side in (source.gpus, to.gpus) for place in places)
-            operation = Operation("send_recv", gpus, ceil_div(total_bytes, pairs), traffic_class="kv")
-            yield source.replica.ledger.start(operation)
+        yield from send_between(source.replica, source.gpus, to.gpus, total_bytes)
 
 
 def send_in_pieces(source: "Rank", to: "Rank", progress: simpy.Store, tokens: int, held: int) -> _Process:

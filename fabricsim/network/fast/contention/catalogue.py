@@ -48,7 +48,7 @@ class Catalogue:
         plan, wiring = point.plan.shortened(1, _MOST_ROUNDS), self._tables.benchmark.hardware.wiring
         kept = plan.steps / max(1, point.plan.steps)
         crosses = len({gpu // wiring.topology.domain_gpus for gpu in point.operation.gpus}) > 1
-        latency_ps = plan.steps * wiring.networks[crosses].idle_latency_ps
+        latency_ps = plan.steps * wiring.networks[crosses or plan.scale_out].idle_latency_ps
         return Placed.of(plan, point.operation.gpus), kept * float(point.port_times.busiest_ps.max()) + latency_ps, kept
 
     def _make_cycle(self, stages: tuple[_Stage, ...], gap_ps: int | None) -> Source:

@@ -68,7 +68,7 @@ class Courses:
 
     def __init__(self, tables: Tables) -> None:
         self._system, self._left_hops = tables.benchmark, float(RUN_HOPS)
-        self.recovery_ps = tables.queues.recovery_ps or 0
+        self.recovery_ps, self._is_controlled = tables.queues.recovery_ps or 0, tables.queues.recovery_ps is not None
         self._estimator = CostEstimator(self._system.hardware)
         self._known: dict[object, Course | None] = {}
         self._plan_hops: dict[object, float] = {}
@@ -129,7 +129,7 @@ class Courses:
             return total
 
         # Where chance has a say, the unluckiest plane decides.
-        by_chance = bool(self.recovery_ps or self._system.link_groups.hashed.any())
+        by_chance = bool(self._is_controlled or self._system.link_groups.hashed.any())
         single_plane = self._estimator.planes.max() > 1 and all(map(self._fills_planes, sources))
         single_plane = bool(single_plane and (not by_chance or hops_at(wanted_ps, False) > 8 * budget_hops))
         span_ps = min(wanted_ps, wanted_ps * budget_hops / hops_at(wanted_ps, single_plane))

@@ -1,0 +1,130 @@
+"""Contexts that wait are copied to host memory or a store, and read back if their GPUs have dropped them by then.
+
+Left out: the GPU's time for the copies, and reading ahead of the call that needs a context.
+"""
+
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Generator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import simpy
+
+from fabricsim.runtime.serving.cache import Context
+from fabricsim.runtime.serving.transfers import Outside, context_bytes, send_between
+from fabricsim.spec.offload import Offload
+from fabricsim.spec.units import PS_PER_S, ceil_div
+
+if TYPE_CHECKING:
+    from fabricsim.runtime.serving.scheduler import Rank
+
+# Both assumed: what copies get of PCIe 5 x16's 63 GB/s, and a GPU's share of the 2 TB in a DGX H100.
+HOST_BPS, HOST_BYTES = 50e9, 256 * 10**9
+
+_Process = Generator[simpy.Event, Any, None]
+
+
+class _Tier:
+    """One rank's host memory, or the store. The contexts used longest ago go first, children before their parents."""
+
+    def __init__(self, capacity_bytes: float) -> None:
+        self._capacity_bytes, self.used_bytes = capacity_bytes, 0
+        self._held: OrderedDict[Context, int] = OrderedDict()
+        # Those that were written with the fixed state at their end, and those that are being written.
+        self._with_state: set[Context] = set()
+        self.coming: set[Context] = set()
+
+    def prefix(self, chain: list[Context], needs_state: bool = False) -> list[Context]:
+        """As much of the chain as is here."""
+        count = next((number for number, each in enumerate(chain) if each not in self._held), len(chain))
+        while needs_state and count and chain[count - 1] not in self._with_state:
+            count -= 1
+        return chain[:count]
+
+    def touch(self, chain: list[Context]) -> None:
+        for context in filter(self._held.__contains__, reversed(chain)):
+            self._held.move_to_end(context)
+
+    def add(self, chain: list[Context], new: list[Context], size_bytes: int) -> int:
+        """Returns the bytes that had to go."""
+        for context in new:
+            own_bytes = size_bytes * (context.tokens - context.start) // (new[-1].tokens - new[0].start)
+            self.used_bytes += own_bytes - self._held.get(context, 0)
+            self._held[context] = own_bytes
+        self._with_state.add(chain[-1])
+        self.touch(chain)
+        full_bytes = self.used_bytes
+        while self.used_bytes > self._capacity_bytes:
+            context, own_bytes = self._held.popitem(last=False)
+            self._with_state.discard(context)
+            self.used_bytes -= own_bytes
+        return full_bytes - self.used_bytes
+
+
+class Offloading:
+    def __init__(self, env: simpy.Environment, spec: Offload, ports: Sequence[int]) -> None:
+        """`ports` are the store's places on the fabric."""
+        self._env, self._spec, self._ports = env, spec, tuple(ports)
+        self._store, self._hosts = _Tier(spec.capacity_bytes or float("inf")), dict["Rank", _Tier]()
+        # One copy at a time in each direction, on a rank's host links or behind some ports of the store.
+        self._turns = defaultdict[object, simpy.Resource](partial(simpy.Resource, env))
+        self._figures = Counter(dict.fromkeys(("written_bytes", "read_bytes", "evicted_bytes", "peak_bytes"), 0))
+
+    @property
+    def figures(self) -> dict[str, int]:
+        return dict(self._figures)
+
+    def _tier(self, rank: "Rank") -> _Tier:
+        if self._spec.to == "store":
+            return self._store
+        return self._hosts.setdefault(rank, _Tier((self._spec.capacity_bytes or HOST_BYTES) * len(rank.gpus)))
+
+    def _hold(self, place: object, time_ps: int) -> _Process:
+        with self._turns[place].request() as turn:
+            yield turn
+            yield self._env.timeout(time_ps)
+
+    def _copy(self, rank: "Rank", request: int, reads: bool, size_bytes: int) -> _Process:
+        """A request's contexts are striped over as many of the store's ports as the rank has GPUs."""
+        spec, width = self._spec, min(len(rank.gpus), len(self._ports))
+        self._figures["read_bytes" if reads else "written_bytes"] += size_bytes
+        yield self._env.timeout(spec.latency_ps)
+        if spec.to == "host":
+            each_bytes = ceil_div(size_bytes, len(rank.gpus))
+            yield from self._hold((rank, reads), round(each_bytes * PS_PER_S / (spec.bandwidth_Bps or HOST_BPS)))
+            return
+        ports = tuple(self._ports[(request * width + at) % len(self._ports)] for at in range(width))
+        port_ps = round(size_bytes / width * PS_PER_S / spec.bandwidth_Bps) if spec.bandwidth_Bps else 0
+        behind = [self._env.process(self._hold((port, reads), port_ps)) for port in ports]
+        ends = (ports, rank.gpus) if reads else (rank.gpus, ports)
+        yield from send_between(rank.replica, *ends, size_bytes)
+        yield self._env.all_of(behind)
+
+    def _write(self, rank: "Rank", request: int, context: Context) -> _Process:
+        """Its blocks stay on the GPUs until they have been copied."""
+        tier, chain = self._tier(rank), rank.lend(context.chain())
+        new = [each for each in chain[len(tier.prefix(chain)) :] if each not in tier.coming]
+        if new:
+            tier.coming.update(new)
+            size_bytes = context_bytes(rank.replica.footprint, chain[-1].tokens, new[0].start)
+            yield from self._copy(rank, request, False, size_bytes)
+            tier.coming.difference_update(new)
+            if not rank.replica.stopped:
+                self._figures["evicted_bytes"] += tier.add(chain, new, size_bytes)
+                self._figures["peak_bytes"] = max(self._figures["peak_bytes"], tier.used_bytes)
+        rank.release_lent(chain)
+
+    def save(self, rank: "Rank", request: int, context: Context) -> None:
+        """In the background."""
+        self._env.process(self._write(rank, request, context))
+
+    def source_for(self, rank: "Rank", request: int, context: Context, other: "Rank | None") -> "Outside | Rank | None":
+        """Whichever has more of the context: the `other` rank that it would else come from, or the tier."""
+        tier, chain, needs_state = self._tier(rank), context.chain(), bool(rank.paging.state_blocks)
+        held = tier.prefix(chain, needs_state)
+        if not held or (other and other.cache.resumable(chain, other.cache.find(chain)[0]) >= held[-1].tokens):
+            return other
+        tier.touch(held)
+        return Outside(
+            rank.replica, partial(tier.prefix, needs_state=needs_state), partial(self._copy, rank, request, True)
+        )
