@@ -131,9 +131,8 @@ def test_recorded_traffic_of_one_shape_shares_its_runs():
 )
 def test_overlapping_operations(name, first, second):
     both = at(0, first), at(2 * US, second)
-    (fast, warns), packet = from_tables(study(name), *both), simulate(study(name), *both, fidelity="packet")[0]
-    # Two rings of short steps fall into step with each other, which sharing does not see.
-    assert max(fast) == pytest.approx(max(packet), rel=0.15 if warns and first == second else 0.10)
+    fast, packet = from_tables(study(name), *both)[0], simulate(study(name), *both, fidelity="packet")[0]
+    assert fast == pytest.approx(packet, rel=0.05)
 
 
 @pytest.mark.parametrize("size_bytes", [0, 4, 1001, 5 * 2**30])

@@ -7,6 +7,7 @@ from network.networks import IDEAL, US, at, from_tables, plain, send, simulate
 from fabricsim.collectives.operation import Operation
 from fabricsim.network import fidelity
 from fabricsim.network.fast import transients
+from fabricsim.network.fast.contention import courses, overlaps
 from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.interface import Usage, arrive_together
 from fabricsim.packet.hardware import Hardware
@@ -43,7 +44,11 @@ def test_a_run_goes_through_packets_if_that_is_cheap_or_needed_and_affordable(fa
     assert method(plain(faults=faults), hops) == (expected, False)
 
 
-def test_tables_that_prove_uncertain_give_way_to_packets_or_else_warn():
+def test_tables_that_prove_uncertain_give_way_to_packets_or_else_warn(monkeypatch):
+    assert method(plain(), DEAR, senders=(0, 2)) == ("tables", False)
+    # With no packet run of the two together, only fair shares are left.
+    monkeypatch.setattr(overlaps, "RUN_HOPS", 0)
+    monkeypatch.setattr(courses, "RUN_HOPS", 0)
     assert method(plain(), DEAR, senders=(0, 2)) == ("packets", False)
     assert method(plain(), 2 * fidelity.AFFORDABLE_HOPS, senders=(0, 2)) == ("tables", True)
 
@@ -97,10 +102,11 @@ def test_a_brief_spell_of_loss_is_charged_only_while_it_lasts():
 
 
 @pytest.mark.parametrize(("members", "waits"), [((0, 1, 2), True), ((0, 2, 3), False)])
-def test_tables_warn_of_a_short_operation_on_the_connection_of_a_long_one(members, waits):
+def test_a_short_operation_waits_on_the_connection_of_a_long_one(members, waits):
     processes = at(0, send(0, 1, 1_000_000)), at(10 * US, Operation("all_to_all", members, 300))
     (_, short_ps), _ = simulate(plain(), *processes, fidelity="packet")
-    assert (short_ps > 1000 * US) == waits == from_tables(plain(), *processes)[1]
+    assert (short_ps > 1000 * US) == waits
+    assert from_tables(plain(), *processes)[0][1] == pytest.approx(short_ps, rel=0.02)
 
 
 @pytest.mark.parametrize(("transport", "repeats"), [("go-back-n", True), ("selective", False)])

@@ -103,5 +103,6 @@ class FastCall:
         demand = replace(demand, shot=shot) if usage.exact else demand
         self._flow = Flow(self._network.sharing, np.array([max(1, int(wire_ps))]), demand)
         yield self._flow.done
+        self._network.doubt_under_faults(self._flow)
         # Its kernel's copies go on meanwhile, and may outlast the wire even so.
         return max(0, round(self._flow.delay_ps - max(0, choice.floor_ps - time_ps)))

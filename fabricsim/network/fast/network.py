@@ -207,6 +207,7 @@ class FastNetwork:
 
         def book(_: simpy.Event) -> None:
             played = len(flow.ends_ps)
+            self.doubt_under_faults(flow)
 
             def total(values: Floats) -> Any:
                 return values[0] * played if len(values) == 1 else values[:played].sum(axis=0)
@@ -230,13 +231,22 @@ class FastNetwork:
         if self._forced.exist and not counted:
             self._forced.count(loads[1], epoch)
 
+    def _has_met_fault(self, mask: int, start_ps: int) -> bool:
+        schedule = self._schedule
+        return bool(schedule.epoch_at(start_ps).mask & mask) or schedule.next_transient_ps(mask, start_ps) <= self.env.now
+
+    def doubt_under_faults(self, flow: Flow) -> None:
+        """It has just ended. What others cost it was measured with no fault."""
+        if flow.delay_ps and self._has_met_fault(flow.mask, flow.start_ps):
+            self.doubt(flow.delay_ps, flow.demand.busy_ps)
+
     def book_bare(self, counts: Floats, loads: Floats, start_ps: int) -> None:
         """Flows that have just ended. Their episodes know no faults or errors, so those make their time uncertain."""
-        schedule, epoch, mask = self._schedule, self._schedule.epoch_at(start_ps), LinkGroups.mask(loads[0])
+        schedule, epoch = self._schedule, self._schedule.epoch_at(start_ps)
         timeout_ps = max(sizing.fabric.timeout_ps for sizing in self.hardware.sizings)
         retries = all(fabric.link_retry.enabled for fabric in self.hardware.topology.fabrics.values())
         uncertain_ps = 0.0 if retries else min(1.0, float((epoch.hazards * loads).sum())) * timeout_ps
-        if epoch.mask & mask or schedule.next_transient_ps(mask, start_ps) <= self.env.now:
+        if self._has_met_fault(LinkGroups.mask(loads[0]), start_ps):
             uncertain_ps = self.env.now - start_ps
         self._book(counts, loads, uncertain_ps, 1, schedule.epoch_at(-1), counted=True)
 
