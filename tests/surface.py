@@ -22,11 +22,13 @@ PINNED = STORED / "surface.txt"
 
 CHAT = {"kind": "serving", "model": "llama-3.1-8b", "parallel": {"tp": 2}, "targets": {"ttft": "1 s"}}
 CHAT |= {"requests": {"count": 2, "prompt_tokens": 8, "output_tokens": 4}}
+MIX = {"kind": "mix", "jobs": [{"name": "NAME", "workload": {"extends": "pair", "ranks": 2}}]}
 SMALL = {"set": {"gpus": 2}}
 SERVING_TABLE = "system,model,framework,tp,isl,osl,concurrency,tpot_ms\nhgx-h100,llama-3.1-8b,vllm,1,8,4,1,7\n"
 # What the manual shows of each result, beside `to_dict`, `plot`, `figures` and `save`.
 MEMBERS = {
     "run traffic": "time_s breakdown_s network warnings table cost",
+    "run mix": "jobs",
     "compare": "runs ratios differences to_frame",
     "collective": "to_frame",
     "sweep": "to_frame summary contour",
@@ -94,6 +96,7 @@ def results(folder):
         "run traffic": fs.run(STORED / "topology.yaml", STORED / "traffic.yaml"),
         "run replay": fs.run("hgx-h100", STORED / "run.trace.json", audit=True),
         "run serving": fs.run("hgx-h100", CHAT),
+        "run mix": fs.run("hgx-h100", MIX),
         "compare": fs.compare("pair", ["sue-72", "hgx-h100"], **SMALL),
         "collective": fs.collective("hgx-h100", ranks=2, sizes="1KiB"),
         "sweep": fs.sweep("sue-72", "pair", {latency: ["1 us"]}, **alone),

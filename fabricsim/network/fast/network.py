@@ -233,7 +233,9 @@ class FastNetwork:
 
     def _has_met_fault(self, mask: int, start_ps: int) -> bool:
         schedule = self._schedule
-        return bool(schedule.epoch_at(start_ps).mask & mask) or schedule.next_transient_ps(mask, start_ps) <= self.env.now
+        return (
+            bool(schedule.epoch_at(start_ps).mask & mask) or schedule.next_transient_ps(mask, start_ps) <= self.env.now
+        )
 
     def doubt_under_faults(self, flow: Flow) -> None:
         """It has just ended. What others cost it was measured with no fault."""

@@ -98,7 +98,7 @@ class Source:
 
 
 def _with_first_ends(sources: Sequence[Source], link_groups: LinkGroups) -> list[Source]:
-    """Transfers move to the first GPUs that have the same switches and are in the same groups of each cycle."""
+    """Transfers move to the first GPUs, from the cycles' on, that have the same switches and groups of each cycle."""
     labels = [link_groups.places]
     for stage in (stage for source in sources if source.kind == "cycle" for stage in source.stages):
         labels.append(np.zeros_like(labels[0]))
@@ -107,9 +107,10 @@ def _with_first_ends(sources: Sequence[Source], link_groups: LinkGroups) -> list
     alike = np.zeros_like(labels[0])
     for label in labels:
         alike = np.unique(alike * (label.max() + 1) + label, return_inverse=True)[1]
-    to, taken = dict[int, int](), Counter[int]()
+    first = min((min(source.gpus) for source in sources if source.kind == "cycle"), default=0)
+    order, to, taken = np.roll(np.arange(len(alike)), -first), dict[int, int](), Counter[int]()
     for gpu in dict.fromkeys(gpu for source in sources if source.kind != "cycle" for gpu in source.gpus):
-        to[gpu] = int(np.flatnonzero(alike == alike[gpu])[taken[alike[gpu]]])
+        to[gpu] = int(order[alike[order] == alike[gpu]][taken[alike[gpu]]])
         taken[alike[gpu]] += 1
     return [source if source.kind == "cycle" else source.moved(to) for source in sources]
 
