@@ -37,13 +37,14 @@ def test_blocked_links_hold_up_a_job_that_sends_nothing_to_the_hot_receiver(mode
 
 
 def test_rate_cuts_outlast_the_incast(model):
-    own = chat(model, parallel={"tp": 4}, requests={"count": 64, "prompt_tokens": 1, "output_tokens": 30})
+    own = chat(model, parallel={"tp": 4}, requests={"count": 64, "prompt_tokens": 1, "output_tokens": 36})
     workload = mix(job("chat", own, "0-3"), job("bulk", traffic("incast", "30 MB"), "0,4-6"))
 
     fast, packet = both("roce-256", workload, set=ONE_PLANE)
-    # It loses more time than the incast takes.
-    lost_s = [each["chat"]["time_s"] - each["chat"]["alone"]["time_s"] for each in (fast, packet)]
-    assert lost_s[1] > packet["bulk"]["time_s"] and lost_s[0] == pytest.approx(lost_s[1], rel=0.3)
+    for found in (fast, packet):
+        # The incast is over before the median step, which is slower all the same.
+        assert found["bulk"]["time_s"] < 0.45 * found["chat"]["time_s"]
+        assert found["chat"]["serving"]["itl_s"]["p50"] > 1.03 * found["chat"]["alone"]["itl_p99_s"]
     assert_alike(fast["chat"], packet["chat"])
 
 

@@ -93,7 +93,9 @@ def test_background_traffic_offers_its_load_until_the_other_jobs_end(method):
     # An M/D/1 queue waits for load / (2 (1 - load)) of a flow's time. Beside the other flow, each of its three
     # trains of packets follows one of 4 us.
     assert found["noise"]["alone"]["completion_mean_s"] == pytest.approx(2e-6 + 10e-6 * (1 + 0.3 / 1.4), rel=0.1)
-    assert found["noise"]["messages"]["completion_s"]["mean"] == pytest.approx(2e-6 + 22e-6 * (1 + 0.66 / 0.68), rel=0.1)
+    assert found["noise"]["messages"]["completion_s"]["mean"] == pytest.approx(
+        2e-6 + 22e-6 * (1 + 0.66 / 0.68), rel=0.1
+    )
 
 
 @METHODS
