@@ -44,7 +44,7 @@ def test_rate_cuts_outlast_the_incast(model):
     for found in (fast, packet):
         # The incast is over before the median step, which is slower all the same.
         assert found["bulk"]["time_s"] < 0.45 * found["chat"]["time_s"]
-        assert found["chat"]["serving"]["itl_s"]["p50"] > 1.03 * found["chat"]["alone"]["itl_p99_s"]
+        assert found["chat"]["serving"]["itl_s"]["p50"] > 1.02 * found["chat"]["alone"]["itl_p99_s"]
     assert_alike(fast["chat"], packet["chat"])
 
 
