@@ -1,19 +1,20 @@
 """GB200 racks over B200 servers in tokens/s a GPU, at equal tokens/s a user, against InferenceX's DeepSeek-R1 runs.
 
-    python benchmarks/serving_racks.py DATA [--runs FILE] [--precision fp4] [--isl 1024] [--users N]
+    python benchmarks/serving_racks.py DATA [--runs FILE] [--precision fp4]... [--isl 1024]...
 
 Only the rows on each system's measured frontier are run, with the engines fitted without DeepSeek. `--runs` is the file
 in which serving_fit.py keeps its sample, which otherwise takes some minutes to simulate first. Rows of thousands of
-users take minutes each at 8,192 tokens, and `--users` leaves them out.
+users take minutes each.
 """
 
 import argparse
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from serving_fit import Run, Values, fit, kept_runs, spelled
+from serving_fit import Values, fit, kept_runs, spelled
 from serving_tables import annotated
 
 from fabricsim.runtime.simulate import simulate
@@ -23,7 +24,7 @@ from fabricsim.study.serving_rows import Row, read_rows
 from fabricsim.study.serving_score import over_rounds, scenario_of
 
 RACK, SERVERS = "gb200-nvl72", "hgx-b200"
-OUTPUT_TOKENS = 1024
+PRECISIONS, PROMPT_TOKENS, OUTPUT_TOKENS = ("fp4", "fp8"), (1024, 8192), 1024
 USER_RATES = np.arange(20, 161, 10)
 TARGET = 0.2
 LAYOUT = ["system", "framework", "mode", "gpus", "tp", "attention_dp", "concurrency"]
@@ -55,8 +56,7 @@ def predict(row: Row, values: Values) -> dict[str, float]:
     return {"user_ours": 1 / tpot_s, "gpu_ours": per_s / row.count("gpus")}
 
 
-def repeat(points: pd.DataFrame, runs: list[Run]) -> pd.DataFrame:
-    values = fit([run for run in runs if "deepseek" not in run.row.model])
+def repeat(points: pd.DataFrame, values: dict[str, Values]) -> pd.DataFrame:
     with tempfile.TemporaryDirectory() as scratch:
         points.to_csv(path := Path(scratch) / "frontiers.csv", index=False)
         return points.join(pd.DataFrame([predict(row, values[row.engine]) for row in read_rows(path)], points.index))
@@ -72,26 +72,31 @@ def compare(points: pd.DataFrame) -> pd.DataFrame:
     return table.dropna()
 
 
+def describe(errors: pd.Series) -> str:
+    off = errors.abs()
+    within = f"{(off <= TARGET).sum()} of {len(off)} within {TARGET:.0%}"
+    return f"the ratio is {off.median():.0%} off at the median and {off.max():.0%} at worst; {within}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--runs", type=Path)
-    parser.add_argument("--precision", choices=["fp4", "fp8"], default="fp4")
-    parser.add_argument("--isl", type=int, choices=[1024, 8192], default=1024)
-    parser.add_argument("--users", type=float, default=np.inf)
+    parser.add_argument("--precision", choices=PRECISIONS, action="append")
+    parser.add_argument("--isl", type=int, choices=PROMPT_TOKENS, action="append")
     options = parser.parse_args()
     table = annotated(options.data).query("source.str.startswith('inferencex') and speculative == 'none'")
-    table = table[(table.precision == options.precision) & (table.isl == options.isl) & (table.osl == OUTPUT_TOKENS)]
-    table = table.assign(user=1000 / table.tpot_ms, gpu=table.tok_s / table.gpus)
-    points = pd.concat([frontier(table[table.system == system]) for system in (RACK, SERVERS)])
-    points = points[points.concurrency <= options.users]
-    points = repeat(points, kept_runs(options.data, options.runs)).dropna(subset="user_ours")
-    print(points[[*LAYOUT, "user", "user_ours", "gpu", "gpu_ours"]].round(1).to_string(index=False))
-    ratios = compare(points)
-    print(ratios.round(2).to_string())
-    off = ratios.error.abs()
-    within = f"{(off <= TARGET).sum()} of {len(off)} within {TARGET:.0%}"
-    print(f"The ratio is {off.median():.0%} off at the median and {off.max():.0%} at worst; {within}")
+    table = table[table.osl == OUTPUT_TOKENS].assign(user=1000 / table.tpot_ms, gpu=table.tok_s / table.gpus)
+    values, errors = fit([run for run in kept_runs(options.data, options.runs) if "deepseek" not in run.row.model]), []
+    for isl, precision in product(options.isl or PROMPT_TOKENS, options.precision or PRECISIONS):
+        own = table[(table.precision == precision) & (table.isl == isl)]
+        points = pd.concat([frontier(own[own.system == system]) for system in (RACK, SERVERS)])
+        points = repeat(points, values).dropna(subset="user_ours")
+        print(points[[*LAYOUT, "user", "user_ours", "gpu", "gpu_ours"]].round(1).to_string(index=False))
+        print((ratios := compare(points)).round(2).to_string())
+        print(f"In {precision} with {isl:,} tokens, {describe(ratios.error)}\n", flush=True)
+        errors.append(ratios.error)
+    print(f"In all, {describe(pd.concat(errors))}")
 
 
 if __name__ == "__main__":
