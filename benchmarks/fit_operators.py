@@ -55,6 +55,8 @@ def annotated(name: str, table: pd.DataFrame) -> pd.DataFrame:
     if name == "moe":
         # Its low-latency NVFP4 kernel is slower on the "balanced" load than on a skewed one, so that was not balanced.
         table = table[(table.dtype != "nvfp4") | (table.distribution != "balanced")]
+        # SGLang's Triton kernel reads 4-bit weights at a fifth of the others' rate, and deployments choose another.
+        table = table[(table.kernel != "sglang_fused_moe_triton") | (table.dtype != "w4a16_mxfp4")]
         # All three engines can run FlashInfer's kernels. These two were not timed through each of them.
         nvfp4 = table.query("framework == 'sglang' and gpu == 'GB300' and dtype == 'nvfp4'").assign(framework="trtllm")
         return pd.concat([table, nvfp4, table[table.dtype == "w4a8_mxfp4_mxfp8"].assign(framework="vllm")])

@@ -26,7 +26,7 @@ from fabricsim.results.serving_score import errors_of, ratio_of
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
-from fabricsim.spec.presets import preset_path
+from fabricsim.spec.presets import preset_names, preset_path
 from fabricsim.study.serving_rows import Row, read_rows
 from fabricsim.study.serving_score import describe, over_rounds, scenario_of
 
@@ -104,9 +104,11 @@ class Run:
 
 
 def presets_of(engine: str, unknowns: np.ndarray) -> dict[str, Values]:
-    """The values of an engine's two presets."""
+    """The values of each of an engine's presets."""
     newest = dict(zip(RANGES, unknowns[: len(RANGES)], strict=True))
-    return {engine: newest, engine + EARLIER: newest | dict(zip(EARLIER_RANGES, unknowns[len(RANGES) :], strict=True))}
+    earlier = newest | dict(zip(EARLIER_RANGES, unknowns[len(RANGES) :], strict=True))
+    names = [name for name in preset_names("engine") if name.partition("-")[0] == engine]
+    return {name: earlier if name.endswith(EARLIER) else newest for name in names}
 
 
 def fit(runs: Sequence[Run]) -> dict[str, Values]:
@@ -115,7 +117,7 @@ def fit(runs: Sequence[Run]) -> dict[str, Values]:
     The engines are drawn towards each other, so that one which has few models left does not bend to them.
     """
     guesses, least, most, spreads = np.array([*RANGES.values(), *EARLIER_RANGES.values()]).T
-    kinds = [(run.engine.removesuffix(EARLIER), run.described["generation"], run.described["model"]) for run in runs]
+    kinds = [(run.engine.partition("-")[0], run.described["generation"], run.described["model"]) for run in runs]
     sizes = Counter(kinds)
     weights = [(MOST_ROWS / max(MOST_ROWS, sizes[kind])) ** 0.5 for kind in kinds]
     known: dict[tuple[str, bytes], np.ndarray] = {}

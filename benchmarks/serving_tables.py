@@ -46,11 +46,10 @@ def annotated(data: Path) -> pd.DataFrame:
     table = table.fillna({"note": "", "upstream_id": "", "speculative": "none"})
     table = table[~table.note.str.startswith("SUSPECT") & ~table.upstream_id.isin(table.same_run_as.dropna())]
 
-    # This run is listed again with tensor-parallel attention, and the same TPOT and TTFT to 0.1%. Only one can be right,
-    # and data-parallel ranks, which each read all of attention's weights, are nowhere else so quick.
-    table = table[
-        (table.upstream_id != "run-21538687343") | (table.concurrency != 76) | (table.attention_dp == 1)
-    ].copy()
+    # This run is listed again with tensor-parallel attention, and the same TPOT and TTFT to 0.1%. Only one can be
+    # right, and data-parallel ranks, which each read all of attention's weights, are nowhere else so quick.
+    mislabelled = (table.upstream_id == "run-21538687343") & (table.concurrency == 76) & (table.attention_dp > 1)
+    table = table[~mislabelled].copy()
 
     inferencex = table.upstream_id.str.match(_INFERENCEX_ID)
     table.loc[inferencex, "range_ratio"] = 0.8

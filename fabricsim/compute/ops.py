@@ -10,10 +10,10 @@ Precision = Literal["bf16", "fp8", "fp4"]
 OpPrecision = Literal[Precision, "fp8-block"]
 # Each set may also use the kernels of those before it.
 KernelSet = Literal["unfused", "fused", "megakernel"]
-Fp4Format = Literal["nvfp4", "mxfp4"]
+Fp4Format = Literal["nvfp4", "mxfp4", "int4"]
 
 # A scale byte goes with every 16 values, or every 32. Ops count the latter.
-FP4_BYTES: dict[Fp4Format, float] = {"nvfp4": 9 / 16, "mxfp4": 17 / 32}
+FP4_BYTES: dict[Fp4Format, float] = {"nvfp4": 9 / 16, "mxfp4": 17 / 32, "int4": 9 / 16}
 ELEMENT_BYTES: dict[OpPrecision, float] = {"bf16": 2, "fp8": 1, "fp8-block": 1, "fp4": FP4_BYTES["mxfp4"]}
 
 # FLOPs, and bytes read and written.

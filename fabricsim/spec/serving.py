@@ -37,7 +37,7 @@ Format = Literal["bf16", "fp8", "fp4"]
 
 class Precisions(Spec):
     # `fp4` is the model's own kind of FP4, and `auto` is as the checkpoint has them.
-    weights: Literal[Format, "nvfp4", "mxfp4", "auto"] = "bf16"
+    weights: Literal[Format, "nvfp4", "mxfp4", "int4", "auto"] = "bf16"
     # By default as the weights, but no narrower than fp8. `auto` is bf16 unless the checkpoint asks for less.
     cache: Literal[Format, "auto"] | None = None
     # Tokens sent to experts. Sums always travel as bf16.
@@ -50,11 +50,14 @@ class Engine(Spec):
     name: str = "custom"
     # The framework whose kernels it runs, as operator tables name it. By default, the fastest that are known.
     operators: str | None = None
-    # The framework's last release that it stands for, if that is not the newest. `validate` chooses presets by it.
+    # The last release that it stands for, if not the newest, and until when that was used. `validate` chooses by them.
     last_version: str | None = Field(default=None, pattern=r"^\d+(\.\d+)*$")
+    last_month: str | None = Field(default=None, pattern=r"^\d{4}-\d\d$")
     # Limits of one step on one data-parallel rank.
     step_tokens: Tokens = 8192
     sequences: Count = Field(default=1024, le=2**16)
+    # Another `step_tokens` on accelerators that are like these presets.
+    step_tokens_on: dict[str, Tokens] = Field(default_factory=dict, max_length=64)
     # `step_tokens` is for all of a replica's data-parallel ranks together.
     divide_step_tokens: bool = False
     chunked_prefill: bool = True
@@ -117,15 +120,16 @@ class Engine(Spec):
     def _check(self) -> Self:
         if list(self.graph_sizes) != sorted(set(self.graph_sizes)):
             raise KeyProblem("graph_sizes", "must rise, as in [1, 2, 4, 8, 16]")
-        if unknown := self.graph_tokens_on.keys() - set(known := presets.preset_names("accelerator")):
-            raise KeyProblem(
-                "graph_tokens_on", f"'{min(unknown)}' is not an accelerator; {suggest(min(unknown), known)}"
-            )
+        for key in ("step_tokens_on", "graph_tokens_on"):
+            if unknown := getattr(self, key).keys() - set(known := presets.preset_names("accelerator")):
+                raise KeyProblem(key, f"'{min(unknown)}' is not an accelerator; {suggest(min(unknown), known)}")
         return self
 
     def on(self, like: str) -> Self:
         """As it runs on an accelerator that is like this preset."""
-        return self.model_copy(update={"graph_tokens": self.graph_tokens_on.get(like, self.graph_tokens)})
+        step_tokens = self.step_tokens_on.get(like, self.step_tokens)
+        graph_tokens = self.graph_tokens_on.get(like, self.graph_tokens)
+        return self.model_copy(update={"step_tokens": step_tokens, "graph_tokens": graph_tokens})
 
     def rank_step_tokens(self, dp: int) -> int:
         return max(1, self.step_tokens // dp) if self.divide_step_tokens else self.step_tokens

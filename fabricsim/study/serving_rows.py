@@ -1,6 +1,5 @@
 """A table of serving measurements, each row as the scenario that repeats it."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,10 +11,10 @@ from fabricsim.compute.model import load_model
 from fabricsim.files.csv_files import plain_title, read_csv
 from fabricsim.files.paths import is_file
 from fabricsim.files.text import read_text
-from fabricsim.spec import presets
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.resolve import resolve
 from fabricsim.spec.units import ceil_div
+from fabricsim.study.serving_names import STAND_IN_ENGINE, framework_of, model_of, precision_of, release_of
 
 MAX_FILE_BYTES = 2**26
 # Benchmarks send about ten requests for each user. Three are run: the first burst, a steady one and the drain.
@@ -40,8 +39,6 @@ _COUNTS = (
 _SHARES = ("range_ratio", "cached_share", "acceptance")
 _MEASURED = ("ttft_ms", "tpot_ms", "tok_s", "tpot_p50_ms", "tpot_p99_ms", "ttft_p50_ms", "ttft_p99_ms")
 _COLUMNS = {plain_title(name): name for name in (*_TEXTS, *_CHOICES, *_COUNTS, *_SHARES, *_MEASURED, "set")}
-_SAME_SHAPE = {"deepseek-r1": "deepseek-v3", "llama-3.3-70b": "llama-3.1-70b", "llama-3-70b": "llama-3.1-70b"}
-_MODEL_NAME = re.compile(r"(?:meta-)?(.*?)(?:-(?:instruct|chat|fp8|fp4|nvfp4|v0\.\d|\d{4}))*")
 
 
 @dataclass(frozen=True)
@@ -64,24 +61,21 @@ class Row:
 
     @property
     def model(self) -> str:
-        name = self.texts["model"]
-        match = _MODEL_NAME.fullmatch(name.rpartition("/")[2].lower())
-        short = _SAME_SHAPE.get(match[1], match[1]) if match else name
-        # An NVFP4 checkpoint keeps some matrices wider, which its own preset lists.
-        nvfp4 = [f"{short}-nvfp4"] if self.texts["precision"].lower() in ("fp4", "nvfp4") else []
-        if known := [each for each in (*nvfp4, short) if each in presets.preset_names("model")]:
-            return known[0]
-        file = name.replace("/", "--") + ".json"
-        places = (self.folder / name, self.folder / file, self.folder.parent / "model-configs" / file)
-        if found := next((path for path in places if is_file(path) or is_file(path / "config.json")), None):
-            return str(found)
-        raise InputError(f"no preset for {name}; put its config.json beside the table as {file}")
+        return model_of(self.texts["model"], self.texts["precision"], self.folder)
+
+    @property
+    def counts_twice(self) -> bool:
+        """Some tables give a group's size under both moe_tp and ep, and the product of the two as its GPUs."""
+        tp, dp, ep = map(self.count, ("tp", "attention_dp", "ep"))
+        return "attention_dp" in self.numbers and self.count("moe_tp") == ep > 1 and tp * dp == ep * ep
 
     def _pool(self, prefix: str) -> dict[str, int]:
         tp, dp, ep = (self.count(prefix + name) for name in ("tp", "attention_dp", "ep"))
-        # Some tables give a group's size under both moe_tp and ep, and the product of the two as its GPUs.
-        if not prefix and "attention_dp" in self.numbers and self.count("moe_tp") == ep > 1 and tp * dp == ep * ep:
+        if not prefix and self.counts_twice:
             tp, dp = (ep, 1) if dp == 1 else (1, ep)
+        elif self.mode != "disaggregated" and not tp % dp and self.count("gpus") == tp * self.count("workers"):
+            # As in SGLang's flags, `tp` is of all the attention ranks together.
+            tp //= dp
         pool = {"tp": tp, "ep": tp * dp if dp > 1 else ep, "replicas": self.count(prefix + "workers")}
         return pool if prefix else pool | {"pp": self.count("pp")}
 
@@ -95,7 +89,7 @@ class Row:
             requests = {"count": count, "prompt_tokens": tokens, "shared_tokens": cached, "output_tokens": 1}
             return {"engine": engine, "requests": requests}
         if not (users := int(self.numbers.get("concurrency", 0))):
-            raise InputError("no concurrency")
+            raise InputError("no concurrency; add that column, with the number of users")
         # One prompt for all stands in for the prefill pool.
         requests = {"count": users, "prompt_tokens": tokens, "shared_tokens": tokens, "output_tokens": 32}
         return {"engine": engine, "requests": requests}
@@ -116,20 +110,10 @@ class Row:
 
     @property
     def engine(self) -> str:
-        """The framework's preset, or that of an earlier year, such as `vllm-2025`, if the row is as old."""
-        name, known = self.texts["framework"].lower(), presets.preset_names("engine")
-        if name not in known:
-            return "sglang" if self.mode.endswith("only") else "vllm"
-        earlier = sorted(each for each in known if re.fullmatch(rf"{name}-\d{{4}}", each))
-        return next((each for each in earlier if self._is_as_old_as(each)), name)
-
-    def _is_as_old_as(self, preset: str) -> bool:
+        if not (framework := framework_of(self.texts["framework"])):
+            return "sglang" if self.mode.endswith("only") else STAND_IN_ENGINE
         # A disaggregated deployment often gives the version of its router.
-        if self.mode != "disaggregated" and (version := _version(self.texts["version"])):
-            last = _version(resolve("engine", preset).data["last_version"])
-            return version[: len(last)] <= last
-        year = re.search(r"\b20\d\d\b", self.texts["date"])
-        return year is not None and year[0] <= preset[-4:]
+        return release_of(framework, "" if self.mode == "disaggregated" else self.texts["version"], self.texts["date"])
 
     def scenario(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The topology and the workload. Raises InputError for a row that cannot be repeated."""
@@ -137,13 +121,10 @@ class Row:
             {"prefill": self._pool("prefill_")} if self.mode == "disaggregated" else {}
         )
         gpus = sum(max(pool["tp"], pool["ep"]) * pool.get("pp", 1) * pool["replicas"] for pool in pools.values())
-        stated = self.texts["precision"].lower()
-        # Unless told otherwise, frameworks take the weights and the cache as the checkpoint has them.
-        precision = {"fp16": "bf16"}.get(stated, stated) or {"weights": "auto", "cache": "auto"}
         workload: dict[str, Any] = {
             "kind": "serving",
             "model": self.model,
-            "precision": precision,
+            "precision": precision_of(self.texts["model"], self.texts["precision"], self.model),
             "engine": self.engine,
             **self._expert_load(),
         }
@@ -152,7 +133,7 @@ class Row:
             workload["strategy"] = {"kind": "speculative", **drafts}
         lengths = ("isl",) if self.mode.endswith("_only") else ("isl", "osl")
         if missing := next((name for name in lengths if name not in self.numbers), None):
-            raise InputError(f"no {missing}")
+            raise InputError(f"no {missing}; add that column, in tokens")
         if self.mode.endswith("_only"):
             pools["parallel"]["micro_batches"] = 2
             workload |= self._one_phase(gpus)
@@ -163,7 +144,7 @@ class Row:
             elif users := int(self.numbers.get("concurrency", 0)):
                 requests = {"concurrency": users, "count": len(ROUND_WEIGHTS) * users, **self._closed_loop_lengths()}
             else:
-                raise InputError("no concurrency")
+                raise InputError("no concurrency; add that column, with the number of users")
             workload["requests"] = requests
         # An H800 is an H100 with less NVLink, which these runs hardly use.
         system = self.texts["system"].replace("hgx-h800", "hgx-h100")
@@ -172,12 +153,6 @@ class Row:
         if networks := [name for word, name in _SCALE_OUT.items() if word in self.texts["fabric"].lower().split("+")]:
             topology["scale_out"] = _scale_out(topology["extends"], networks[0])
         return topology | {"gpus": ceil_div(gpus, 8) * 8}, workload | pools
-
-
-def _version(text: str) -> tuple[int, ...]:
-    """Of such as `v0.5.9-cu130`; empty if it does not start with a number."""
-    match = re.match(r"v?(\d{1,9}(?:\.\d{1,9})*)", text)
-    return tuple(map(int, match[1].split("."))) if match else ()
 
 
 def _scale_out(system: str, network: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, Scenario, load_scenario, split_overrides
 from fabricsim.spec.strategy import Speculative
+from fabricsim.study.serving_names import framework_of
 from fabricsim.study.serving_rows import ROUND_WEIGHTS, Row, read_rows
 
 _GENERATIONS = {"Hopper": r"h[128]00", "Blackwell": r"b[23]00", "CDNA": r"mi3\d\d"}
@@ -76,6 +77,28 @@ def describe(row: Row, result: Result) -> dict[str, Any]:
     }
 
 
+def _guesses(path: Path, rows: list[Row], predicted: list[dict[str, Any]]) -> list[str]:
+    """Warnings of where a row was not run as it says."""
+    notes = []
+    strangers = {row.texts["framework"]: row for row in reversed(rows) if not framework_of(row.texts["framework"])}
+    for name, row in strangers.items():
+        notes.append(f"{path.name}:{row.line}: framework '{name[:40]}' has no preset, so its rows run as {row.engine}")
+    stated = {row.line: row.count("gpus") for row in rows if "gpus" in row.numbers and not row.counts_twice}
+    if odd := [each for each in predicted if stated.get(each["line"], each["gpus"]) != each["gpus"]]:
+        line, gpus = odd[0]["line"], odd[0]["gpus"]
+        notes.append(
+            f"{path.name}:{line}: {len(odd)} rows ran on other than their `gpus`, this one on {gpus} and not "
+            f"{stated[line]}; check their `workers`, `tp`, `attention_dp` and `ep`"
+        )
+    if guessed := [row.line for row in rows if row.texts["speculative"] == "mtp" and "acceptance" not in row.numbers]:
+        usual = Speculative(kind="speculative")
+        notes.append(
+            f"{path.name}:{guessed[0]}: {len(guessed)} speculative rows give no `acceptance`, so {usual.acceptance} "
+            f"is assumed, of {usual.draft_tokens} drafts unless `draft_tokens` says"
+        )
+    return notes
+
+
 def score(
     path: Path, overrides: Overrides | None, options: RunOptions, progress: Callable[[int, int], None]
 ) -> ServingScore:
@@ -90,10 +113,4 @@ def score(
     notes = [f"{path.name}:{lines[0]}: {len(lines)} rows left out: {reason}" for reason, lines in skipped.items()]
     if not predicted:
         raise InputError(notes[0])
-    if guessed := [row.line for row in rows if row.texts["speculative"] == "mtp" and "acceptance" not in row.numbers]:
-        usual = Speculative(kind="speculative")
-        notes.append(
-            f"{path.name}:{guessed[0]}: {len(guessed)} speculative rows give no `acceptance`, so {usual.acceptance} "
-            f"is assumed, of {usual.draft_tokens} drafts unless `draft_tokens` says"
-        )
-    return ServingScore(path.name, predicted, notes)
+    return ServingScore(path.name, predicted, notes + _guesses(path, rows, predicted))

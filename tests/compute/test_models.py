@@ -53,6 +53,8 @@ def test_presets_have_their_published_sizes(name, total, active, cache_bytes):
         ("kimi-k3", 2800, "bf16", 27_648, 69 * (4 * 96 * 128 * 128 + 2 * 3 * 36_864) / 1e6),
         ("nemotron-3-super", 120, "bf16", 8192, 40 * (4 * 128 * 64 * 128 + 2 * 3 * 10_240) / 1e6),
         ("gemma-4-31b", 30.7, "bf16", 81_920, 0),
+        ("minimax-m2", 230, "bf16", 62 * 8 * 256 * 2, 0),
+        ("kimi-k2", 1040, "bf16", 61 * 576 * 2, 0),
         ("minimax-m3", 428, "bf16", 60 * 2048 + 57 * 256, 0),
     ],
 )
@@ -80,7 +82,10 @@ def published(name):
         *((name, name) for name in ("Qwen3-30B-A3B", "Qwen3-32B", "DeepSeek-V3", "Llama-3.1-70B", "gpt-oss-120b")),
         *((name, name) for name in ("DeepSeek-V3.2", "DeepSeek-V4-Pro", "GLM-5", "Qwen3.5-397B-A17B", "Kimi-K3")),
         ("MiniMax-M3", "minimax-m3"),
-        ("Gemma-4-31B-IT-NVFP4", "gemma-4-31b"),
+        ("Gemma-4-31B-IT-NVFP4", "gemma-4-31b-nvfp4"),
+        ("DeepSeek-V4-Flash", "deepseek-v4-flash"),
+        ("MiMo-V2-Flash", "mimo-v2-flash"),
+        ("Llama-4-Maverick-17B-128E-Instruct", "llama-4-maverick"),
         ("Nemotron-3-Super-120B-A12B-FP8", "nemotron-3-super"),
     ],
 )

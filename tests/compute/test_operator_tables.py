@@ -135,6 +135,23 @@ def test_an_engine_without_a_per_tensor_kernel_is_no_slower_than_its_block_scale
         assert times.time_ps(Op("gemm", shape, "fp8")) <= times.time_ps(Op("gemm", shape, "fp8-block"))
 
 
+def test_integer_experts_are_multiplied_in_bf16():
+    ops = [op for _, op in expert_ops(Shard(load_model("kimi-k2.5"), ep=8), "fp4", 2**16, 48)]
+    bf16_ps = 2 * 2**16 * 3 * 7168 * 2048 / preset("b200").bf16_flops * 1e12
+    integers_ps, floats_ps = (
+        op_times(preset("b200"), choice=KernelChoice("vllm", each)).experts_ps(ops, Routing(False, 1))
+        for each in ("int4", "nvfp4")
+    )
+    assert floats_ps < integers_ps > bf16_ps
+
+
+def test_an_engine_far_behind_the_others_draws_a_warning(fit):
+    slow = gemm_table(framework="slow", time_us=lambda *shape: 1.5 * gemm_us(*shape))
+    (warning,) = fit(gemm_table(framework="quick") + slow.partition("\n")[2]).warnings
+    assert warning.startswith("slow ")
+    assert "takes 1.5 times as long" in warning
+
+
 def test_the_load_that_a_distribution_gives():
     assert busiest_load("balanced", 64, 8, 256, 32) == (8, 16)
     assert busiest_load("random", 32, 8, 256, 1) == (round(256 * (1 - (31 / 32) ** 32)), 256)

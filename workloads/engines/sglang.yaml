@@ -2,12 +2,16 @@
 library: sglang
 operators: sglang
 step_tokens: 8192
+step_tokens_on: {b200: 16384, gb200: 16384, gb300: 16384, mi300x: 16384, mi355x: 16384}
 sequences: 1024
+block_tokens: 1
 mixed_steps: false
 cache_transfer: chunk
 schedule_ahead: true
 graph_sizes: [1, 2, 4, 8, 12, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168,
   176, 184, 192, 200, 208, 216, 224, 232, 240, 248, 256, 272]
+graph_tokens: 8192
+graph_tokens_on: {b200: 16384, gb200: 16384, gb300: 16384, mi300x: 16384, mi355x: 16384}
 pad_ranks: true
 all_gather_gpus: 8
 side_stream_tokens: 1024
@@ -21,12 +25,16 @@ request_time: 29 ms
 token_time: 0.52 us
 prefill_factor: 1.03
 sources:
-  step_tokens: &defaults "assumed: the server's default on an H100"
-  sequences: *defaults
+  step_tokens: &source "published: SGLang 1.0.1's source"
+  step_tokens_on: *source
+  block_tokens: *source
+  graph_tokens: *source
+  graph_tokens_on: *source
+  sequences: &defaults "assumed: the server's default on an H100"
   mixed_steps: *defaults
   cache_transfer: "published: SGLang 1.0.1 sends each chunk's cache while the next is prefilled"
   schedule_ahead: *defaults
-  graph_sizes: "published: SGLang 1.0.1's source"
+  graph_sizes: *source
   pad_ranks: &recalled "assumed: recalled from its source"
   side_stream_tokens: *recalled
   all_gather_gpus: "assumed: its default exchange within a server; wider deployments ask for DeepEP"

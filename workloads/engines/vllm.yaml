@@ -2,8 +2,10 @@
 library: vllm
 operators: vllm
 step_tokens: 8192
+step_tokens_on: {b200: 16384, gb200: 16384, gb300: 16384, mi300x: 16384, mi355x: 16384}
 sequences: 1024
-block_tokens: 16
+block_tokens: 64
+memory_share: 0.92
 schedule_ahead: true
 graph_sizes: [1, 2, 4, 8, 16, 24, 32, 40, 48, 56, 64, 72, 80, 88, 96, 104, 112, 120, 128, 136, 144, 152, 160, 168, 176,
   184, 192, 200, 208, 216, 224, 232, 240, 248, 256, 272]
@@ -24,11 +26,13 @@ request_time: 26 ms
 token_time: 0.31 us
 prefill_factor: 1.17
 sources:
-  step_tokens: &defaults "assumed: the server's default on an H100"
-  sequences: *defaults
-  block_tokens: *defaults
-  schedule_ahead: *defaults
-  graph_sizes: &source "published: vLLM 0.35's source"
+  step_tokens: &source "published: vLLM 0.35's source"
+  step_tokens_on: *source
+  sequences: *source
+  block_tokens: *source
+  memory_share: *source
+  schedule_ahead: "published: vLLM's default from 0.14"
+  graph_sizes: *source
   graph_tokens_on: *source
   pad_ranks: *source
   fused_norm: "published: vLLM 0.35's limits on Hopper"

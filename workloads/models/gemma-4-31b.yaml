@@ -11,9 +11,6 @@ tied_embeddings: true
 attention:
   - {kind: grouped, window: 1024}
   - {kind: grouped, kv_heads: 4, head_size: 512, projects: keys, layers: "5-59:6"}
-precisions:
-  - {matrices: [attention_in, attention_out]}
-checkpoint: {weights: fp4, cache: fp8}
 sources:
   layers: &config "published: the config.json of NVIDIA's NVFP4 checkpoint"
   hidden: *config
@@ -25,5 +22,3 @@ sources:
   positions: *config
   tied_embeddings: *config
   attention: *config
-  precisions: *config
-  checkpoint: *config

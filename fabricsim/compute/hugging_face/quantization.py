@@ -121,6 +121,8 @@ def fp4_format(settings: Config, config: Config) -> str | None:
     )
     if found := re.search("nvfp4|mxfp4", f"{names} {settings.data.get('quantized_layers')}".lower()):
         return found[0]
+    if re.search("pack-quantized|awq|gptq|int4", names.lower()) and checkpoint(settings, config)["weights"] == "fp4":
+        return "int4"
     is_quark = schemes[1].text("dtype") == "fp4"
     return "mxfp4" if is_quark or _has_fp4_experts(settings, config) else None
 

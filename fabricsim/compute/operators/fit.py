@@ -15,6 +15,7 @@ from fabricsim.topology.plane import Floats
 LEAST_SHAPES, FOLDS = 12, 3
 # No kernel takes this long over its smallest shape. Such a time is the host's, launching it outside a graph.
 _HOST_BOUND_NS = {"gemm": 50e3, "batched_gemm": 50e3}
+_FAR_SLOWER = 1.25
 # Errors beyond this, as a logarithm, count for less, so that a few odd rows do not bend the fit.
 _USUAL_ERROR = 0.08
 # A weak pull towards usual values settles the costs that a narrow table leaves open.
@@ -109,6 +110,23 @@ def _host_bound(timings: list[Timing]) -> bool:
     return max(quickest_ns, default=0) > _HOST_BOUND_NS.get(timings[0].op, np.inf)
 
 
+def _far_slower(fitted: Sequence[Fitted]) -> list[str]:
+    """Engines' products share their libraries, so one that is far behind may have been timed with something else."""
+    gemms, notes = [each for each in fitted if each.fit.op == "gemm"], []
+    for fit, timings, _ in gemms:
+        others_ns: dict[tuple[int, ...], float] = {}
+        for other in (each for each in gemms if each.fit.number_format == fit.number_format and each.fit is not fit):
+            for each in other.timings:
+                others_ns[each.shape] = min(each.time_ns, others_ns.get(each.shape, np.inf))
+        ratios = [each.time_ns / others_ns[each.shape] for each in timings if each.shape in others_ns]
+        if len(ratios) >= LEAST_SHAPES and (ratio := np.median(ratios)) > _FAR_SLOWER:
+            notes.append(
+                f"{fit.engine} {fit.number_format} gemm takes {ratio:.1f} times as long as the other engines' at the "
+                "median; if its served models do not, remove those rows, and the others' kernels will stand in"
+            )
+    return notes
+
+
 def fit_kernels(
     timings: Iterable[Timing], sheet: Datasheet, included_ns: Callable[[Op], float]
 ) -> tuple[list[Fitted], list[str]]:
@@ -130,4 +148,4 @@ def fit_kernels(
             notes.append(f"{label} is left out: its smallest shapes are so slow that the host must have been timed")
         else:
             fitted.append(_fit(fastest, sheet, included_ns))
-    return fitted, notes
+    return fitted, notes + _far_slower(fitted)

@@ -5,8 +5,8 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from fabricsim.compute.calibration import Calibration, KernelFit
-from fabricsim.compute.operators.terms import FORMATS, SHAPES, Scales, Term, amounts, total
-from fabricsim.compute.ops import KernelSet, Op, OpPrecision, Precision
+from fabricsim.compute.operators.terms import FORMATS, SHAPES, Term, amounts, total
+from fabricsim.compute.ops import Fp4Format, KernelSet, Op, OpPrecision, Precision
 from fabricsim.compute.timing import RANGE_MARGIN, Routing, Times, scaling_note
 from fabricsim.spec.accelerator import Accelerator
 
@@ -19,7 +19,7 @@ class KernelChoice(NamedTuple):
 
     # None takes the fastest of all engines'.
     engine: str | None = None
-    fp4_scales: Scales = "nvfp4"
+    fp4_scales: Fp4Format = "nvfp4"
 
 
 class FittedTimes:
@@ -65,6 +65,9 @@ class FittedTimes:
         ]
         if not fits and kind in SHAPES:
             self._unfitted.add(f"{precision} {kind}")
+        if scales == "int4":
+            # No table times integers. They are unpacked to BF16, as in the kernels that do so with MXFP4.
+            return self._with_costs([fit for fit in fits if FORMATS[fit.number_format].computes == "bf16"] or fits)
         alike = [fit for fit in fits if FORMATS[fit.number_format].scales == scales] or fits
         # An engine whose own kernel was not timed runs the fastest that can, and block scales may all be the same.
         if scales == "tensor" and self._choice.engine and self._choice.engine not in {fit.engine for fit in alike}:

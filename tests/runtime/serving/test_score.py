@@ -4,6 +4,7 @@ import pytest
 import fabricsim as fs
 from fabricsim.api.serving_score import score_serving
 from fabricsim.spec.errors import InputError
+from fabricsim.study.serving_names import model_of
 from fabricsim.study.serving_rows import read_rows
 from fabricsim.study.serving_score import over_rounds, scenario_of
 
@@ -128,10 +129,57 @@ def test_a_bad_cell_names_its_line(write):
         ({"framework": "vllm", "version": "0.13.0", "date": "2026-03-01"}, "vllm-2025"),
         ({"framework": "vllm", "version": "0.14.0", "date": "2025-12-30"}, "vllm"),
         ({"framework": "sglang", "version": "v0.5.6-cu129"}, "sglang-2025"),
-        ({"framework": "sglang", "version": "v0.5.12"}, "sglang"),
+        ({"framework": "sglang", "version": "v0.5.12"}, "sglang-0.5"),
+        ({"framework": "dynamo-sglang", "date": "2026-07-01"}, "sglang"),
+        ({"framework": "TensorRT-LLM", "version": "1.3.0rc1"}, "trtllm"),
         ({"framework": "trtllm", "version": "nightly", "date": "29.10.2025"}, "trtllm-2025"),
         ({"framework": "trtllm", "version": "0.8.1", "date": "2026-02-01", "mode": "disaggregated"}, "trtllm"),
     ],
 )
 def test_a_row_runs_under_the_preset_of_its_release(write, tmp_path, columns, engine):
     assert scenario(write, tmp_path, **columns).workload.engine.name == engine
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "model", "weights"),
+    [
+        ("Qwen/Qwen3-32B-FP8", "", "qwen3-32b", "fp8"),
+        ("google/gemma-4-31B-it", "", "gemma-4-31b", "auto"),
+        ("nvidia/Gemma-4-31B-IT-NVFP4", "", "gemma-4-31b-nvfp4", "nvfp4"),
+        ("nvidia/DeepSeek-R1-0528-FP4-v2", "fp4", "deepseek-v3-nvfp4", "fp4"),
+        ("deepseek-ai/DeepSeek-V3.2-Exp", "FP8", "deepseek-v3.2", "fp8"),
+        ("deepseek-ai/DeepSeek-V4-Pro", "fp8", "deepseek-v4-pro", "auto"),
+        ("sgl-project/DeepSeek-V4-Flash-FP8", "fp8", "deepseek-v4-flash", "fp8"),
+        ("moonshotai/Kimi-K2-Thinking", "int4", "kimi-k2.5", "int4"),
+        ("moonshotai/Kimi-K2.5", "fp4", "kimi-k2.5", "nvfp4"),
+        ("moonshotai/Kimi-K2-Instruct-0905", "", "kimi-k2", "auto"),
+        ("MiniMaxAI/MiniMax-M3-MXFP8", "mxfp8", "minimax-m3", "fp8"),
+        ("Qwen/Qwen3-235B-A22B-Thinking-2507", "fp16", "qwen3-235b-a22b", "bf16"),
+        ("amd/Llama-3.3-70B-Instruct-FP8-KV", "", "llama-3.1-70b", "fp8"),
+    ],
+)
+def test_a_checkpoints_name_gives_its_shape_and_precision(write, tmp_path, name, precision, model, weights):
+    workload = scenario(write, tmp_path, model=name, precision=precision).workload
+    assert (workload.model.stem, workload.precision.weights) == (model, weights)
+
+
+def test_a_quantised_checkpoints_own_config_comes_before_the_preset_of_its_shape(write, tmp_path):
+    own, plain = write("Qwen--Qwen3-32B-FP8.json", "{}"), write("acme--Mine.json", "{}")
+    assert model_of("Qwen/Qwen3-32B-FP8", "", tmp_path) == own
+    assert model_of("acme/Mine-Instruct-FP8", "", tmp_path) == plain
+
+
+def test_sglangs_flags_count_tp_over_all_attention_ranks(write, tmp_path):
+    pool = scenario(write, tmp_path, model="deepseek-v3", tp=8, attention_dp=4, gpus=8).workload.parallel
+    assert (pool.tp, pool.dp) == (2, 4)
+
+
+def test_rows_that_are_not_run_as_they_say_are_named(write):
+    rows = "".join(f"hgx-h100,llama-3.1-8b,{each},8,2,1,5\n" for each in ("vllm,1", "atom,1", "vllm,4"))
+    warnings = score_serving(
+        write("s.csv", "system,model,framework,gpus,isl,osl,concurrency,tpot_ms\n" + rows)
+    ).warnings
+    assert [each.split(";")[0] for each in warnings] == [
+        "s.csv:3: framework 'atom' has no preset, so its rows run as vllm",
+        "s.csv:4: 1 rows ran on other than their `gpus`, this one on 1 and not 4",
+    ]

@@ -1,0 +1,36 @@
+# DeepSeek-V4-Flash: compressed attention, and 6 of 256 experts in MXFP4.
+layers: 43
+hidden: 4096
+heads: 64
+kv_heads: 1
+head_size: 512
+vocabulary: 129280
+positions: 1048576
+experts: {count: 256, top_k: 6, width: 2048, shared_width: 2048}
+attention:
+  - {kind: compressed, window: 128, rope_size: 64, query_rank: 1024, out_groups: 8, out_rank: 1024}
+  - {kind: compressed, ratio: 4, window: 128, rope_size: 64, query_rank: 1024, out_groups: 8, out_rank: 1024,
+     top_k: 512, indexer: {heads: 64, head_size: 128}, layers: "2-42:2"}
+  - {kind: compressed, ratio: 128, window: 128, rope_size: 64, query_rank: 1024, out_groups: 8, out_rank: 1024,
+     layers: "3-41:2"}
+residual_streams: 4
+precisions:
+  - {matrices: [attention_in, attention_out, shared_expert], precision: fp8}
+fp4: mxfp4
+block_scales: true
+checkpoint: {weights: fp4}
+sources:
+  layers: &config "published: the model's config.json"
+  hidden: *config
+  heads: *config
+  kv_heads: *config
+  head_size: *config
+  vocabulary: *config
+  positions: *config
+  experts: *config
+  attention: *config
+  residual_streams: *config
+  precisions: *config
+  fp4: *config
+  block_scales: *config
+  checkpoint: *config

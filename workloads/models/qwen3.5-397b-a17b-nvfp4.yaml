@@ -1,0 +1,7 @@
+# Qwen3.5 397B-A17B for `precision: fp4`: attention stays BF16.
+extends: qwen3.5-397b-a17b
+precisions: [{matrices: [attention_in, attention_out]}]
+checkpoint: {weights: fp4, cache: fp8}
+sources:
+  precisions: &config "assumed: as in NVIDIA's checkpoints of Kimi-K2.6, MiniMax-M2.5 and Gemma 4"
+  checkpoint: *config
