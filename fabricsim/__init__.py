@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fabricsim.api.availability import availability
     from fabricsim.api.collectives import collective
     from fabricsim.api.controls import congestion_control
     from fabricsim.api.gpu import calibrate, capture
@@ -22,6 +23,7 @@ __all__ = [
     "InputError",
     "Result",
     "SimulationError",
+    "availability",
     "break_even",
     "calibrate",
     "calibrate_collectives",
@@ -45,6 +47,7 @@ __all__ = [
 
 # Names load on first use, so that `fabricsim --help` need not wait for numpy.
 _MODULES = {
+    "api.availability": ["availability"],
     "api.collectives": ["collective"],
     "api.controls": ["congestion_control"],
     "api.gpu": ["calibrate", "capture"],

@@ -8,6 +8,7 @@ fabric:
   link_retry: {max_replays: 15}
   flow_control: credit
   transport: {kind: go-back-n, timeout: 20 us, probe: true, congestion_control: none}
+  steering: true
 sources:
   fabric.switch: "published: Broadcom's figures for Tomahawk Ultra"
   fabric.switch.buffer: "assumed: Tomahawk Ultra's is not published"
@@ -17,6 +18,7 @@ sources:
   fabric.link_retry.max_replays: "assumed: those that fit in the timeout; SAI's default is 1, and 255 is no limit"
   fabric.transport.timeout: "assumed: as one model of SUE-T, ravindra123987/esun-sue-simulator; none is specified"
   fabric.transport.probe: "assumed: a full queue outlasts the timeout, which must then not resend everything"
+  fabric.steering: "assumed: an endpoint that can leave a dead plane can leave a slow one"
 ranges:
   fabric.switch.buffer: [32 MB, 165 MB]
   fabric.switch.reduction_rate: [0.8 TB/s, 6.4 TB/s]
@@ -24,3 +26,4 @@ ranges:
   fabric.link_retry.max_replays: [1, 255]
   fabric.transport.timeout: [4 us, 8.4 ms]
   fabric.transport.probe: [false, true]
+  fabric.steering: [false, true]

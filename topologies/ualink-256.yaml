@@ -8,6 +8,7 @@ fabric:
   framing: ualink
   transport: none
   routing: spray
+  steering: null
 sources:
   fabric.switch: "published: the UALink Consortium's goal for a 50 Tb/s switch"
   fabric.switch.buffer: "assumed: as sue-256"

@@ -22,6 +22,7 @@ VIEWS = {
     "break-even": "study_views.BreakEven",
     "sensitivity": "study_views.Sensitivity",
     "frontier": "study_views.Frontier",
+    "availability": "availability.Availability",
     "collective": "collectives.Bandwidth",
     "validate": "validation.Validation",
     "validate-serving": "serving_score.ServingScore",

@@ -45,12 +45,12 @@ def compare(
         raise InputError("compare takes a workload, then a list of topologies, as in ['sue-256', 'nvlink-256']")
     scenarios = [load_scenario(topology, workload, set) for topology in topologies]
     found = study.compare(scenarios, RunOptions(fidelity, seed, audit))
-    names = _told_apart([scenario.topology for scenario in scenarios])
+    names = told_apart([scenario.topology for scenario in scenarios])
     runs = [replace(each, topology=name) for each, name in zip(found.runs, names, strict=True)]
     return Comparison([Result(**vars(each)) for each in runs], found.differences, found.warnings)
 
 
-def _told_apart(topologies: list[Topology]) -> list[str]:
+def told_apart(topologies: list[Topology]) -> list[str]:
     """Unlike topologies of one name get their place in the list, or no table or figure could tell them apart."""
     return [
         f"{one.name} #{place}" if any(other.name == one.name and other != one for other in topologies) else one.name

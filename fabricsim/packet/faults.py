@@ -28,8 +28,8 @@ class Faults:
         self._healthy_ps_per_byte = memory["links"]["ps_per_byte"].copy()
         self.dead = np.zeros(hardware.wiring.links, dtype=bool)
         self.warnings: list[str] = []
-        for fault, links in hardware.faults:
-            self.add(fault, links, fault.at_ps)
+        for number, (fault, links) in enumerate(hardware.faults):
+            self.add(fault, links, fault.at_ps, number in hardware.steered)
 
     @property
     def next_ps(self) -> int:
@@ -38,7 +38,7 @@ class Faults:
     def apply_next(self) -> None:
         heapq.heappop(self._agenda)[2]()
 
-    def add(self, fault: Fault, links: Ints, at_ps: int) -> None:
+    def add(self, fault: Fault, links: Ints, at_ps: int, steered: bool = False) -> None:
         """Schedule `fault` on these directed links."""
         number = len(self._faults)
         self._faults.append((fault, links))
@@ -46,7 +46,7 @@ class Faults:
             self._at(at_ps, partial(self.corrupt, links, fault.skip_frames))
             return
         # An outage shorter than the detection delay is never noticed.
-        noticed = fault.kind == "down" and (fault.duration_ps or state.NEVER) > fault.detection_ps
+        noticed = (steered or fault.kind == "down") and (fault.duration_ps or state.NEVER) > fault.detection_ps
         for time_ps in [at_ps, at_ps + fault.duration_ps] if fault.duration_ps else [at_ps]:
             self._at(time_ps, partial(self._toggle, number))
             if noticed:

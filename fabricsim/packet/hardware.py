@@ -9,6 +9,7 @@ from fabricsim.packet.core.connections import LEG_SLOTS
 from fabricsim.packet.link_errors import ErrorRates
 from fabricsim.packet.memory import Memory
 from fabricsim.packet.sizing.network import classes_of, size_network
+from fabricsim.packet.steering import steered_faults
 from fabricsim.spec.failures import DETECTION_PS
 from fabricsim.spec.scenario import System
 from fabricsim.spec.topology import Fault
@@ -33,10 +34,10 @@ class Hardware:
         self.sizings = [size_network(system, network, self._layers(network, [])) for network in self.wiring.networks]
         # Each fault with the links that it strikes.
         self.faults = list(zip(map(self.as_noticed, self.topology.faults), self.wiring.fault_links, strict=True))
-        if self.faults:
-            self.sizings = [
-                size_network(system, each, self._layers(each, self.faults)) for each in self.wiring.networks
-            ]
+        # The places in that list of the slow and dirty links that routes leave.
+        self.steered = steered_faults(self.wiring, self.faults)
+        if avoided := [each for n, each in enumerate(self.faults) if each[0].kind == "down" or n in self.steered]:
+            self.sizings = [size_network(system, each, self._layers(each, avoided)) for each in self.wiring.networks]
         self.warnings = [warning for sizing in self.sizings for warning in sizing.warnings]
         vcs = max(sizing.fabric.classes * sizing.fabric.layers for sizing in self.sizings)
         self.vc_shift = (vcs - 1).bit_length()
@@ -53,15 +54,15 @@ class Hardware:
 
     def as_noticed(self, fault: Fault) -> Fault:
         """Link retry that gives up tells the routes, however slow their own detection is."""
+        if fault.kind != "down":
+            return fault
         sizing = self.sizings[list(self.topology.fabrics).index(fault.network)]
         return fault.model_copy(update={"detection_ps": min(fault.detection_ps, sizing.give_up_ps + DETECTION_PS)})
 
     def _layers(self, network: Network, faults: list[tuple[Fault, Ints]]) -> int:
-        """Virtual channels for the routes of every stage of the fault schedule."""
+        """Virtual channels for the routes of every stage of these faults, whose links they avoid."""
         outages = [
-            (fault.at_ps + fault.detection_ps, fault.duration_ps or state.NEVER, links)
-            for fault, links in faults
-            if fault.kind == "down"
+            (fault.at_ps + fault.detection_ps, fault.duration_ps or state.NEVER, links) for fault, links in faults
         ]
         layers = network.routes.layers
         for time_ps in {start_ps + length for start_ps, duration_ps, _ in outages for length in (0, duration_ps)}:

@@ -45,7 +45,7 @@ def column(values: list[Any]) -> Any:
     return np.array(["" if value is None else as_text(value) for value in values], dtype=object)
 
 
-def _half_width(sample: list[float]) -> float | None:
+def half_width(sample: list[float]) -> float | None:
     if len(sample) < 2:
         return None
     from scipy.special import stdtrit
@@ -98,7 +98,7 @@ class Sweep:
         for points in groups.values():
             sample = [measure(point.result, metric) for point in points if point.result]
             mean = float(np.mean(sample)) if sample else None
-            found.append(Estimate(points[0].set, len(sample), mean, _half_width(sample)))
+            found.append(Estimate(points[0].set, len(sample), mean, half_width(sample)))
         return found
 
     def _key_columns(self, settings: list[dict[str, Any]]) -> Columns:

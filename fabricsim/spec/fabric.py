@@ -9,7 +9,7 @@ from fabricsim.spec.congestion import Buffer, CongestionControl, NoCongestionCon
 from fabricsim.spec.framing import Framing
 from fabricsim.spec.layout import Layout, LeafSpine, SingleTier
 from fabricsim.spec.link import Delay, Link, Uplink
-from fabricsim.spec.units import Count, Number, Rate, Size
+from fabricsim.spec.units import Count, Number, Probability, Rate, Size
 
 # As in SAI, this value of `max_replays` means no limit.
 ENDLESS_REPLAYS = 255
@@ -101,6 +101,9 @@ class Fabric(Spec):
     flow_control: NoFlowControl | Credit | Pfc = Field(default=Credit(), discriminator="kind")
     transport: NoTransport | GoBackN | Selective = Field(discriminator="kind")
     routing: Literal["ecmp", "spray", "adaptive"]
+    # Whether routes leave a link that is slow, or loses more than `dirty_above` of its frames. By default, unless ECMP.
+    steering: bool | None = None
+    dirty_above: Probability = 1e-4
     # Traffic class to its weight. Traffic of a class that is not listed shares the first.
     classes: dict[str, Annotated[Number, Field(ge=1e-3, le=1e6)]] = Field(
         default={"default": 1.0}, min_length=1, max_length=8
@@ -113,6 +116,11 @@ class Fabric(Spec):
             return (self.link,)
         uplink = (self.layout.uplink or Uplink()).over(self.link)
         return self.link, uplink.model_copy(update={"rate_Bps": self.layout.uplink_rate_Bps or uplink.rate_Bps})
+
+    @property
+    def steers(self) -> bool:
+        """What is under way on a link that is left has to be sent again, which takes a transport."""
+        return self.transport.kind != "none" and (self.routing != "ecmp" if self.steering is None else self.steering)
 
     @property
     def answers_stores(self) -> bool:

@@ -170,6 +170,9 @@ def _expand(document: Document, folder: Path, chain: tuple[Path, ...]) -> frozen
             if name in WHOLE_MAPPINGS:
                 # Its keys are the user's own words, even one called `transport`.
                 continue
+            if inner == ("failures",) and _names_topology(mapping[name]):
+                mapping[name] = _failures_of(mapping[name], document, folder, chain)
+                continue
             value = mapping[name] = spell_out(name, mapping[name])
             if _part_kind(inner) and (isinstance(value, str) or (isinstance(value, dict) and "extends" in value)):
                 mapping[name] = _expand_part(document, inner, value, folder, chain)
@@ -195,6 +198,20 @@ def _expand(document: Document, folder: Path, chain: tuple[Path, ...]) -> frozen
     if "jobs" in document.data:
         document.folders[("jobs",)] = folder
     return frozenset(named)
+
+
+def _names_topology(value: Any) -> bool:
+    """Any other name is that of a fault trace."""
+    return isinstance(value, str) and Path(value).suffix.lower() in ("", ".yaml", ".yml")
+
+
+def _failures_of(name: str, document: Document, folder: Path, chain: tuple[Path, ...]) -> Any:
+    other = _load_named("topology", name, document, ("failures",), folder, chain)
+    if "failures" not in other.data:
+        raise document.error("failures", f"{name} has none; list them here, or name one that has, as sue-288-copper")
+    for own, notes in ((document.places, other.places), (document.sources, other.sources)):
+        own.update({key: note for key, note in notes.items() if key[0] == "failures"})
+    return other.data["failures"]
 
 
 def _part_kind(key: Key) -> str:

@@ -26,6 +26,7 @@ GROUPS = {
     HEADERS: ["framing"],
     "link retry and flow control": [
         *("link_retry", "flow_control", "transport", "routing", "classes", "switch.buffer_bytes"),
+        *("steering", "dirty_above"),
         *("link.frame_loss", "link.ber", "link.fec", "link.interleave", "link.burst", "link.relock_ps"),
     ],
     "switch latency": ["switch.latency_ps", "switch.forwarding"],

@@ -69,7 +69,7 @@ def _usual_name(failure: Failure, of: str) -> str:
 class _AtRate:
     def __init__(self, failure: Failure, name: str, networks: list[Network], gpus: int) -> None:
         assert failure.of and failure.mtbf_ps and failure.duration_ps
-        self._failure, self.sources = failure, list[Source]()
+        self._failure = failure
         self._mtbf_s, self._duration_s = failure.mtbf_ps / PS_PER_S, failure.duration_ps / PS_PER_S
         groups: list[tuple[Source, int, Ints]] = []
         if failure.of == "gpu":
@@ -78,7 +78,7 @@ class _AtRate:
         for network in networks if failure.of != "gpu" else ():
             numbers = _cables(network, failure.medium) if failure.of == "link" else _switches(network)
             groups.append((Source(name, failure.of, failure, network), network.planes, numbers))
-        self.sources = [source for source, _, _ in groups]
+        self.sources = [source for source, _, numbers in groups if len(numbers)]
         self.parts = [
             Part(source, plane, number)
             for source, planes, numbers in groups

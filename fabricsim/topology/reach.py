@@ -76,6 +76,10 @@ class Reach:
     def __init__(self, wiring: Wiring) -> None:
         self.wiring, self._domain_gpus = wiring, wiring.topology.domain_gpus
         self._parts = functools.lru_cache(1024)(self._parts_of_plane)
+        # The switch that each GPU hangs from in the scale-up fabric, or -1 where GPUs are wired to each other.
+        plane = wiring.networks[0].plane
+        heads = np.append(plane.head, 0)[plane.first_link[: plane.gpus]]
+        self.first_hops: Ints = np.where(heads < plane.gpus, -1, heads)
         self.links_used = functools.lru_cache(4096)(self._links_used)
 
     def _parts_of_plane(self, number: int, dead: frozenset[frozenset[int]]) -> tuple[Ints, Mask]:

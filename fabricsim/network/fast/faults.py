@@ -3,7 +3,7 @@
 import bisect
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from fabricsim.network.fast.microbenchmark import Microbenchmark
 from fabricsim.network.fast.profiles import Profiles
 from fabricsim.network.fast.shortening import BUDGET_HOPS
 from fabricsim.network.fast.tables import Tables
+from fabricsim.packet.core.state import NEVER
 from fabricsim.packet.hardware import LEAST_LOCK_LOSSES_PER_S, Hardware
 from fabricsim.packet.link_errors import ErrorRates
 from fabricsim.spec.fabric import Fabric
@@ -55,14 +56,28 @@ def _transients_ps(fault: Fault) -> list[tuple[float, float]]:
     return [(fault.at_ps, fault.at_ps + blind_ps), (end_ps, end_ps)]
 
 
+def _as_routes_see_them(hardware: Hardware) -> Iterator[tuple[Fault, Ints]]:
+    """A slow or dirty link that routes leave is as good as down from then on."""
+    for number, (fault, links) in enumerate(hardware.faults):
+        if number not in hardware.steered:
+            yield fault, links
+            continue
+        if fault.detection_ps:
+            yield fault.model_copy(update={"duration_ps": fault.detection_ps}), links
+        down = {"kind": "down", "at_ps": fault.at_ps + fault.detection_ps, "detection_ps": 0}
+        yield fault.model_copy(update=down | dict.fromkeys(("rate_Bps", "ber", "frame_loss"))), links
+
+
 class Epoch:
     """A stretch of time with these faults in force."""
 
     def __init__(self, schedule: "FaultSchedule", faults: Sequence[tuple[Fault, Ints]]) -> None:
         self._schedule = schedule
         wiring, groups = schedule.hardware.wiring, schedule.link_groups
+        # Routes have left the links that are down, and stay on the others.
+        settled = {"at_ps": 0, "duration_ps": None, "name": None}
         self.faults = tuple(
-            f.model_copy(update={"at_ps": 0, "duration_ps": None, "detection_ps": 0}) for f, _ in faults
+            f.model_copy(update=settled | {"detection_ps": 0 if f.kind == "down" else NEVER}) for f, _ in faults
         )
         rates_Bps, errors = groups.link_rate_Bps.copy(), np.array(ErrorRates.of(wiring, np.arange(wiring.links)))
         for fault, links in sorted(faults, key=lambda pair: pair[0].kind == "down"):
@@ -113,7 +128,7 @@ class FaultSchedule:
     def __init__(self, hardware: Hardware, library: Library, budget_hops: int = BUDGET_HOPS) -> None:
         self.hardware, self.library, self.budget_hops = hardware, library, budget_hops
         self.link_groups = LinkGroups(hardware.wiring)
-        self.faults = hardware.faults
+        self.faults = list(_as_routes_see_them(hardware))
         self.profiles_under = functools.cache(self._profiles_under)
         self._epoch = functools.cache(lambda numbers: Epoch(self, [self.faults[number] for number in numbers]))
         self._transients = [

@@ -100,8 +100,20 @@ class Roster:
         gpus = gpus_of(self.stages[number])
         if not (lost := self.lost(gpus, damage)):
             return True
-        if not (swaps := self._spares_for(gpus, lost, damage)):
-            return False
+        swaps = self._spares_for(gpus, lost, damage)
+        return swaps is not None and self._swap(number, swaps, damage)
+
+    def regroup(self, number: int, first: tuple[int, ...], damage: Damage) -> bool:
+        """Whether idle GPUs under the switches of its `first` ones take the place of all that it has elsewhere."""
+        switches = self._reach.first_hops
+        home = set(switches[list(first)].tolist())
+        near = sorted(gpu for gpu in self._idle - damage.crashed - damage.suspects if switches[gpu] in home)
+        far = [gpu for gpu in gpus_of(self.stages[number]) if switches[gpu] not in home]
+        swaps = dict(zip(far, near, strict=False))
+        in_place = all(old // self._domain_gpus == new // self._domain_gpus for old, new in swaps.items())
+        return len(near) >= len(far) > 0 and in_place and self._swap(number, swaps, damage)
+
+    def _swap(self, number: int, swaps: dict[int, int], damage: Damage) -> bool:
         stages = tuple(tuple(swaps.get(gpu, gpu) for gpu in stage) for stage in self.stages[number])
         if self.lost(gpus_of(stages), damage):
             return False
@@ -112,9 +124,14 @@ class Roster:
         return True
 
     def _spares_for(self, gpus: tuple[int, ...], lost: set[int], damage: Damage) -> dict[int, int] | None:
-        """From the same scale-up domain. If that has too few, all the replica's GPUs there move to another."""
+        """From the same switches, or else domain. If that has too few, all the replica's GPUs there move to another."""
         spares, own = defaultdict[int, list[int]](list), defaultdict[int, list[int]](list)
-        for gpu in sorted(self._idle - damage.crashed, key=lambda gpu: (gpu in damage.suspects, gpu)):
+        switches = self._reach.first_hops
+        near_by = {switches[gpu] for gpu in gpus if gpu not in lost} if self._idle else set()
+        order = {
+            gpu: (gpu in damage.suspects, switches[gpu] not in near_by, gpu) for gpu in self._idle - damage.crashed
+        }
+        for gpu in sorted(order, key=order.__getitem__):
             spares[gpu // self._domain_gpus].append(gpu)
         for gpu in gpus if spares else ():
             own[gpu // self._domain_gpus].append(gpu)

@@ -159,11 +159,11 @@ class ServingJob:
         # A user's own strategy may have effects of its own.
         self.is_repeatable = all(strategy.kind != "custom" for _, strategy in nested(workload.strategy))
 
-    def start(self, env: simpy.Environment, network: Network, gpus: tuple[int, ...]) -> "_Serving":
-        return _Serving(self, env, network, gpus)
+    def start(self, env: simpy.Environment, network: Network, gpus: tuple[int, ...]) -> "ServingRun":
+        return ServingRun(self, env, network, gpus)
 
 
-class _Serving:
+class ServingRun:
     """One run of a ServingJob."""
 
     def __init__(self, job: ServingJob, env: simpy.Environment, network: Network, gpus: tuple[int, ...]) -> None:
@@ -182,7 +182,7 @@ class _Serving:
         self._ledger = Ledger(env, recovery.guard if recovery else network, workload, Progress(len(job.load.requests)))
         names = ("decode", "prefill") if workload.prefill else ("replica",)
         parts = zip(names, job.layouts.values(), footprints, placed, strict=True)
-        self._pools = pools = [ReplicaPool(*each, tenants, self._ledger, job.seed) for each in parts]
+        self.pools = pools = [ReplicaPool(*each, tenants, self._ledger, job.seed) for each in parts]
         self._service = Service(env, tenants, pools[0], pools[1] if workload.prefill else None, job.seed)
         self._service.offloading = Offloading(env, workload.offload, store) if workload.offload else None
         if recovery:
@@ -199,7 +199,7 @@ class _Serving:
     @property
     def busy_ps(self) -> Ints:
         occupied_ps = np.zeros(self._job.scenario.topology.gpus, np.int64)
-        for replica in (replica for pool in self._pools for replica in pool.all_replicas):
+        for replica in (replica for pool in self.pools for replica in pool.all_replicas):
             occupied_ps[np.ravel(replica.stages)] += replica.pipeline.occupied_ps
         return occupied_ps
 
@@ -208,7 +208,7 @@ class _Serving:
         return list(self._ledger.samples.values())
 
     def result(self, report: NetworkReport) -> Result:
-        job, ledger, pools, network = self._job, self._ledger, self._pools, self._network
+        job, ledger, pools, network = self._job, self._ledger, self.pools, self._network
         topology, workload, load = job.scenario.topology, job.workload, job.load
         if recovery := self._recovery:
             recovery.check(any(each.finish_ps is None for each in load.requests), self._start_ps, self.end_ps)
