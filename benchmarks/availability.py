@@ -5,6 +5,8 @@ python benchmarks/availability.py [speed] [pricing] [chance]
 
 import sys
 import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,11 @@ import yaml
 from measure import fabricsim
 
 import fabricsim as fs
+from fabricsim.runtime.simulate import simulate
+from fabricsim.spec.options import RunOptions
+from fabricsim.spec.scenario import load_scenario
+from fabricsim.topology.failures import Failures
+from fabricsim.topology.wiring import Wiring
 
 FLEET = """[
   {of: link, mtbf: 3000 h, duration: 2 s}, {name: dead link, of: link, mtbf: 670000 h, duration: 120 h, cv: 1.7},
@@ -37,52 +44,66 @@ def speed() -> None:
         )
 
 
-CHAT = {"kind": "serving", "model": "llama-3.1-8b", "engine": {"extends": "trtllm", "graph_tokens": 8192}}
-CHAT |= {"parallel": {"tp": 2, "replicas": 4}, "restart": "20 s", "targets": {"ttft": "2 s", "tpot": "20 ms"}}
+CHAT = {
+    "kind": "serving",
+    "model": "llama-3.1-70b",
+    "precision": "fp8",
+    "engine": {"extends": "trtllm", "graph_tokens": 8192},
+}
+CHAT |= {"parallel": {"tp": 2, "replicas": 4}, "restart": "30 s", "targets": {"ttft": "2 s", "tpot": "40 ms"}}
 CHAT |= {"requests": {"prompt_tokens": {"mean": 2048, "cv": 0.5}, "output_tokens": {"min": 256, "max": 768}}}
-CLOSED, OPEN = {"requests.concurrency": 64}, {"requests.rate": "12/s"}
-GPUS = {"failures": [{"of": "gpu", "mtbf": "1200 s", "duration": "40 s"}]}
-FLAPS = {"failures": [{"of": "link", "mtbf": "2000 s", "duration": "2 s"}]}
-SLOW = {"failures": [{"of": "link", "kind": "slow", "rate": "5 Gb/s", "mtbf": "20000 s", "duration": "100 s"}]}
-PERIOD_S, SEEDS = 600, 3
+CLOSED, OPEN = {"requests.concurrency": 32}, {"requests.rate": "2/s"}
+GPUS = {"failures": [{"of": "gpu", "mtbf": "1 h", "duration": "90 s"}]}
+FLAPS = {"failures": [{"of": "link", "mtbf": "1 h", "duration": "2 s"}]}
+SLOW = {"failures": [{"of": "link", "kind": "slow", "rate": "5 Gb/s", "mtbf": "10 h", "duration": "200 s"}]}
+PERIOD_S, SEEDS = 1200, 2
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "GPUs fail, closed loop": ("sue-256", CLOSED | GPUS),
     "with spares and a retry": ("sue-256", CLOSED | GPUS | {"gpus": 10, "retries": 1}),
-    "one replica": ("sue-256", GPUS | {"requests.concurrency": 16, "parallel": {"tp": 4, "replicas": 1}, "gpus": 4}),
+    "one replica": ("sue-256", GPUS | {"requests.concurrency": 8, "parallel": {"tp": 4, "replicas": 1}, "gpus": 4}),
     "open loop": ("sue-256", OPEN | GPUS),
-    "disaggregated": ("sue-256", CLOSED | GPUS | {"parallel.replicas": 3, "prefill": {"replicas": 2}}),
-    "links flap, with no transport": ("nvlink-256", CLOSED | FLAPS),
+    "disaggregated": ("sue-256", CLOSED | GPUS | {"parallel.replicas": 2, "prefill": {"tp": 2, "replicas": 2}}),
+    "links flap, with no transport": ("nvlink-256", CLOSED | FLAPS | {"fabric.layout.planes": 4}),
     "links slow down": ("roce-256", CLOSED | SLOW),
 }
 
 
-def _good_tokens(topology: str, keys: dict[str, Any], seed: int, warm_s: float) -> float:
-    """Of the requests that met their targets, each in proportion to its time within the period."""
-    requests = fs.run(topology, CHAT, set=keys, seed=seed).table("requests")
+def _good_tokens_per_s(topology: str, keys: dict[str, Any], seed: int) -> float:
+    """Of the requests that met their targets, each in proportion to its time within the period.
+
+    The failures of the period are listed, so that none follow it and the run need not be repeated.
+    """
+    scenario = load_scenario(topology, CHAT, keys)
+    failures = Failures(Wiring(scenario.system))
+    faults = [fault for event in failures.draw(seed, PERIOD_S) for fault in failures.faults(event.part, *event[:2])]
+    listed = scenario.topology.model_copy(update={"faults": tuple(faults), "failures": ()})
+    result = simulate(replace(scenario, system=replace(scenario.system, topology=listed)), RunOptions(seed=seed))
+    requests = result.table("requests")
     assert requests["arrival_s"].max() > PERIOD_S, "the requests ran out"
     good = requests[requests["met_targets"]]
-    inside_s = (good["arrival_s"] + good["latency_s"]).clip(upper=PERIOD_S) - good["arrival_s"].clip(lower=warm_s)
-    return float((good["output_tokens"] * inside_s.clip(lower=0) / good["latency_s"]).sum())
+    inside_s = (good["arrival_s"] + good["latency_s"]).clip(upper=PERIOD_S) - good["arrival_s"]
+    return float((good["output_tokens"] * inside_s.clip(lower=0) / good["latency_s"]).sum()) / PERIOD_S
 
 
-def pricing() -> None:
-    """Failures come thousands of times as often as in a fleet, so that ten minutes hold several."""
-    for name, (topology, keys) in CASES.items():
-        keys = {"gpus": 8, "requests.count": 512} | keys
+def pricing(cases: Sequence[str] = tuple(CASES)) -> None:
+    """Failures come thousands of times as often as in a fleet, so that twenty minutes hold several."""
+    for name in cases:
+        topology, keys = CASES[name][0], {"gpus": 8, "requests.count": 512} | CASES[name][1]
         priced = fs.availability(topology, CHAT, f"{PERIOD_S} s", set=keys, seeds=SEEDS)
-        keys["requests.count"] = round(1.15 * PERIOD_S * priced.fabrics[0]["fault_free_tokens_per_s"] / 512)
-        # The first seconds of the run without failures, in which it settles, are left out of its rate.
-        whole = _good_tokens(topology, keys | {"failures": []}, 0, 10) * PERIOD_S / (PERIOD_S - 10)
-        direct = np.mean([_good_tokens(topology, keys, seed, 0) for seed in range(SEEDS)]) / whole
-        events = SEEDS * sum(priced.events.values())
+        keys["requests.count"] = round(1.2 * PERIOD_S * priced.fabrics[0]["fault_free_tokens_per_s"] / 512) + 200
+        rates = [
+            [_good_tokens_per_s(topology, keys | each, seed) for seed in range(SEEDS)]
+            for each in ({}, {"failures": []})
+        ]
+        direct, events = np.mean(np.divide(*rates)), SEEDS * sum(priced.events.values())
         print(
             f"{name}: priced {priced.availability:.2%}, step by step {direct:.2%} ({events:.0f} failures)", flush=True
         )
 
 
-TRIALS = 100
-LINK = {"link": ["gpu1", "switch0"], "plane": 5}
-SWITCH = {"node": "switch0", "plane": 5}
+TRIALS = 200
+LINK = {"link": ["gpu1", "switch0"]}
+SWITCH = {"node": "switch0"}
 RISKS = {
     "dense, 1 user, a link": ("llama-3.1-70b", {"tp": 8}, 1, LINK),
     "dense, 1 user, a switch": ("llama-3.1-70b", {"tp": 8}, 1, SWITCH),
@@ -93,7 +114,7 @@ RISKS = {
 
 
 def chance() -> None:
-    """The chance that a run reports, against the share of packet runs that lose data as the fault's time moves."""
+    """The chance that a run reports, against the share of packet runs that lose data at other times and planes."""
     for name, (model, parallel, users, fault) in RISKS.items():
         with tempfile.TemporaryDirectory() as folder:
             shape = yaml.safe_load(Path(__file__).parents[1].joinpath(f"workloads/models/{model}.yaml").read_text())
@@ -102,7 +123,7 @@ def chance() -> None:
             workload["requests"] = {"count": users, "prompt_tokens": 1, "output_tokens": 3}
             length_s, risks = fs.run("hgx-h100", workload, fidelity="packet").time_s, []
             for trial in range(TRIALS):
-                faults = [fault | {"at": f"{length_s * (trial + 0.5) / TRIALS:.12f} s"}]
+                faults = [fault | {"at": f"{length_s * (trial + 0.5) / TRIALS:.12f} s", "plane": 7 * trial % 18}]
                 risks += fs.run("hgx-h100", workload, set={"faults": faults}, fidelity="packet").sections["risks"]
         reported = np.mean([each["chance"] for each in risks if not each["lost"]])
         print(f"{name}: reported {reported:.0%}, lost in {np.mean([each['lost'] for each in risks]):.0%}", flush=True)

@@ -72,7 +72,7 @@ class CsvFile:
 
     def numbers(self, column: str) -> list[float]:
         """A column of finite numbers that are not negative."""
-        return self.quantities(column, _number)
+        return self.quantities(column, parse_number)
 
     def counts(self, column: str) -> list[int]:
         """A column of whole numbers that are not negative."""
@@ -105,7 +105,7 @@ def _respell(cell: str, mark: str | None, whole: bool) -> str:
     return number.replace(",", ".") + rest
 
 
-def _number(text: str) -> float:
+def parse_number(text: str) -> float:
     try:
         value = float(text)
     except ValueError:
@@ -116,7 +116,7 @@ def _number(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    value = _number(text)
+    value = parse_number(text)
     if not value.is_integer() or value > 2**53:
         raise ValueError(f"'{text[:40]}' is not a count; give a whole number")
     return int(value)

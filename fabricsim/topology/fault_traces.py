@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from fabricsim.files.csv_files import CsvFile, plain_title, read_csv
+from fabricsim.files.csv_files import CsvFile, parse_number, plain_title, read_csv
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.units import PS_PER_S, parse_long_time_ps
@@ -57,7 +57,7 @@ def _times_s(table: CsvFile, column: str) -> list[float]:
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
     def span_s(cell: str) -> float:
-        return parse_long_time_ps(f"{cell} s") / PS_PER_S * unit_s if unit_s else parse_long_time_ps(cell) / PS_PER_S
+        return parse_number(cell) * unit_s if unit_s else parse_long_time_ps(cell) / PS_PER_S
 
     if _has_dates(table, column):
         return table.parse(column, lambda cell: date_s(cell) if cell else math.inf)

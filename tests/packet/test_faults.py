@@ -65,6 +65,42 @@ def test_a_link_that_slows_for_a_while():
     assert result.table("links")["utilisation"][0] == approx(1, abs=0.005)
 
 
+SLOW, DIRTY = {"kind": "slow", "rate": "80 Gb/s"}, {"kind": "errors", "frame_loss": 0.2}
+
+
+@pytest.mark.parametrize("transport", ["go-back-n", "selective"])
+@pytest.mark.parametrize("trouble", [SLOW, DIRTY])
+def test_traffic_moves_off_a_slow_or_dirty_link_and_back(transport, trouble):
+    fault = {"link": UP, "plane": 2, "at": "20 us", "duration": "100 us", "detection": "1 us"} | trouble
+    result = traffic(topology(2, [fault], transport=transport, steering=True, **FOUR_PLANES), "pair", SIZE_BYTES)
+    assert result.time_s * 1e9 == approx(PACKETS / 4 * PACKET_NS + 101_000 / 4, rel=0.02)
+    assert result.network.delivered_bytes == SIZE_BYTES
+
+
+@pytest.mark.parametrize(
+    ("fabric", "where", "rate_Gbps", "times"),
+    [
+        ({"transport": "selective"}, {"plane": 2}, 80, 4 / 3),
+        ({"transport": "selective", "steering": False}, {"plane": 2}, 80, 10),
+        ({"transport": "go-back-n"}, {"plane": 2}, 80, 10),
+        ({"transport": "none", "steering": True}, {"plane": 2}, 80, 10),
+        # It is still worth more than none; and there is no other way.
+        ({"transport": "selective"}, {"plane": 2}, 720, 10 / 9),
+        ({"transport": "selective"}, {}, 80, 10),
+    ],
+)
+def test_where_traffic_stays_on_a_slow_link(fabric, where, rate_Gbps, times):
+    slow = {"kind": "slow", "link": UP, "rate": f"{rate_Gbps} Gb/s", "detection": "0"} | where
+    took_ns = time_ns(topology(2, [slow], **fabric, **FOUR_PLANES), "pair", SIZE_BYTES)
+    assert took_ns == approx(times * PACKETS / 4 * PACKET_NS, rel=0.03)
+
+
+def test_a_dirty_link_is_kept_while_it_is_a_gpu_s_last():
+    faults = [{"link": UP, "plane": 0, "at": "20 us"}, {"link": UP, "plane": 1, "kind": "errors", "frame_loss": 0.01}]
+    planes = FOUR_PLANES | {"layout": {"planes": 2}}
+    assert traffic(topology(2, faults, transport="selective", **planes), "pair", 2**23).network.delivered_bytes == 2**23
+
+
 def test_a_dead_spine_leaves_the_other_three():
     fabric = {
         "layout": SMALL_LEAF_SPINE,

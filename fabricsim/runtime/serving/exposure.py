@@ -23,7 +23,7 @@ from fabricsim.runtime.serving.step_samples import StepSamples
 from fabricsim.spec.topology import Fault
 from fabricsim.topology.plane import Floats, Ints
 
-_MOMENTS = 2**14
+_MOMENTS, _RANKS = 2**14, 16
 
 
 def fatal_window_ps(hardware: Hardware, fault: Fault) -> int:
@@ -42,7 +42,7 @@ def fatal_window_ps(hardware: Hardware, fault: Fault) -> int:
 
 
 class _OnWire(NamedTuple):
-    """A step's operations, one entry for each time that one runs."""
+    """A step's operations, with an entry for each time that some of its members send."""
 
     length_ps: int
     starts_ps: Floats
@@ -74,8 +74,16 @@ class Exposure:
         profiles = [each.profiles[0] for each in timings.values()]
         ends_ps = timeline.ends_ps[ran] - np.array([each.choice.tail_ps for each in profiles], float)[row]
         starts_ps = ends_ps - np.array([each.time_ps.mean() for each in profiles], float)[row]
-        frames = np.array([each.loads[0, 1] / each.repeats for each in timings.values()])
-        return _OnWire(int(evaluation.lengths_ps[0]), starts_ps, ends_ps, row, frames)
+        # A member that comes early sends its part early, unless it has to hear from the others first.
+        ranks = np.unique(np.linspace(0, program.ranks - 1, _RANKS).astype(int)).tolist()
+        arrivals_ps = np.array([evaluation.timeline(rank, 0).starts_ps[ran] for rank in ranks])
+        waits = np.array(
+            [each.choice.protocol.handshake or each.choice.protocol.direction == "pull" for each in profiles]
+        )
+        early_ps = np.unique(np.where(waits[row], 0, arrivals_ps.max(axis=0) - arrivals_ps), axis=0)
+        frames = np.array([each.loads[0, 1] / each.repeats for each in timings.values()]) / len(early_ps)
+        spans_ps = (starts_ps - early_ps).ravel(), (ends_ps - early_ps).ravel()
+        return _OnWire(int(evaluation.lengths_ps[0]), *spans_ps, np.tile(row, len(early_ps)), frames)
 
     def _steps_on(self, gpus: tuple[int, ...]) -> list[tuple[_OnWire, float]]:
         return [(self._on_wire(program), share) for program, share in self._samples.on(gpus) if program.collectives]

@@ -12,6 +12,7 @@ TWO_REPLICAS = {"parallel": {"tp": 2, "replicas": 2}, "requests": {"count": 24, 
 TWO_REPLICAS |= {"shape": {"layers": 1}, "engine": {"step_time": "50 us"}}
 RESENDS = {"fabric.transport": "go-back-n", "fabric.routing": "ecmp"}
 PLANES = {"fabric.layout.planes": 2}
+SLOW = {"kind": "slow", "rate": "0.2 Gb/s"}
 
 
 def crash(gpu, at="2 ms", **keys):
@@ -148,6 +149,32 @@ def test_a_restarted_replica_has_all_its_outstanding_room(serve):
     healthy, struck = (serve(set=limited | {"faults": each}, **keys).table("requests") for each in ([], [flap]))
     assert struck["status"].tolist() == ["failed", "completed", "completed"]
     assert struck["latency_s"][2] == approx(healthy["latency_s"][2], rel=0.01)
+
+
+def test_the_chance_of_losing_data_is_the_share_of_moments_at_which_it_is_lost(serve):
+    keys = TWO_REPLICAS | {"requests": {"count": 1, "prompt_tokens": 1, "output_tokens": 2}, "restart": "0"}
+    length_s, risks = serve(set=PLANES, fidelity="packet", **keys).time_s, []
+    for moment in range(40):
+        fault = {"node": "switch0", "plane": moment % 2, "at": f"{length_s * (moment + 0.5) / 40:.12f} s"}
+        result = serve(set=PLANES | {"faults": [fault]}, fidelity="packet", **keys | {"parallel": {"tp": 2}})
+        risks += result.sections["risks"]
+        assert "surviving is a matter of chance" in " ".join(result.warnings)
+    lost = np.mean([each["lost"] for each in risks])
+    assert 0.1 < lost == approx(np.mean([each["chance"] for each in risks if not each["lost"]]), abs=0.06)
+
+
+@BOTH
+def test_a_replica_that_is_steered_off_a_slow_link_runs_as_if_that_were_dead(serve, fidelity):
+    fabric = RESENDS | {"fabric.layout.planes": 4, "fabric.link.rate": "4 Gb/s", "fabric.steering": True}
+    link, keys = (
+        {"link": ["gpu0", "switch0"], "plane": 1},
+        TWO_REPLICAS | {"requests": {"count": 2, "output_tokens": 3}},
+    )
+    dead, steered, kept = (
+        serve(set=fabric | {"faults": [link | fault]} | more, fidelity=fidelity, **keys).time_s
+        for fault, more in (({}, {}), (SLOW, {}), (SLOW, {"fabric.steering": False}))
+    )
+    assert steered == approx(dead, rel=0.01) and kept > 3 * dead
 
 
 def test_a_bystander_keeps_its_times_to_the_picosecond(serve):
