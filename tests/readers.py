@@ -17,6 +17,7 @@ from fabricsim.spec.scenario import load_system, load_workload
 from fabricsim.study.measured.logs import read_log
 from fabricsim.study.measured.series import Hints
 from fabricsim.study.measured.tables import read_table
+from fabricsim.topology.fault_traces import read_fault_trace
 from fabricsim.topology.graph_files import read_graph
 from fabricsim.traces.files import load_trace
 
@@ -89,6 +90,7 @@ READERS = {
         "src,dst,size,start (us),class\n0,1,64 KiB,0,a\n2,1,1.5 MB,2.5,b\n",
     ),
     "flows.cm": (lambda path: read_flows(path, 8), "Nodes 8\nConnections 1\n0->5 id 1 start 0 size 4096\n"),
+    "faults.csv": (read_fault_trace, "server,start_day,end_day,class\n0,1.5,2,GPU\n3,4,4.25,Cable\n"),
     "edges.txt": (_graph, "gpu0 switch0\ngpu1, switch0, 400 Gb/s, 50 ns\n"),
     "graph.graphml": (_graph, _GRAPHML),
     "requests.csv": (

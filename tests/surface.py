@@ -23,6 +23,8 @@ PINNED = STORED / "surface.txt"
 CHAT = {"kind": "serving", "model": "llama-3.1-8b", "parallel": {"tp": 2}, "targets": {"ttft": "1 s"}}
 CHAT |= {"requests": {"count": 2, "prompt_tokens": 8, "output_tokens": 4}}
 MIX = {"kind": "mix", "jobs": [{"name": "NAME", "workload": {"extends": "pair", "ranks": 2}}]}
+FAULTS = [{"plane": 0, "at": "1 us"}, {"node": "gpu0", "crash": True, "at": "1 ms"}]
+RARE = {"of": "gpu", "mtbf": "100 h", "duration": "1 h"}
 SMALL = {"set": {"gpus": 2}}
 SERVING_TABLE = "system,model,framework,tp,isl,osl,concurrency,tpot_ms\nhgx-h100,llama-3.1-8b,vllm,1,8,4,1,7\n"
 # What the manual shows of each result, beside `to_dict`, `plot`, `figures` and `save`.
@@ -34,6 +36,7 @@ MEMBERS = {
     "sweep": "to_frame summary contour",
     "frontier": "best skipped to_frame",
     "validate": "to_frame",
+    "availability": "availability events fabrics to_frame table",
     "import": "workload",
 }
 KERNEL_CALLS = ("registry.register", "capture.user.one_of", "capture.user.record")
@@ -104,6 +107,10 @@ def results(folder):
         "break-even": fs.break_even("pair", "sue-72", "hgx-h100", latency, **SMALL),
         "sensitivity": fs.sensitivity("pair", "sue-72", "hgx-h100", only=["fabric.endpoint"], **alone),
         "frontier": fs.frontier(CHAT, ["hgx-h100"], layouts=[{"tp": 1}], concurrency=[1], jobs=1),
+        "run failing": fs.run("hgx-h100", CHAT | {"restart": "1 s"}, set={"faults": FAULTS, "failures": [RARE]}),
+        "availability": fs.availability(
+            "hgx-h100", CHAT, against="sue-72", seeds=2, set={"gpus": 2, "failures": [RARE]}
+        ),
         "validate": fs.validate(folder / "nccl.log"),
         "validate serving": fs.validate(folder / "serving.csv"),
         "import": fs.import_trace(folder / "chakra", folder / "again.json"),

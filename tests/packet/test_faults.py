@@ -97,7 +97,7 @@ def test_where_traffic_stays_on_a_slow_link(fabric, where, rate_Gbps, times):
 
 def test_a_dirty_link_is_kept_while_it_is_a_gpu_s_last():
     faults = [{"link": UP, "plane": 0, "at": "20 us"}, {"link": UP, "plane": 1, "kind": "errors", "frame_loss": 0.01}]
-    planes = FOUR_PLANES | {"layout": {"planes": 2}}
+    planes = FOUR_PLANES | {"layout": {"kind": "single-tier", "planes": 2}}
     assert traffic(topology(2, faults, transport="selective", **planes), "pair", 2**23).network.delivered_bytes == 2**23
 
 

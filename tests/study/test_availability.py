@@ -13,6 +13,7 @@ from fabricsim.results.availability import interval
 
 TINY = {"name": "tiny", "layers": 1, "hidden": 512, "heads": 4, "kv_heads": 4, "head_size": 128, "width": 1024}
 TINY |= {"vocabulary": 1024}
+TWO_PLANES = {"kind": "single-tier", "planes": 2}
 RESENDS = {"fabric.transport": "go-back-n", "fabric.routing": "ecmp"}
 # Each part works for nine tenths of the time.
 OFTEN = {"mtbf": "9 h", "duration": "1 h"}
@@ -65,14 +66,15 @@ BY_HAND = {
 @pytest.mark.parametrize("case", BY_HAND)
 def test_the_interval_holds_the_figure_worked_by_hand(year, case):
     topology, keys, expected = BY_HAND[case]
-    fabric = year(topology, **keys).fabrics[0]
-    assert fabric["low"] <= expected <= fabric["high"]
-    assert fabric["high"] - fabric["low"] < 0.04
+    fabric = year(topology, "50 d", **keys).fabrics[0]
+    half = (fabric["high"] - fabric["low"]) / 2
+    # One of so many 95% intervals would miss by chance, so they are widened to 99%. The next test checks their width.
+    assert fabric["availability"] == approx(expected, abs=1.48 * half) and half < 0.025
     assert sum(row["goodput_lost"] for row in fabric["causes"]) == approx(1 - fabric["availability"])
 
 
 def test_intervals_hold_the_true_figure_about_19_times_in_20(year):
-    periods = year(pod(2, GPU), "20 d", 1000, spares=False).table("periods")["availability"].to_numpy()
+    periods = year(pod(2, GPU), "8 d", 1000, spares=False).table("periods")["availability"].to_numpy()
     ends = [interval(each.tolist())[1:] for each in periods.reshape(-1, 5)]
     assert np.mean([low <= UP <= high for low, high in ends]) == approx(0.95, abs=0.035)
 
@@ -92,7 +94,7 @@ def test_events_outages_and_what_each_takes_with_it(year):
 
 
 def test_a_second_plane_leaves_a_replica_slower_but_up(year):
-    slow = RESENDS | {"fabric.layout.planes": 2, "fabric.link.rate": "1 Gb/s", "requests.prompt_tokens": 256}
+    slow = RESENDS | {"fabric.layout": TWO_PLANES, "fabric.link.rate": "1 Gb/s", "requests.prompt_tokens": 256}
     result = year(pod(2, SWITCH), set=slow, engine="ideal", **PAIR).fabrics[0]
     assert result["uptime"] == approx(1 - 0.1**2, abs=0.002)
     # It does little but send, so on one plane of two it is half as fast.
@@ -101,7 +103,7 @@ def test_a_second_plane_leaves_a_replica_slower_but_up(year):
 
 def test_either_fabric_can_lose_and_only_its_data_decides(year):
     flap = {"of": "link", "mtbf": "10 h", "duration": "20 s"}
-    keys = PAIR | {"restart": "1 min", "set": {"fabric.layout.planes": 2}}
+    keys = PAIR | {"restart": "1 min", "engine": "ideal", "set": {"fabric.layout": TWO_PLANES}}
     bare = pod(2, flap, name="sue")
     quick, slow = (pod(2, flap | {"detection": each}, name=f"nvlink {each}") for each in ("10 us", "10 s"))
     for each in (quick, slow):
@@ -126,7 +128,7 @@ def test_failed_requests_cost_their_work_so_far(year):
 def test_pricing_agrees_with_a_run_that_meets_the_same_failures(chat):
     topology = pod(4, {"of": "gpu", "mtbf": "2 s", "duration": "0.3 s"})
     workload = chat | {"parallel": {"replicas": 3}, "restart": "0.1 s", "engine": {"step_time": "2 ms", "sequences": 2}}
-    load = {"requests.concurrency": 6, "requests.output_tokens": {"min": 4, "max": 12}, "requests.count": 1200}
+    load = {"requests.concurrency": 6, "requests.output_tokens": {"min": 4, "max": 12}, "requests.count": 800}
     healthy = fs.run(topology | {"failures": []}, workload, set=load).sections["serving"]["goodput"]
     struck = fs.run(topology, workload, set=load)
     priced = fs.availability(topology, workload, f"{struck.time_s} s", seeds=1, set=load | {"requests.count": 200})

@@ -152,11 +152,15 @@ def test_a_restarted_replica_has_all_its_outstanding_room(serve):
 
 
 def test_the_chance_of_losing_data_is_the_share_of_moments_at_which_it_is_lost(serve):
-    keys = TWO_REPLICAS | {"requests": {"count": 1, "prompt_tokens": 1, "output_tokens": 2}, "restart": "0"}
+    keys = TWO_REPLICAS | {
+        "parallel": {"tp": 2},
+        "requests": {"count": 16, "prompt_tokens": 1, "output_tokens": 2},
+        "restart": "0",
+    }
     length_s, risks = serve(set=PLANES, fidelity="packet", **keys).time_s, []
     for moment in range(40):
         fault = {"node": "switch0", "plane": moment % 2, "at": f"{length_s * (moment + 0.5) / 40:.12f} s"}
-        result = serve(set=PLANES | {"faults": [fault]}, fidelity="packet", **keys | {"parallel": {"tp": 2}})
+        result = serve(set=PLANES | {"faults": [fault]}, fidelity="packet", **keys)
         risks += result.sections["risks"]
         assert "surviving is a matter of chance" in " ".join(result.warnings)
     lost = np.mean([each["lost"] for each in risks])
