@@ -24,7 +24,7 @@ class Failure(LinkErrors):
 
     of: PartKind | None = None
     # What results call it.
-    name: str | None = Field(default=None, max_length=60)
+    name: str | None = None
     mtbf_ps: LongTime | None = Field(default=None, gt=0)
     duration_ps: LongTime | None = Field(default=None, gt=0)
     # Deviation over mean of the durations, which are then log-normal.

@@ -33,7 +33,7 @@ class Fault(LinkErrors):
     # The GPU itself fails and loses its memory, and its links on every network go down.
     crash: bool = False
     # What results call it.
-    name: str | None = Field(default=None, max_length=80)
+    name: str | None = None
     rate_Bps: Rate | None = None
     skip_frames: Index = Field(default=0, le=2**40)
 

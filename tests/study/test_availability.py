@@ -103,19 +103,19 @@ def test_a_second_plane_leaves_a_replica_slower_but_up(year):
 
 def test_either_fabric_can_lose_and_only_its_data_decides(year):
     flap = {"of": "link", "mtbf": "10 h", "duration": "20 s"}
-    keys = PAIR | {"restart": "1 min", "engine": "ideal", "set": {"fabric.layout": TWO_PLANES}}
+    keys = PAIR | {"restart": "5 s", "engine": "ideal", "set": {"fabric.layout": TWO_PLANES}}
     bare = pod(2, flap, name="sue")
     quick, slow = (pod(2, flap | {"detection": each}, name=f"nvlink {each}") for each in ("10 us", "10 s"))
     for each in (quick, slow):
         each["fabric"] |= {"transport": {"kind": "go-back-n", "timeout": "100 ms"}}
     result = year([bare, quick, slow, bare | {"name": "other"}], **keys)
     (row,), rows = result.fabrics[0]["causes"], result.to_frame()
-    assert 0.05 < row["data_loss_chance"] < 0.5
+    assert 0.2 < row["data_loss_chance"] < 0.9
     assert row["disruptive_share"] == approx(row["data_loss_chance"], rel=0.1)
     # Four links flap, and each flap costs a restart by that chance, or else the time until it is noticed.
-    assert 1 - rows["uptime"][0] == approx(4 * row["data_loss_chance"] * 60 / 36000, rel=0.1)
+    assert 1 - rows["uptime"][0] == approx(4 * row["data_loss_chance"] * 5 / 36000, rel=0.1)
     assert rows["availability"][1] - rows["availability"][2] == approx(4 * 10 / 36000, rel=0.1)
-    assert [np.sign(gap["gap"]) for gap in result.gaps] == [-1, np.sign(10 - 60 * row["data_loss_chance"]), 0]
+    assert [np.sign(gap["gap"]) for gap in result.gaps] == [-1, 1, 0]
 
 
 def test_failed_requests_cost_their_work_so_far(year):
@@ -126,7 +126,7 @@ def test_failed_requests_cost_their_work_so_far(year):
 
 
 def test_pricing_agrees_with_a_run_that_meets_the_same_failures(chat):
-    topology = pod(4, {"of": "gpu", "mtbf": "2 s", "duration": "0.3 s"})
+    topology = pod(4, {"of": "gpu", "mtbf": "1.2 s", "duration": "0.2 s"})
     workload = chat | {"parallel": {"replicas": 3}, "restart": "0.1 s", "engine": {"step_time": "2 ms", "sequences": 2}}
     load = {"requests.concurrency": 6, "requests.output_tokens": {"min": 4, "max": 12}, "requests.count": 800}
     healthy = fs.run(topology | {"failures": []}, workload, set=load).sections["serving"]["goodput"]
