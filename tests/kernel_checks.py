@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from fabricsim_kernels import hopper
-from fabricsim_kernels.operands import PAGE
+from fabricsim_kernels.capture.trials import reference, relative_error
+from fabricsim_kernels.megakernel import ops
+from fabricsim_kernels.operands import PAGE, make_operands, with_own_weights
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -36,6 +38,20 @@ def assert_replays_agree(run):
         for out, expected in zip(outs, first, strict=True):
             differing |= (out != expected).any()
     assert not differing
+
+
+def block_tolerance(op, roundings):
+    """Each rounding to BF16 costs 0.002. The reference does not round new entries to FP8, which costs 0.027."""
+    return 0.04 if op.sizes.get("cache_bytes") == 1 else 0.002 * roundings
+
+
+def block_error(op):
+    """Of the megakernel, against float32."""
+    torch.manual_seed(0)
+    operands = make_operands(op, torch.device(DEVICE, 0))
+    error = relative_error(getattr(ops, op.kind)(*with_own_weights(operands)), reference(op, operands))
+    print(f"error of {op}: {error:.4f}")
+    return error
 
 
 def decode(decoder, tokens, new_tokens, cache_dtype=torch.bfloat16):

@@ -1,6 +1,8 @@
 """A GPU for tests: kernels run on the CPU, and advance a clock by a known time."""
 
 from contextlib import contextmanager
+from functools import partial
+from itertools import pairwise
 
 import torch
 
@@ -35,8 +37,9 @@ class StandIn:
     def graph(self, run):
         def replay():
             self.host_ns = 0
-            run()
+            result = run()
             self.host_ns = HOST_NS
+            return result
 
         return replay
 
@@ -46,6 +49,14 @@ class StandIn:
         return self.clock_ns - start_ns
 
     steady_time_ns = cold_time_ns
+
+    def host_times_ns(self, run):
+        stamps_ns = [self.clock_ns]
+        run(lambda: stamps_ns.append(self.clock_ns))
+        return [end - start for start, end in pairwise(stamps_ns)]
+
+    def lap_times_ns(self, run):
+        return self.graph(partial(self.host_times_ns, run))()
 
     @contextmanager
     def profile(self):

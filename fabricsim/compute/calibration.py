@@ -92,6 +92,8 @@ class StepCheck(Stored):
     new_tokens: Count = 1
     chunks: tuple[tuple[int, int], ...] = ()
     time_ns: Positive
+    # Whether it played no part in choosing the form of the fit either.
+    blind: bool = False
 
 
 class KernelFit(Stored):

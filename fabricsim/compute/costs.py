@@ -74,8 +74,8 @@ class StepCosts:
         """About the steps asked for so far."""
         model = self.shard.model
         notes = [
-            f"calibrations do not time the {kind} attention of {model.name}: it is costed as ops of the same work"
-            for kind in sorted({each.kind for each in model.attention if not each.measured})
+            f"calibrations do not time {part}the {kind} attention of {model.name}: it is costed as ops of the same work"
+            for kind, part in sorted({(each.kind, each.unmeasured) for each in model.attention if not each.measured})
         ]
         if self._lacks_megakernel:
             notes.append("the calibration has no megakernel times, so layers run op by op; `calibration: h200-sxm` has")

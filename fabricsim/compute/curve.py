@@ -40,6 +40,15 @@ def _features(kind: str, shape: tuple[int, ...]) -> tuple[float, ...]:
     if kind == "mla_decode":
         requests, new_tokens, context, heads, _, _ = shape
         return requests, context, max(16, new_tokens * heads) ** 2
+    if kind == "sparse_mla_decode":
+        tokens, chosen, heads, _, _ = shape
+        return tokens, chosen, max(16, heads) ** 2
+    if kind == "index_scores":
+        requests, new_tokens, context, heads, _ = shape
+        return requests, new_tokens, context, max(16, heads) ** 2
+    if kind == "state_update":
+        requests, heads, *sizes = shape
+        return requests * heads, *sizes
     if kind == "prefill_attention":
         requests, new_tokens, context, heads, _, key_size, _ = shape
         return requests * heads * max(1, new_tokens / 128), new_tokens, context, key_size**2

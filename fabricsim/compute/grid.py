@@ -1,8 +1,8 @@
 """The shapes that a calibration times, and the whole steps that it is then scored on."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import count, islice
 from math import exp, log
 from random import Random
 from typing import NamedTuple
@@ -39,8 +39,8 @@ def _between(random: Random, low: int, high: int, step: int = 1) -> int:
 
 def _invent_model(random: Random) -> Model:
     hidden, heads = _between(random, 1024, 16384, 512), random.choice((16, 24, 32, 40, 48, 64, 96, 128))
-    count = random.choice((0, 0, 8, 16, 32, 64, 128, 256))
-    width = _between(random, 512, 4096 if count > 16 else 16384, 256)
+    experts = random.choice((0, 0, 8, 16, 32, 64, 128, 256))
+    width = _between(random, 512, 4096 if experts > 16 else 16384, 256)
     return Model(
         layers=1,
         hidden=hidden,
@@ -49,7 +49,7 @@ def _invent_model(random: Random) -> Model:
         head_size=random.choice((64, 128, 128)),
         width=_between(random, 2 * hidden, 5 * hidden, 1024),
         vocabulary=_between(random, 32000, 262144, 1024),
-        experts=Experts(count=count, top_k=random.choice((2, 4, 8)), width=width) if count else None,
+        experts=Experts(count=experts, top_k=random.choice((2, 4, 8)), width=width) if experts else None,
     )
 
 
@@ -112,6 +112,13 @@ class HeldOut(NamedTuple):
     kernels: KernelSet = "fused"
     # By default a latent cache is BF16, and any other has the weights' precision.
     cache: Precision | None = None
+    # Drawn at random, and never looked at while the fit was chosen.
+    blind: bool = False
+
+    def shard(self) -> Shard:
+        model = load_model(self.model)
+        cache = self.cache or ("bf16" if model.latent else self.precision)
+        return Shard(model, self.tp, 1, self.ep, self.precision, cache, self.precision)
 
 
 def _decode(requests: int, context: int, new_tokens: int = 1) -> Batch:
@@ -143,3 +150,35 @@ HELD_OUT = (
     HeldOut("deepseek-v3", 1, 32, "fp8", Batch(chunks=((0, 2500),))),
     HeldOut("deepseek-v3", 1, 128, "fp8", _decode(56, 2000), "unfused"),
 )
+
+_USUAL = ("llama-3.1-8b", "llama-3.1-70b", "llama-3.1-405b", "qwen3-32b", "qwen3-30b-a3b", "qwen3-235b-a22b")
+_USUAL += ("mixtral-8x7b", "mixtral-8x22b", "gpt-oss-120b", "deepseek-v3", "deepseek-v3")
+SPARSE_AND_STATE = ("deepseek-v3.2", "glm-5", "qwen3.5-397b-a17b", "kimi-k3", "nemotron-3-super")
+
+
+def _draw_blind(random: Random, name: str, kernels: KernelSet, prefills: bool) -> HeldOut:
+    experts, tp = load_model(name).experts, random.choice((1, 2, 4, 8, 8))
+    ep = min(random.choice((1, tp, tp if kernels == "megakernel" else 32)), experts.count) if experts else 1
+    precision: Precision = random.choice(("bf16", "fp8", "fp8"))
+    new_tokens, most = random.choice((1, 1, 1, 2, 4)), 16 if kernels == "megakernel" else 512
+    batch = _decode(_between(random, 1, most // new_tokens), _between(random, 512, 65536), new_tokens)
+    if prefills:
+        past, new = random.choice((0, 0, _between(random, 512, 16384))), _between(random, 256, 8192, 16)
+        batch = random.choice((Batch(), Batch(), batch))._replace(chunks=((past, new),))
+    return HeldOut(name, tp, ep, precision, batch, kernels, "fp8" if name in SPARSE_AND_STATE else precision, True)
+
+
+def blind_steps() -> list[HeldOut]:
+    """Whoever changes the fit with these steps' errors in view must change the seed, and measure them again."""
+    random, steps = Random(2), []
+    groups: Sequence[tuple[Sequence[str], KernelSet, bool]] = (
+        (_USUAL * 2, "megakernel", False),
+        (_USUAL, "fused", False),
+        (_USUAL, "fused", True),
+        (SPARSE_AND_STATE * 3, "fused", False),
+    )
+    for names, kernels, prefills in groups:
+        for name in names:
+            drawn = (_draw_blind(random, name, kernels, prefills) for _ in count())
+            steps.append(next(step for step in drawn if all(map(_is_quick, _ops(step.shard(), step.batch)))))
+    return steps

@@ -27,6 +27,7 @@ class NoAttention(Spec):
     layers: Layers | None = None
 
     measured: ClassVar[bool] = True
+    unmeasured: ClassVar[str] = ""
 
 
 AttentionEntry = Annotated[

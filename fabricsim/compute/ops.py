@@ -45,6 +45,31 @@ def _mla_decode(size: float, requests: int, new_tokens: int, context: int, heads
     return 2 * columns * context, requests * context * (rank + rope) * size + 2 * columns
 
 
+def _sparse_mla_decode(size: float, tokens: int, chosen: int, heads: int, rank: int, rope: int) -> Work:
+    """Each new token reads entries of its own, scattered over the cache."""
+    return _mla_decode(size, tokens, 1, chosen, heads, rank, rope)
+
+
+def _index_scores(size: float, requests: int, new_tokens: int, context: int, heads: int, head_size: int) -> Work:
+    """A key has an FP32 scale, and each new token gives it an FP32 score."""
+    rows = requests * new_tokens
+    keys_bytes = requests * context * (head_size * size + 4)
+    return 2 * rows * context * heads * head_size, keys_bytes + rows * (heads * head_size * size + 4 * context)
+
+
+def _top_k(size: float, tokens: int, context: int, chosen: int) -> Work:
+    return 0, 4 * tokens * (context + chosen)
+
+
+def _convolve(size: float, requests: int, channels: int, taps: int) -> Work:
+    """Reads and writes each request's earlier inputs too."""
+    return 0, 2 * channels * taps * (2 * requests + 1)
+
+
+def _state_update(size: float, requests: int, heads: int, key_size: int, value_size: int, state_bytes: int) -> Work:
+    return 0, 2 * requests * heads * (key_size * value_size * state_bytes + 2 * (key_size + value_size))
+
+
 def _prefill_attention(
     size: float, requests: int, new_tokens: int, context: int, heads: int, kv_heads: int, key_size: int, value_size: int
 ) -> Work:
@@ -120,6 +145,11 @@ _WORK: dict[str, Callable[..., Work]] = {
     "grouped_gemm": _grouped_gemm,
     "decode_attention": _decode_attention,
     "mla_decode": _mla_decode,
+    "sparse_mla_decode": _sparse_mla_decode,
+    "index_scores": _index_scores,
+    "top_k": _top_k,
+    "convolve": _convolve,
+    "state_update": _state_update,
     "prefill_attention": _prefill_attention,
     "rope": _rope,
     "norm": _rowwise(2),

@@ -9,6 +9,7 @@ import numpy as np
 from fabricsim.compute.calibration import Calibration, Load
 from fabricsim.compute.curve import Curve, fit_curve, tiled_work
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, OpPrecision, Precision
+from fabricsim.compute.same_work import OPTIONAL_KINDS, same_work
 from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.units import PS_PER_NS, ceil_div
@@ -136,6 +137,11 @@ class OpTimes:
 
     def _time_ps(self, op: Op) -> int:
         kind, shape, precision = op
+        if kind in OPTIONAL_KINDS and kind not in self.measured_kinds:
+            lacking = ", ".join(each for each in OPTIONAL_KINDS if each not in self.measured_kinds)
+            note = f"the calibration of {self._calibration.gpu} lacks {lacking}, so ops of the same work stand in"
+            self.notes["same work"] = f"{note}; `fabricsim calibrate` adds them"
+            return self.time_ps(same_work(op))
         if (kind, precision) not in self._scaled:
             self._scaled[kind, precision] = self._scale(kind, precision)
         curve, flops_scale, traffic_scale, rate = self._scaled[kind, precision]

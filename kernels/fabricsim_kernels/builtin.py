@@ -10,9 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fabricsim.compute.fusion import FUSED_KINDS, MEGAKERNEL_KINDS
 from fabricsim.compute.ops import DIMENSIONS
 from fabricsim_kernels import blockscaled, hopper, prefill
-from fabricsim_kernels.layer import decode, experts, plain, rowwise
+from fabricsim_kernels.layer import decode, delta, experts, plain, rowwise
 from fabricsim_kernels.layer.plain import FP8
 from fabricsim_kernels.megakernel import ops as megakernel
+from fabricsim_kernels.mla import indexer
 from fabricsim_kernels.mla.decode import MlaDecode
 from fabricsim_kernels.mla.fp8 import Fp8MlaDecode
 from fabricsim_kernels.registry import Unsupported, register
@@ -89,6 +90,38 @@ def _mla(
 register("mla_decode", "mla-split")(partial(_mla, "split"))
 register("mla_decode", "mla-fp8")(partial(_mla, "fp8"))
 register("mla_decode", "mla-megakernel", "megakernel")(partial(_mla, "backward"))
+
+
+@register("sparse_mla_decode", "mla-fp8")
+def _sparse_mla(q: Tensor, cache: Tensor, slots: Tensor, rank: int) -> Tensor:
+    tokens, _, heads, size = q.shape
+    if (cache.dtype, rank, size) != (FP8, 512, 576):
+        raise Unsupported("it takes an FP8 cache of 512 + 64 values")
+    _need_hopper(q)
+    return _fp8_mla_plan((slots.shape[1],) * tokens, heads, 1, q.device, sparse=True)(q, cache, slots, size**-0.5)
+
+
+@register("index_scores", "triton")
+def _index_scores(*operands: Any) -> Tensor:
+    return indexer.score(*operands[:-1])[..., : operands[-1]]
+
+
+@register("top_k", "radix-select")
+def _top_k(scores: Tensor, page_table: Tensor, lengths: Tensor, count: int) -> Tensor:
+    _need_hopper(scores)
+    return indexer.choose(scores, page_table, lengths, count)
+
+
+@register("convolve", "triton")
+def _convolve(x: Tensor, weight: Tensor, history: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    return delta.convolve(x, weight, history, slots), history
+
+
+@register("state_update", "triton")
+def _state_update(
+    v: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, slots: Tensor
+) -> tuple[Tensor, Tensor]:
+    return delta.gated_delta(q, k, v, log_decay, beta, state, slots), state
 
 
 @register("prefill_attention", "torch-flash")

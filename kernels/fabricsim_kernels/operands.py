@@ -73,6 +73,37 @@ class _Maker:
         cache = self._random(table.numel(), PAGE, rank + rope, dtype=self.dtype)
         return self._random(requests, new, heads, rank + rope), cache, table, lengths, (context,) * requests, rank
 
+    def sparse_mla_decode(self, tokens: int, chosen: int, heads: int, rank: int, rope: int) -> Operands:
+        cache = self._random(ceil(tokens * chosen / PAGE), PAGE, rank + rope, dtype=self.dtype)
+        return self._random(tokens, 1, heads, rank + rope), cache, self._order(tokens, chosen), rank
+
+    def index_scores(self, requests: int, new: int, context: int, heads: int, size: int) -> Operands:
+        table, lengths = self._pages(requests, context)
+        q, keys = (
+            self._random(*rows, size, dtype=self.dtype) for rows in ((requests, new, heads), (table.numel(), PAGE))
+        )
+        weights, scales = (
+            self._random(requests, new, heads).float(),
+            0.5 + torch.rand(keys.shape[:2], device=self.device),
+        )
+        return q, weights, keys, scales, table, lengths, context - new + 1
+
+    def top_k(self, tokens: int, context: int, chosen: int) -> Operands:
+        """Scores are a normal distribution's quantiles: with ties, there would be no single right answer."""
+        table, lengths = self._pages(tokens, context)
+        ranks = torch.rand(tokens, 1, table.shape[1] * PAGE, device=self.device).argsort()
+        return torch.special.ndtri((ranks + 0.5) / ranks.shape[-1]), table, lengths, chosen
+
+    def convolve(self, requests: int, channels: int, taps: int) -> Operands:
+        weight, history = self._random(taps, channels, deviation=taps**-0.5), self._random(requests, taps - 1, channels)
+        return self._random(requests, channels), weight, history, self._order(requests)
+
+    def state_update(self, requests: int, heads: int, key_size: int, value_size: int, state_bytes: int) -> Operands:
+        v, q, k = (self._random(requests, heads, size) for size in (value_size, key_size, key_size))
+        decay, beta = (torch.rand(requests, heads, device=self.device) for _ in range(2))
+        dtype = torch.float32 if state_bytes == 4 else torch.bfloat16
+        return v, q, k, -decay, beta, self._random(*q.shape, value_size, dtype=dtype), self._order(requests)
+
     def prefill_attention(
         self, requests: int, new: int, context: int, heads: int, kv_heads: int, key_size: int, value_size: int
     ) -> Operands:

@@ -32,7 +32,7 @@ def test_a_token_costs_two_flops_for_each_active_weight(name):
 
 def test_sparse_attention_scores_everything_and_reads_its_choice():
     ops = work("deepseek-v3.2", "sparse", Batch(4, 4 * 100_000))
-    assert ops["index scores"] == pytest.approx((2 * 4 * 100_000 * 64 * 128, 4 * 100_000 * 128), rel=0.01)
+    assert ops["index scores"] == pytest.approx((2 * 4 * 100_000 * 64 * 128, 4 * 100_000 * (132 + 4)), rel=0.01)
     assert ops["attention"][0] == 2 * 4 * 2048 * 128 * (576 + 512)
 
 
@@ -60,7 +60,7 @@ def test_compressed_attention_reads_its_window_and_its_entries(label, entries):
 def test_block_sparse_attention_reads_sixteen_blocks():
     ops = work("minimax-m3", "block-sparse", Batch(1, 500_000), tp=4)
     assert ops["attention"][0] == 4 * 2048 * 16 * 128
-    assert ops["index scores"][1] == pytest.approx(500_000 * 128, rel=0.01)
+    assert ops["index scores"][1] == pytest.approx(500_000 * (132 + 4), rel=0.01)
 
 
 def test_a_state_is_read_and_written_whatever_the_context():

@@ -35,6 +35,7 @@ def gpu(monkeypatch):
     gpu = StandIn()
     monkeypatch.setattr(api, "open_gpu", lambda: gpu)
     monkeypatch.setattr(trials, "_CALLS", (2, 2))
+    monkeypatch.setattr(grid, "blind_steps", list)
     for kind in IMPLEMENTATIONS:
         monkeypatch.setitem(IMPLEMENTATIONS, kind, {})
         if kind not in FUSED_KINDS:
@@ -66,12 +67,11 @@ def test_a_captured_trace_replays_with_its_kernel_times(capture, cli, write):
     assert result["breakdown_s"]["compute"] == pytest.approx((1 + 4 * 9 + 3) * KERNEL_NS / 1e9)
 
 
-def test_eager_mode_records_the_hosts_gaps_without_the_profilers_cost(capture):
-    trace = capture(DENSE, "--mode", "eager", "--pp", 2)
-    assert {(op.time_ns, op.gap_ns) for op in ops_of(trace)} == {(KERNEL_NS, HOST_NS)}
-    assert "notes" not in trace.source.details
-    assert "the gaps are too long" in capture(DENSE, "--mode", "eager").source.details["notes"][0]
-    assert "small kernels are too long" in capture(DENSE).source.details["notes"][0]
+def test_eager_mode_records_the_hosts_gaps_and_no_capture_slows_the_next(capture):
+    for _ in range(2):
+        trace = capture(DENSE, "--mode", "eager", "--pp", 2)
+        assert {(op.time_ns, op.gap_ns) for op in ops_of(trace)} == {(KERNEL_NS, HOST_NS)}
+        assert "notes" not in trace.source.details
 
 
 @pytest.mark.parametrize("phase", ["decode", "prefill"])
@@ -177,7 +177,6 @@ def test_rows_fall_on_a_gpus_experts_by_their_shares():
 
 def test_a_model_with_block_scales_gets_them_in_all_of_a_layer_or_in_none(gpu, capture):
     def precisions(*arguments):
-        gpu.has_profiled = False
         trace = capture(model, "--precision", "fp8", *arguments)
         used = {op.shape["precision"] for op in trace.programs[0].blocks[1].ops if op.op in kinds}
         return used, "".join(trace.source.details.get("notes", []))

@@ -35,15 +35,23 @@ SHAPES = [
     ("gemm", (1, 48, 80)),
     ("batched_gemm", (3, 1, 32, 48)),
     ("mla_decode", (3, 2, 131, 16, 512, 64)),
+    ("sparse_mla_decode", (3, 131, 12, 512, 64)),
+    ("index_scores", (2, 3, 333, 5, 128)),
+    ("top_k", (3, 1100, 70)),
+    ("convolve", (3, 600, 4)),
+    ("state_update", (3, 2, 48, 80, 4)),
     ("prefill_attention", (2, 37, 150, 4, 2, 128, 128)),
     ("prefill_attention", (1, 1, 1, 2, 2, 192, 128)),
 ]
+PRECISIONS = dict.fromkeys(("route", "sample", "weighted_sum", "batched_gemm"), ("bf16",))
+PRECISIONS |= dict.fromkeys(("top_k", "convolve", "state_update"), ("bf16",))
+PRECISIONS |= dict.fromkeys(("sparse_mla_decode", "index_scores"), ("fp8",))
 CASES = [
     pytest.param(Op(kind, shape, precision), name, id=f"{name}-{kind}-{precision}-{'x'.join(map(str, shape))}")
     for kind, shape in SHAPES
-    for precision in ("bf16", "fp8")[: 1 if kind in ("route", "sample", "weighted_sum", "batched_gemm") else 2]
+    for precision in PRECISIONS.get(kind, ("bf16", "fp8"))
     for name in IMPLEMENTATIONS[kind]
-    if ON_GPU or name == "triton" or (name == "torch" and precision == "bf16")
+    if ON_GPU or name == "triton" or (name == "torch" and (precision == "bf16" or kind in PRECISIONS))
     if (name != "torch-flash" or shape[-1] == shape[-2]) and name != "block-scaled"
 ]
 IN_BLOCKS = [(kind, (3, 384)) for kind in ("norm", "add_norm", "swiglu", "quantize", "gather")]

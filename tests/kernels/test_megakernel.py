@@ -1,10 +1,11 @@
 """The decode megakernel on a Hopper GPU."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
-from kernel_checks import assert_decoder_replays_agree, decode, in_bf16
+from kernel_checks import assert_decoder_replays_agree, block_error, block_tolerance, decode, in_bf16
 
 from fabricsim.compute.ops import Op
 from fabricsim_kernels import hopper
@@ -15,7 +16,7 @@ from fabricsim_kernels.megakernel.blocks import add_head, add_mlp
 from fabricsim_kernels.megakernel.decoder import Decoder
 from fabricsim_kernels.megakernel.program import Program
 from fabricsim_kernels.megakernel.projections import Matrix, Stream
-from fabricsim_kernels.operands import PAGE, make_operands, with_own_weights
+from fabricsim_kernels.operands import PAGE, make_operands
 
 pytestmark = pytest.mark.skipif(bool(hopper.missing()), reason=str(hopper.missing()))
 DEVICE = torch.device("cuda", 0)
@@ -36,19 +37,12 @@ ATTENTIONS = [
 ]
 BLOCKS = [Op("mlp_block", shape, precision) for shape in MLPS for precision in ("bf16", "fp8")]
 BLOCKS += [Op("attention_block", shape, precision) for shape in ATTENTIONS for precision in ("bf16", "fp8")]
-
-
-def tolerance(op):
-    """A few roundings to BF16, of 0.002 each. The reference does not round new entries to FP8, which costs 0.027."""
-    return 0.04 if op.sizes.get("cache_bytes") == 1 else 0.008
+tolerance = partial(block_tolerance, roundings=4)
 
 
 @pytest.mark.parametrize("op", BLOCKS, ids=str)
 def test_blocks_match_float32(op):
-    torch.manual_seed(0)
-    operands = make_operands(op, DEVICE)
-    result = getattr(ops, op.kind)(*with_own_weights(operands))
-    assert relative_error(result, reference(op, operands)) < tolerance(op)
+    assert block_error(op) < tolerance(op)
 
 
 @pytest.mark.parametrize("cache_bytes", [1, 2])

@@ -1,8 +1,19 @@
 """The decode megakernel's MLA, experts and block scales, on a Hopper GPU."""
 
+from functools import partial
+
 import pytest
 import torch
-from kernel_checks import FP8, assert_decoder_replays_agree, decode, in_bf16, needs_hopper, worst_row_error
+from kernel_checks import (
+    FP8,
+    assert_decoder_replays_agree,
+    block_error,
+    block_tolerance,
+    decode,
+    in_bf16,
+    needs_hopper,
+    worst_row_error,
+)
 
 from fabricsim.compute.ops import Op
 from fabricsim_kernels.blockscaled import quantize_weights
@@ -13,7 +24,7 @@ from fabricsim_kernels.megakernel.decoder import Decoder
 from fabricsim_kernels.megakernel.experts import ExpertWeights, Router, add_experts
 from fabricsim_kernels.megakernel.program import Program
 from fabricsim_kernels.megakernel.projections import Matrix, Stream
-from fabricsim_kernels.operands import PAGE, make_operands, with_own_weights
+from fabricsim_kernels.operands import PAGE, make_operands
 
 pytestmark = needs_hopper
 DEVICE = torch.device("cuda", 0)
@@ -45,20 +56,12 @@ IN_BLOCKS = [
 ]
 BLOCKS = [Op(*case, precision) for case in AWKWARD + IN_BLOCKS[:6] for precision in ("bf16", "fp8")]
 BLOCKS += [Op(*case, "fp8-block") for case in IN_BLOCKS]
-
-
-def tolerance(op):
-    """Up to eight roundings to BF16, of 0.002 each. The reference does not round new entries to FP8."""
-    return 0.04 if op.sizes.get("cache_bytes") == 1 else 0.012
+tolerance = partial(block_tolerance, roundings=6)
 
 
 @pytest.mark.parametrize("op", BLOCKS, ids=str)
 def test_blocks_match_float32(op):
-    torch.manual_seed(0)
-    operands = make_operands(op, DEVICE)
-    result, expected = getattr(ops, op.kind)(*with_own_weights(operands)), reference(op, operands)
-    print(f"error of {op}: {relative_error(result, expected):.4f}")
-    assert relative_error(result, expected) < tolerance(op)
+    assert block_error(op) < tolerance(op)
 
 
 @pytest.mark.parametrize("cache_bytes", [1, 2])

@@ -59,6 +59,8 @@ class Attention(Spec):
 
     # Whether calibrations time its own kernels. If not, its ops are others of the same arithmetic and memory traffic.
     measured: ClassVar[bool] = False
+    # If they time some: the others, in words that go before the kind's name.
+    unmeasured: ClassVar[str] = ""
 
     @property
     @abstractmethod

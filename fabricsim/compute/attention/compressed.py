@@ -22,7 +22,14 @@ from fabricsim.compute.attention.base import (
     new_tokens_of,
     output,
 )
-from fabricsim.compute.attention.indexer import Indexer, choose, mean_entries, prefill_over_latents
+from fabricsim.compute.attention.indexer import (
+    Indexer,
+    choose,
+    choose_entries,
+    decode_over_chosen,
+    mean_entries,
+    prefill_over_latents,
+)
 from fabricsim.compute.ops import ELEMENT_BYTES, Op, activations, elementwise
 from fabricsim.spec.base import KeyProblem
 from fabricsim.spec.units import ceil_div
@@ -106,12 +113,14 @@ class Compressed(Attention):
 
     def decode(self, share: Share, requests: int, new_tokens: int, context: int) -> Ops:
         entries = context // self.ratio if self.ratio else 0
+        tokens, recent = requests * new_tokens, min(context, self.window)
+        sizes = self.heads // share.tp, self.head_size, self.rope_size
         if self.indexer and self.top_k:
             yield from self.indexer.decode("fp8", requests, new_tokens, entries)
-            yield from choose(requests * new_tokens, max(1, entries))
-            entries = min(entries, self.top_k)
-        sizes = min(context, self.window) + entries, self.heads // share.tp, self.head_size, self.rope_size
-        yield "attention", Op("mla_decode", (requests * new_tokens, 1, *sizes), share.cache)
+            yield from choose_entries(tokens, entries, self.top_k)
+            yield from decode_over_chosen(share, tokens, recent + min(entries, self.top_k), *sizes)
+        else:
+            yield "attention", Op("mla_decode", (tokens, 1, recent + entries, *sizes), share.cache)
 
     def prefill(self, share: Share, chunks: Chunks) -> Ops:
         seen = mean_seen(chunks, self.window)

@@ -1,12 +1,13 @@
 """What the kinds of sparse attention share: an indexer that scores the whole context, and attention over its choice.
 
-Omits the cost of gathering scattered entries.
+Prompts omit the cost of gathering scattered entries.
 """
 
 from math import ceil
 
 from fabricsim.compute.attention.base import Chunks, Ops, Share, Size, mean_seen, prefill_shape
 from fabricsim.compute.ops import Op, Precision
+from fabricsim.compute.same_work import same_work
 from fabricsim.spec.base import Spec
 from fabricsim.spec.units import ceil_div
 
@@ -14,6 +15,7 @@ from fabricsim.spec.units import ceil_div
 _BUSY_ROWS = 512
 # The widest keys and values of the measured prefill kernels.
 _KEY_SIZE, _VALUE_SIZE = 192, 128
+INDEX_HEAD_SIZE = 128
 
 
 class Indexer(Spec):
@@ -28,9 +30,9 @@ class Indexer(Spec):
         return self.head_size + 4
 
     def decode(self, precision: Precision, requests: int, new_tokens: int, entries: int) -> Ops:
-        # Scores need no values, so they are the work of attention over half as many entries.
-        shape = requests, new_tokens, max(new_tokens, ceil_div(entries, 2)), self.heads, 1, self.head_size
-        yield "index scores", Op("decode_attention", shape, precision)
+        op = Op("index_scores", (requests, new_tokens, max(new_tokens, entries), self.heads, self.head_size), precision)
+        # The measured kernel has FP8 keys of one size.
+        yield "index scores", op if precision != "bf16" and self.head_size == INDEX_HEAD_SIZE else same_work(op)
 
     def prefill(self, precision: Precision, tokens: int, entries: int) -> Ops:
         # Heads are summed, like a GEMM's inner dimension. With few tokens they stand as rows, since they share a key.
@@ -46,6 +48,20 @@ def _padded(size: float) -> int:
 def choose(rows: int, scores: int) -> Ops:
     """One pass over FP32 scores."""
     yield "top k", Op("sample", (rows, 2 * scores))
+
+
+def choose_entries(tokens: int, entries: int, top_k: int) -> Ops:
+    """For decoding. Where all are taken there is no search."""
+    if entries > top_k:
+        yield "top k", Op("top_k", (tokens, entries, top_k))
+    else:
+        yield from choose(tokens, max(1, entries))
+
+
+def decode_over_chosen(share: Share, tokens: int, chosen: int, heads: int, rank: int, rope: int) -> Ops:
+    """The measured kernel reads an FP8 cache, so a BF16 one counts as dense."""
+    op = Op("sparse_mla_decode", (tokens, chosen, heads, rank, rope), share.cache)
+    yield "attention", same_work(op) if share.cache == "bf16" else op
 
 
 def mean_entries(chunks: Chunks, ratio: int = 1) -> int:

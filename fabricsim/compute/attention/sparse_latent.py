@@ -4,10 +4,17 @@ Every GPU runs the whole indexer, whose keys are FP8 whatever the cache's precis
 """
 
 from math import ceil
-from typing import Literal
+from typing import ClassVar, Literal
 
 from fabricsim.compute.attention.base import Chunks, Kept, Ops, Share, Width, mean_seen, new_tokens_of
-from fabricsim.compute.attention.indexer import Indexer, choose, mean_entries, prefill_over_latents
+from fabricsim.compute.attention.indexer import (
+    Indexer,
+    choose,
+    choose_entries,
+    decode_over_chosen,
+    mean_entries,
+    prefill_over_latents,
+)
 from fabricsim.compute.attention.latent import LatentHeads
 from fabricsim.compute.ops import ELEMENT_BYTES, Op
 from fabricsim.spec.units import ceil_div
@@ -18,6 +25,8 @@ class SparseLatent(LatentHeads):
     top_k: Width
     # Without one, the layer reuses an earlier layer's choice.
     indexer: Indexer | None = None
+
+    unmeasured: ClassVar[str] = "prefill, or decode from a BF16 cache, in "
 
     @property
     def label(self) -> str:
@@ -50,9 +59,9 @@ class SparseLatent(LatentHeads):
     def decode(self, share: Share, requests: int, new_tokens: int, context: int) -> Ops:
         if self.indexer:
             yield from self.indexer.decode("fp8", requests, new_tokens, context)
-            yield from choose(requests * new_tokens, context)
-        # Each new token has a choice of its own.
-        yield from super().decode(share, requests * new_tokens, 1, min(context, self.top_k))
+            yield from choose_entries(requests * new_tokens, context, self.top_k)
+        sizes = min(context, self.top_k), self.heads // share.tp, self.kv_rank, self.rope_size
+        yield from decode_over_chosen(share, requests * new_tokens, *sizes)
 
     def prefill(self, share: Share, chunks: Chunks) -> Ops:
         # There is nothing to choose in a short context, and expanded heads are less work than absorbed ones.

@@ -4,7 +4,7 @@ Each head has a matrix of `key_size` by `value_size`, which every step reads and
 chunks. Omits the triangular solve of a delta rule within each chunk.
 """
 
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -41,6 +41,8 @@ class FixedState(Attention):
     decay_rank: Rank = 0
     precision: Literal["fp32", "bf16"] = "fp32"
 
+    unmeasured: ClassVar[str] = "prefill in "
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.heads % (self.key_heads or 1):
@@ -72,8 +74,12 @@ class FixedState(Attention):
     def parameters(self, share: Share) -> tuple[int, int]:
         return sum(n * k for n, k in self._matrices(share).values()), self._values(share) * share.hidden
 
+    @property
+    def _element_bytes(self) -> int:
+        return 4 if self.precision == "fp32" else 2
+
     def _matrix_bytes(self, share: Share) -> int:
-        return self._values(share) * self.key_size * (4 if self.precision == "fp32" else 2)
+        return self._values(share) * self.key_size * self._element_bytes
 
     def kept(self, share: Share) -> Kept:
         return Kept(state_bytes=self._matrix_bytes(share) + 2 * max(0, self.convolution - 1) * self._channels(share))
@@ -82,13 +88,15 @@ class FixedState(Attention):
         for name, sizes in self._matrices(share).items():
             yield name, Op("gemm", (tokens, *sizes), share.weights)
         if self.convolution:
-            yield "convolution", elementwise(tokens, self._channels(share))
+            yield "convolution", Op("convolve", (decode_tokens, self._channels(share), self.convolution))
+            yield "prompt convolution", elementwise(tokens - decode_tokens, self._channels(share))
         yield from core
         yield from output(share, tokens, self._values(share), gate=True)
 
     def decode(self, share: Share, requests: int, new_tokens: int, context: int) -> Ops:
-        # Any draft token may be the last to stand, so the state is written after each.
-        yield "state update", copy_of(requests * (1 + new_tokens) * self.kept(share).state_bytes)
+        # Any draft token may be the last to stand, so the state is written after each: the traffic of more heads.
+        heads = ceil_div(self.heads // share.tp * (1 + new_tokens), 2)
+        yield "state update", Op("state_update", (requests, heads, self.key_size, self.value_size, self._element_bytes))
 
     def prefill(self, share: Share, chunks: Chunks) -> Ops:
         tokens, values = new_tokens_of(chunks), self._values(share)

@@ -13,12 +13,27 @@
 
 using namespace hopper;
 
-constexpr int BLOCK = 128, BAND = 2048 / TILE_ROWS;  // a band's tiles take each column in turn, so its rows stay in L2
+#ifndef CLUSTER
+#define CLUSTER 1
+#endif
+#ifndef WIDE
+#define WIDE 0
+#endif
+#ifndef TURNS
+#define TURNS 1
+#endif
+#ifndef XREG
+#define XREG 0
+#endif
+#ifndef BAND_ROWS
+#define BAND_ROWS 2048
+#endif
+constexpr int BLOCK = 128, BAND = BAND_ROWS / TILE_ROWS;  // a band's tiles take each column in turn, so its rows stay in L2
 constexpr int CONSUMERS = TILE_ROWS / 64, WARPS = 4 * CONSUMERS, THREADS = 128 * (CONSUMERS + 1);
 // A part is what one wgmma covers: 64 rows, and columns that share a scale.
 constexpr int PART_COLUMNS = std::min(TILE_COLUMNS, BLOCK), PART_SIZE = PART_COLUMNS / 2;
 constexpr int PARTS = TILE_COLUMNS / PART_COLUMNS, IN_FLIGHT = std::min(4, 256 / TILE_COLUMNS);
-constexpr bool TAKE_TURNS = IN_FLIGHT == 1;
+constexpr bool TAKE_TURNS = IN_FLIGHT == 1 && TURNS;
 
 // A slab is a warp's 16 rows by 64 columns of the result, on their way out through the copy engine.
 constexpr int SLABS = std::min(2, TILE_COLUMNS / 64), SLAB_BYTES = 2048;
@@ -91,6 +106,25 @@ struct Tiles {
   }
 };
 
+// Loads half of the weights' tile into both blocks of a pair, and counts its bytes on the barrier of each.
+DEVICE void load_for_pair(const Problem& p, const Ring& ring, int column, int block) {
+  const int half = blockIdx.x % 2;
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%3, %4, %5, %3}], [%2], %6;"
+               ::"r"(ring.weight() + half * WEIGHT_BYTES / 2), "l"(&p.weight), "r"(ring.full()), "r"(0),
+               "r"(column + half * TILE_COLUMNS / 2), "r"(block), "h"(uint16_t(3)) : "memory");
+}
+
+// A stage is free once the warps of every block that loads into it are done with theirs.
+DEVICE void release(const Ring& ring, int lane) {
+  if constexpr (CLUSTER == 1) mbarrier_arrive(ring.empty(), lane == 0);
+  else
+    asm volatile("{.reg .pred p; .reg .b32 at; setp.lt.u32 p, %1, 2; @p mapa.shared::cluster.u32 at, %0, %1;"
+                 " @p mbarrier.arrive.shared::cluster.b64 _, [at];}" ::"r"(ring.empty()), "r"(lane) : "memory");
+}
+
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
 // Each of two warps fills every other stage.
 DEVICE void load_operands(const Problem& p, Ring ring, bool mine) {
   for (Tiles tile; tile.next(p); __syncwarp())
@@ -100,7 +134,8 @@ DEVICE void load_operands(const Problem& p, Ring ring, bool mine) {
         if (!mine) continue;
         mbarrier_wait(ring.empty(), ring.parity ^ 1);
         mbarrier_expect(ring.full(), DEPTH * (p.x_bytes + WEIGHT_BYTES));
-        tma_load(ring.weight(), &p.weight, ring.full(), 0, tile.column, block, tile.group);
+        if constexpr (CLUSTER == 1) tma_load(ring.weight(), &p.weight, ring.full(), 0, tile.column, block, tile.group);
+        else load_for_pair(p, ring, tile.column, block);
         tma_load(ring.x(), &p.x, ring.full(), 0, tile.row, block, 0);
       }
 }
@@ -138,7 +173,8 @@ DEVICE void prefetch_weights(const Problem& p) {
   const int round = threadIdx.x % 32;
   if (!p.ends && tile.next(p) && round < min(p.rounds, STAGES))
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%3, %1, %2, %3}];"
-                 ::"l"(&p.weight), "r"(tile.column), "r"(round * DEPTH), "r"(0) : "memory");
+                 ::"l"(&p.weight), "r"(tile.column + blockIdx.x % CLUSTER * TILE_COLUMNS / 2), "r"(round * DEPTH),
+                 "r"(0) : "memory");
 }
 
 DEVICE float load_float(uint32_t address) {
@@ -185,6 +221,7 @@ template <int ROUNDS> DEVICE void add_rounds(const Problem& p, float (&total)[PA
   constexpr int STAGE_STEPS = DEPTH * PARTS, STEPS = ROUNDS * STAGE_STEPS;
   const int lane = threadIdx.x % 32;
   float products[IN_FLIGHT][PART_SIZE];
+  uint32_t rows[4][4];
   Ring ahead = ring;
   unrolled<STEPS + IN_FLIGHT - 1>([&](auto index) {
     constexpr int STARTING = decltype(index)::value, ENDING = STARTING - (IN_FLIGHT - 1);
@@ -193,10 +230,16 @@ template <int ROUNDS> DEVICE void add_rounds(const Problem& p, float (&total)[PA
       if (STEP == 0) mbarrier_wait(ahead.full(), ahead.parity);
       const uint64_t x = descriptor(ahead.x()) + (STEP / PARTS * p.x_bytes + warp / 4 * 64 * BLOCK) / 16u;
       const uint64_t weight = descriptor(ahead.weight()) + STEP * PART_COLUMNS * BLOCK / 16;
+      if constexpr (XREG && STEP == 0)
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          load_matrices(rows[i], ahead.x() + swizzled(warp * 16 + lane % 16, 2 * i + lane / 16));
       if (TAKE_TURNS) named_sync(1 + warp / 4, 256);
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < 4; ++i) wgmma<true>(products[STARTING % IN_FLIGHT], x + 2 * i, weight + 2 * i, i > 0);
+      for (int i = 0; i < 4; ++i)
+        if constexpr (XREG) wgmma<true>(products[0], rows[i], weight + 2 * i, i > 0);
+        else wgmma<true>(products[STARTING % IN_FLIGHT], x + 2 * i, weight + 2 * i, i > 0);
       wgmma_commit();
       if (TAKE_TURNS) named_arrive(2 - warp / 4, 256);
       if (STEP == STAGE_STEPS - 1) ahead.advance();
@@ -209,12 +252,69 @@ template <int ROUNDS> DEVICE void add_rounds(const Problem& p, float (&total)[PA
       wgmma_wait<(STARTING < STEPS ? STARTING : STEPS - 1) - ENDING>();
       auto& product = products[ENDING % IN_FLIGHT];
       pin(product);
-      if (STEP == STAGE_STEPS - 1) mbarrier_arrive(ring.empty(), lane == 0), ring.advance();
+      if constexpr (XREG) pin(rows);
+      if (STEP == STAGE_STEPS - 1) release(ring, lane), ring.advance();
 #pragma unroll
       for (int i = 0; i < PART_SIZE; ++i) total[PART][i] = fmaf(product[i], scale[i / 2 % 2], total[PART][i]);
       pin(total[PART]);
     }
   });
+}
+
+// As mbarrier_wait, for a whole warp. The compiler then keeps the ring in uniform registers.
+DEVICE void warp_wait(uint32_t barrier, uint32_t parity) {
+  asm volatile("{.reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra.uni AGAIN;}"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// The widest tile has registers for one product. Whatever the next one needs is readied while this one runs, since the
+// time from its end to the next start must be less than the other warpgroup's turn.
+DEVICE void add_in_turns(const Problem& p, float (&total)[PARTS][PART_SIZE], Ring& ring, int warp) {
+  const int lane = threadIdx.x % 32;
+  const uint32_t own_rows = swizzled(warp * 16 + lane % 16, lane / 16), own_scales = 4 * (warp * 16 + lane / 4);
+  float product[PART_SIZE];
+  uint32_t rows[4][4];
+  auto load_rows = [&] {
+#pragma unroll
+    for (int i = 0; i < 4 * XREG; ++i) load_matrices(rows[i], ring.x() + (own_rows ^ 32 * i));
+  };
+  warp_wait(ring.full(), ring.parity);
+  load_rows();
+  ring.stage = uniform(ring.stage), ring.parity = uniform(ring.parity);
+#pragma unroll 1
+  for (int left = p.blocks - 1; left >= 0; --left) {
+    const uint32_t at = descriptor(ring.x());
+    auto operand = [&](uint32_t bytes) { return descriptor(0) >> 32 << 32 | (at + bytes / 16); };
+    float of_rows[2];
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+      if (TAKE_TURNS) named_sync(1 + warp / 4, 256);
+      wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if constexpr (XREG) wgmma<true>(product, rows[i], operand(X_BYTES + part * PART_COLUMNS * BLOCK + 32 * i), i > 0);
+        else wgmma<true>(product, operand(warp / 4 * 64 * BLOCK + 32 * i), operand(X_BYTES + part * PART_COLUMNS * BLOCK + 32 * i), i > 0);
+      wgmma_commit();
+      if (TAKE_TURNS) named_arrive(2 - warp / 4, 256);
+      const Ring used = ring;
+      if (part == 0) of_rows[0] = load_float(ring.scales(0) + own_scales), of_rows[1] = load_float(ring.scales(0) + own_scales + 32);
+      const float of_weight = load_float(ring.scales(0) + 4 * (TILE_ROWS + part));
+      float scale[2] = {of_rows[0] * of_weight, of_rows[1] * of_weight};
+      pin(scale);
+      if (part == PARTS - 1) {
+        ring.advance();
+        // After the last block, the stage in hand stands in for the next.
+        warp_wait(left ? ring.full() : used.full(), left ? ring.parity : used.parity);
+      }
+      wgmma_wait<0>();
+      pin(product);
+      if constexpr (XREG) pin(rows);
+      if (part == PARTS - 1) load_rows(), release(used, lane);
+#pragma unroll
+      for (int i = 0; i < PART_SIZE; ++i) total[part][i] = fmaf(product[i], scale[i / 2 % 2], total[part][i]);
+      pin(total[part]);
+    }
+  }
 }
 
 DEVICE void consume(const Problem& p, Ring ring, int warp) {
@@ -225,7 +325,8 @@ DEVICE void consume(const Problem& p, Ring ring, int warp) {
     for (int i = 0; i < PARTS * PART_SIZE; ++i) total[i / PART_SIZE][i % PART_SIZE] = 0;
     // No product stays in flight around the loop, so each pass takes a run of stages and drains only at its end.
     constexpr int RUN = IN_FLIGHT == 1 ? 2 : 8 / DEPTH;
-    int left = p.rounds;
+    int left = WIDE ? 0 : p.rounds;
+    if constexpr (WIDE) add_in_turns(p, total, ring, warp);
 #pragma unroll 1
     for (; left >= RUN; left -= RUN) add_rounds<RUN>(p, total, ring, warp);
     if (RUN > 4 && left & 4) add_rounds<4>(p, total, ring, warp);
@@ -256,14 +357,15 @@ __global__ void __launch_bounds__(THREADS, 1) block_scaled_gemm(const __grid_con
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x < STAGES) {
     const Ring own{ring.base, threadIdx.x};
-    mbarrier_init(own.full(), 1 + 32), mbarrier_init(own.empty(), WARPS);
+    mbarrier_init(own.full(), 1 + 32), mbarrier_init(own.empty(), CLUSTER * WARPS);
     fence_async_proxy();
   }
   if (warp == WARPS) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&p.x));
     prefetch_weights(p);
   }
-  __syncthreads();
+  if constexpr (CLUSTER == 1) __syncthreads();
+  else cluster_sync();
   asm volatile("griddepcontrol.wait;" ::: "memory");
   if (warp >= WARPS) {
     if (CONSUMERS > 1) shed_registers<40>();
@@ -273,6 +375,7 @@ __global__ void __launch_bounds__(THREADS, 1) block_scaled_gemm(const __grid_con
     if (CONSUMERS > 1) grow_registers<232>();
     consume(p, ring, warp);
   }
+  if constexpr (CLUSTER > 1) cluster_sync();  // the other block still signals this one's barriers
 }
 
 extern "C" const char* multiply(const void* x, const float* x_scales, const void* weight, const float* weight_scales,
@@ -289,7 +392,7 @@ extern "C" const char* multiply(const void* x, const float* x_scales, const void
   const uint32_t slab[] = {64, 16};
   Problem p{};
   const char* error = describe(&p.x, x, m, 1, x_rows);
-  if (!error) error = describe(&p.weight, weight, n, groups, TILE_COLUMNS);
+  if (!error) error = describe(&p.weight, weight, n, groups, TILE_COLUMNS / CLUSTER);
   if (!error) error = tensor_map(&p.slabs, out, 2, 2, out_sizes, out_bytes, slab);
   if (error) return error;
   p.x_scales = x_scales, p.weight_scales = weight_scales, p.ends = ends, p.out = out;
@@ -298,10 +401,11 @@ extern "C" const char* multiply(const void* x, const float* x_scales, const void
   p.x_bytes = x_rows * BLOCK;
 
   const int64_t busy_groups = std::min(m, groups), most_row_tiles = (m - busy_groups) / TILE_ROWS + busy_groups;
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const dim3 grid(std::min(most_row_tiles * p.column_tiles, sms));
-  const cudaLaunchConfig_t config{grid, dim3(THREADS), SHARED_BYTES, stream, &early, 1};
+  cudaLaunchAttribute launch[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                  {cudaLaunchAttributeClusterDimension}};
+  launch[0].val.programmaticStreamSerializationAllowed = 1, launch[1].val.clusterDim = {CLUSTER, 1, 1};
+  const dim3 grid(std::min(most_row_tiles * p.column_tiles, sms) / CLUSTER * CLUSTER);
+  const cudaLaunchConfig_t config{grid, dim3(THREADS), SHARED_BYTES, stream, launch, CLUSTER};
   CUDA_TRY(cudaFuncSetAttribute(block_scaled_gemm, cudaFuncAttributeMaxDynamicSharedMemorySize, SHARED_BYTES));
   CUDA_TRY(cudaLaunchKernelEx(&config, block_scaled_gemm, p));
   return nullptr;

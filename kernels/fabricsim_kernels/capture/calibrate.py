@@ -22,7 +22,6 @@ from fabricsim.compute.calibration import (
     save_calibration,
 )
 from fabricsim.compute.grid import HeldOut
-from fabricsim.compute.model import load_model
 from fabricsim.compute.ops import KernelSet, Op
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch, step_blocks
@@ -54,6 +53,10 @@ def _start(gpu: Gpu, accelerator: Accelerator, path: Path) -> Calibration:
     if not path.exists():
         return fresh
     earlier = load_calibration(path)
+    # A later release may bring kernels for new kinds of op, which leave the old times as they are.
+    timed = {name for row in earlier.measurements for name in IMPLEMENTATIONS[row.op]}
+    added = {name: kernels for name, kernels in sets.items() if name not in timed}
+    earlier = earlier.model_copy(update={"implementations": earlier.implementations | added})
     for key in ("gpu", "datasheet", "software", "implementations"):
         if getattr(earlier, key) != getattr(fresh, key):
             raise InputError(f"{path}: {key}: differs from this run's, so it cannot be resumed; write to another file")
@@ -87,13 +90,11 @@ def _runnable(gpu: Gpu, shard: Shard) -> Shard:
 
 
 def _check_step(gpu: Gpu, case: HeldOut, sheet: Datasheet) -> StepCheck:
-    model, batch, precision = load_model(case.model), case.batch, case.precision
-    cache = case.cache or ("bf16" if model.latent else precision)
-    shard = _runnable(gpu, Shard(model, case.tp, 1, case.ep, precision, cache, precision))
+    shard, batch = _runnable(gpu, case.shard()), case.batch
     load = _time_step(gpu, shard, batch, case.kernels, sheet)
     log.debug("%s", load)
     return StepCheck(
-        **{key: getattr(case, key) for key in ("model", "tp", "ep", "kernels")},
+        **{key: getattr(case, key) for key in ("model", "tp", "ep", "kernels", "blind")},
         **{key: getattr(batch, key) for key in ("decode_requests", "decode_context", "new_tokens", "chunks")},
         precision=shard.weights,
         cache=shard.cache,
@@ -126,6 +127,8 @@ def calibrate_gpu(gpu: Gpu, accelerator: Accelerator, path: Path, limit_s: float
         save_calibration(latest, path)
         return latest
 
+    if gpu.has_profiled:
+        log.warning("note: the profiler of `record` slows this process, so small kernels are too long; start a new one")
     if not gpu.has_fp8:
         log.warning("note: %s has no FP8 kernels; FP8 times will be scaled from BF16", gpu.name)
     done = {measurement.key for measurement in measurements}
@@ -148,9 +151,9 @@ def calibrate_gpu(gpu: Gpu, accelerator: Accelerator, path: Path, limit_s: float
             "step under load", grid.loads(), lambda load: _time_step(gpu, _runnable(gpu, load[0]), *load[1:], sheet)
         )
         save()
-        whole["steps"] = earlier.steps or _each_that_fits(
-            "held-out step", [*grid.HELD_OUT, *fused_grid.HELD_OUT], lambda case: _check_step(gpu, case, sheet)
-        )
+        cases = [] if earlier.steps else [*grid.HELD_OUT, *fused_grid.HELD_OUT]
+        cases += [] if any(step.blind for step in earlier.steps) else grid.blind_steps()
+        whole["steps"] = earlier.steps + _each_that_fits("held-out step", cases, lambda c: _check_step(gpu, c, sheet))
     finally:
         calibration = save()
     return calibration

@@ -1,6 +1,7 @@
 """The shapes on which a calibration times what no step lists by itself, and the whole steps that score them.
 
-Those are the fused ops, block scales, and MLA over an FP8 cache. The fused ops' shapes are all of invented models.
+Those are the fused ops, block scales, MLA over an FP8 cache, and the decode steps of sparse and fixed-state layers.
+The first and the last have only invented models' shapes.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from fabricsim.compute.ops import Op, OpPrecision, Precision
 from fabricsim.compute.step import Batch
 
 _MAX_BYTES, _MAX_FLOPS = 1.5e9, 6e11
+# Their float32 references take ten times the memory.
+_WIDE_CHECKS = ("index_scores", "top_k")
 
 
 class _Draws(Random):
@@ -72,15 +75,36 @@ class _Draws(Random):
         tokens = self.between(128, 16384, 16)
         return Op("rope_attention", (self.between(0.7, 16384 // tokens), tokens, *self._heads(4, 64), 128), "fp8")
 
+    def sparse_mla_decode(self) -> Op:
+        chosen = self.choice((2048, self.between(128, 4096)))
+        heads = self.choice((64, 96, 128, 128)) // self.choice((1, 1, 2, 4, 8))
+        return Op("sparse_mla_decode", (self.between(0.7, 1024), chosen, heads, 512, 64), "fp8")
+
+    def index_scores(self) -> Op:
+        batch = self.between(0.7, 512), self.choice((1, 1, 1, 2, 4)), self.between(256, 2**20)
+        return Op("index_scores", (*batch, self.choice((4, 16, 32, 32, 64, 64)), 128), "fp8")
+
+    def top_k(self) -> Op:
+        chosen = self.choice((512, 1024, 2048, 2048))
+        return Op("top_k", (self.between(0.7, 1024), chosen + self.between(256, 2**20), chosen))
+
+    def convolve(self) -> Op:
+        return Op("convolve", (self.between(0.7, 2048), self.between(512, 40960, 128), 4))
+
+    def state_update(self) -> Op:
+        sizes = self.choice(((128, 128), (128, 128), (128, 64), (64, 64), (256, 128)))
+        return Op("state_update", (self.between(0.7, 1024), self.between(4, 256, 4), *sizes, self.choice((4, 4, 2))))
+
 
 _QUOTAS = {"attention_block": 660, "mlp_block": 360, "latent_block": 420, "experts_block": 540, "rope_attention": 80}
+_QUOTAS |= {"sparse_mla_decode": 140, "index_scores": 160, "top_k": 120, "convolve": 40, "state_update": 100}
 
 
 def _drawn(kind: str) -> Iterator[Op]:
     draw = getattr(_Draws(0), kind)
     while True:
         flops, traffic_bytes = (op := draw()).work()
-        if traffic_bytes <= _MAX_BYTES and flops <= _MAX_FLOPS:
+        if traffic_bytes <= (_MAX_BYTES / 3 if kind in _WIDE_CHECKS else _MAX_BYTES) and flops <= _MAX_FLOPS:
             yield op
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import version
+from itertools import pairwise
 from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -16,9 +17,12 @@ from fabricsim.spec import presets
 from fabricsim.spec.errors import InputError
 
 Run = Callable[[], Any]
+# Work that calls its argument at the end of each of its parts.
+Laps = Callable[[Run], Any]
 
 # What `torch.cuda._sleep` launches. No model does, so it can mark places in a profile.
 _MARK = "spin_kernel"
+_MARKS, _LAP_ROUNDS = 128, 3
 # PCIe and NVL cards have the name of the SXM part, but not its rates.
 _OTHER_PARTS = re.compile(r"pcie|nvl|40gb|mig")
 
@@ -106,6 +110,34 @@ class Gpu:
         once_s = min(perf_counter() - start, self._times_ns(run, 1, lambda: None)[0] / 1e9)
         repeats = min(1000, max(2, round(seconds / max(once_s, 1e-6))))
         return median(self._times_ns(run, repeats, lambda: None)[repeats // 2 :])
+
+    def _stamped_ns(self, run: Laps) -> list[float]:
+        stamps: list[torch.cuda.Event] = []
+
+        def stamp() -> None:
+            stamps.append(torch.cuda.Event(enable_timing=True, external=True))
+            stamps[-1].record()
+
+        replay, rounds = self.graph(lambda: (stamp(), run(stamp))), []
+        for _ in range(_LAP_ROUNDS):
+            replay()
+            replay()
+            torch.cuda.synchronize()
+            rounds.append([start.elapsed_time(end) * 1e6 for start, end in pairwise(stamps)])
+        return list(map(median, zip(*rounds, strict=True)))
+
+    def lap_times_ns(self, run: Laps) -> list[float]:
+        """Each part's time in a graph, less what reading the clock adds. A profiler would slow all later launches."""
+        stamped_ns = median(self._stamped_ns(lambda lap: [(self.mark(), lap()) for _ in range(_MARKS)]))
+        bare_ns = self.cold_time_ns(self.graph(partial(self.mark, _MARKS))) / _MARKS
+        return [max(bare_ns, time_ns - (stamped_ns - bare_ns)) for time_ns in self._stamped_ns(run)]
+
+    def host_times_ns(self, run: Laps) -> list[float]:
+        """What the host takes to launch each part."""
+        torch.cuda.synchronize()
+        times_s = [perf_counter()]
+        run(lambda: times_s.append(perf_counter()))
+        return [(end - start) * 1e9 for start, end in pairwise(times_s)]
 
     def mark(self, count: int = 1) -> None:
         for _ in range(count):

@@ -47,18 +47,11 @@ def _collective(shard: Shard, exchange: Exchange) -> dict[str, Any]:
     return head | {"experts": experts, "dtype": shard.traffic if exchange.op == "dispatch" else "bf16"}
 
 
-def _step_times_ns(stages: list[list[Block]], chooser: Chooser, graph: bool) -> list[float]:
-    """All stages are timed before the first is profiled, which would slow the others' launches, in a graph too."""
-    if chooser.gpu.has_profiled:
-        slowed = "small kernels" if graph else "the gaps"
-        chooser.note(f"an earlier capture's profiler slows this process, so {slowed} are too long; start a new one")
-    return [Step(blocks, chooser).time_ns(_STEADY_S, graph) for blocks in stages]
-
-
 def _program(
-    shard: Shard, batch: Batch, stage: int, blocks: list[Block], chooser: Chooser, total_ns: float, graph: bool
+    shard: Shard, batch: Batch, stage: int, blocks: list[Block], chooser: Chooser, graph: bool
 ) -> dict[str, Any]:
-    times = Step(blocks, chooser).op_times(total_ns, graph)
+    times = Step(blocks, chooser).op_times(_STEADY_S, graph)
+    total_ns = sum(blocks[number].repeat * time.time_ns for (number, _), time in times.items())
     log.info("stage %d of %d: %s of kernels", stage + 1, shard.pp, format_time(total_ns * 1000, 4))
     written: list[dict[str, Any]] = []
     for number, block in enumerate(blocks):
@@ -101,6 +94,9 @@ def capture_step(
 ) -> Trace:
     """Without `experts`, every GPU's experts get the mean number of rows."""
     chooser = Chooser(gpu, kernels, use)
+    if gpu.has_profiled:
+        slowed = "small kernels" if graph else "the gaps"
+        chooser.note(f"the profiler of `record` slows this process, so {slowed} are too long; start a new one")
     shard = _runnable(shard, chooser)
     stages, details = [step_blocks(shard, batch, stage) for stage in range(shard.pp)], _details(shard, batch)
     if experts:
@@ -111,8 +107,7 @@ def capture_step(
         details["busiest_gpu"] = {"rows": load.rows, "experts_read": load.experts_read}
     try:
         stages = [chooser.fuse(shard, blocks) for blocks in stages]
-        times_ns = _step_times_ns(stages, chooser, graph)
-        programs = [_program(shard, batch, n, blocks, chooser, times_ns[n], graph) for n, blocks in enumerate(stages)]
+        programs = [_program(shard, batch, n, blocks, chooser, graph) for n, blocks in enumerate(stages)]
     except torch.OutOfMemoryError:
         memory = format_bytes(gpu.memory_bytes, 3)
         raise InputError(f"a layer and its check do not fit in {memory}; lower --batch or --context") from None

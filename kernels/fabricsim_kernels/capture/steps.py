@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import combinations, cycle, pairwise
+from itertools import combinations, cycle
 from math import ceil
 from statistics import fmean
 from typing import Any, NamedTuple, get_args
@@ -166,37 +166,20 @@ class Step:
             if after_each:
                 after_each()
 
-    def _run_marked(self) -> None:
-        self.gpu.mark()
-        self.run(self.gpu.mark)
-
-    def _prepared(self, run: Run, graph: bool) -> Run:
-        return self.gpu.graph(run) if graph else run
-
     def time_ns(self, seconds: float, graph: bool = True) -> float:
-        return self.gpu.steady_time_ns(self._prepared(self.run, graph), seconds)
+        return self.gpu.steady_time_ns(self.gpu.graph(self.run) if graph else self.run, seconds)
 
-    def op_times(self, total_ns: float, graph: bool) -> dict[Place, OpTime]:
-        """Each op's mean over the layers, from a profile. Profiling slows a step, so they are scaled to `total_ns`."""
-        marked = self._prepared(self._run_marked, graph)
-        marked()
-        with self.gpu.profile() as pieces:
-            marked()
-            marked()
-        # The profiler may miss the start of the first run.
-        pieces = pieces[1:][-len(self._calls) - 1 :]
-        if len(pieces) <= len(self._calls) or any(len(piece) < 2 for piece in pieces[:-1]):
-            raise InputError("the profiler missed kernels; check that CUPTI is installed and no other profiler runs")
-        samples: dict[Place, list[OpTime]] = defaultdict(list)
-        for (place, _, _), ((mark, *kernels), (next_mark, *_)) in zip(self._calls, pairwise(pieces), strict=True):
-            if graph:
-                # The pause after a kernel in a graph is the GPU's own, not the host's.
-                samples[place].append(OpTime(next_mark.start_ns - kernels[0].start_ns, 0))
-            else:
-                busy_ns = sum(kernel.end_ns - kernel.start_ns for kernel in kernels)
-                samples[place].append(OpTime(busy_ns, max(0, kernels[-1].end_ns - mark.end_ns - busy_ns)))
-        busy_ns, idle_ns = map(sum, zip(*(time for times in samples.values() for time in times), strict=True))
-        busy_scale = min(1, total_ns / busy_ns) if idle_ns else total_ns / busy_ns
-        idle_scale = max(0, total_ns - busy_ns) / idle_ns if idle_ns else 0
-        means = {place: [fmean(part) for part in zip(*times, strict=True)] for place, times in samples.items()}
-        return {place: OpTime(busy * busy_scale, idle * idle_scale) for place, (busy, idle) in means.items()}
+    def op_times(self, seconds: float, graph: bool) -> dict[Place, OpTime]:
+        """Each op's mean over the layers. The step is timed whole, and the ops' own times only divide that."""
+        total_ns = busy_ns = self.time_ns(seconds, graph)
+        laps_ns = self.gpu.lap_times_ns(self.run)
+        waits_ns = [0.0] * len(laps_ns)
+        if not graph:
+            # The GPU waits for an op that takes the host longer to launch than itself to run.
+            waits_ns = [max(0, host - lap) for host, lap in zip(self.gpu.host_times_ns(self.run), laps_ns, strict=True)]
+            busy_ns = min(total_ns, self.time_ns(seconds)) if any(waits_ns) else total_ns
+        busy_scale, idle_scale = busy_ns / sum(laps_ns), (total_ns - busy_ns) / (sum(waits_ns) or 1)
+        samples: dict[Place, list[tuple[float, float]]] = defaultdict(list)
+        for (place, _, _), lap_ns, wait_ns in zip(self._calls, laps_ns, waits_ns, strict=True):
+            samples[place].append((lap_ns * busy_scale, wait_ns * idle_scale))
+        return {place: OpTime(*map(fmean, zip(*times, strict=True))) for place, times in samples.items()}

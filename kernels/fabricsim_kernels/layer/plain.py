@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fabricsim.compute.block_scales import BLOCK
+from fabricsim_kernels.layer import delta
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -143,6 +144,46 @@ def mla_decode(
     """q [requests, new_tokens, heads, rank + rope] over cache [pages, page, rank + rope]."""
     latents = _read_pages(cache[:, None], page_table, q.dtype)
     return _attend(q, latents, latents[..., :rank], _visible(q, lengths), q.shape[-1] ** -0.5)
+
+
+def sparse_mla_decode(q: Tensor, cache: Tensor, slots: Tensor, rank: int) -> Tensor:
+    """q [tokens, 1, heads, rank + rope] over each token's `slots` of the cache, given as page * 64 + place."""
+    latents = cache.flatten(0, 1).view(torch.int64)[slots].view(cache.dtype).to(q.dtype)[:, None]
+    return (q * q.shape[-1] ** -0.5 @ latents.mT).softmax(dim=-1) @ latents[..., :rank]
+
+
+def index_scores(
+    q: Tensor, weights: Tensor, keys: Tensor, key_scales: Tensor, page_table: Tensor, lengths: Tensor, shared: int
+) -> Tensor:
+    """As `mla.indexer.score`, for the first `shared` tokens of the context, which every new token sees."""
+    dtype = torch.bfloat16 if q.dtype == FP8 else q.dtype
+    products = q.to(dtype) @ _read_pages(keys[:, None], page_table, dtype).mT
+    scores = (weights.to(dtype)[:, :, None] @ products.relu_())[:, :, 0] * key_scales[page_table].flatten(1)[:, None]
+    return scores[..., :shared]
+
+
+def top_k(scores: Tensor, page_table: Tensor, lengths: Tensor, count: int) -> Tensor:
+    """As `mla.indexer.choose`, for scores [tokens, 1, 64 x the table's width] and contexts longer than `count`."""
+    page, places = scores.shape[-1] // page_table.shape[1], torch.arange(scores.shape[-1], device=scores.device)
+    seen = scores[:, 0].masked_fill(places >= lengths[:, None], -torch.inf)
+    tokens = seen.topk(count, sorted=False).indices.sort().values
+    return (page_table.gather(1, tokens // page) * page + tokens % page).int()
+
+
+def convolve(x: Tensor, weight: Tensor, history: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """As `layer.delta.convolve`. Returns the history too."""
+    inputs = torch.cat([history[slots], x[:, None]], dim=1)
+    history[slots] = inputs[:, 1:]
+    return torch.nn.functional.silu((inputs * weight).sum(dim=1)), history
+
+
+def state_update(
+    v: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor, slots: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `layer.delta.gated_delta`. Returns the state too."""
+    out, updated = delta.reference(q, k, v, log_decay, beta, state[slots])
+    state[slots] = updated.to(state.dtype)
+    return out.to(v.dtype), state
 
 
 def prefill_attention(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
