@@ -13,27 +13,11 @@
 
 using namespace hopper;
 
-#ifndef CLUSTER
-#define CLUSTER 1
-#endif
-#ifndef WIDE
-#define WIDE 0
-#endif
-#ifndef TURNS
-#define TURNS 1
-#endif
-#ifndef XREG
-#define XREG 0
-#endif
-#ifndef BAND_ROWS
-#define BAND_ROWS 2048
-#endif
-constexpr int BLOCK = 128, BAND = BAND_ROWS / TILE_ROWS;  // a band's tiles take each column in turn, so its rows stay in L2
+constexpr int BLOCK = 128, BAND = 2048 / TILE_ROWS;  // a band's tiles take each column in turn, so its rows stay in L2
 constexpr int CONSUMERS = TILE_ROWS / 64, WARPS = 4 * CONSUMERS, THREADS = 128 * (CONSUMERS + 1);
 // A part is what one wgmma covers: 64 rows, and columns that share a scale.
 constexpr int PART_COLUMNS = std::min(TILE_COLUMNS, BLOCK), PART_SIZE = PART_COLUMNS / 2;
 constexpr int PARTS = TILE_COLUMNS / PART_COLUMNS, IN_FLIGHT = std::min(4, 256 / TILE_COLUMNS);
-constexpr bool TAKE_TURNS = IN_FLIGHT == 1 && TURNS;
 
 // A slab is a warp's 16 rows by 64 columns of the result, on their way out through the copy engine.
 constexpr int SLABS = std::min(2, TILE_COLUMNS / 64), SLAB_BYTES = 2048;
@@ -106,25 +90,6 @@ struct Tiles {
   }
 };
 
-// Loads half of the weights' tile into both blocks of a pair, and counts its bytes on the barrier of each.
-DEVICE void load_for_pair(const Problem& p, const Ring& ring, int column, int block) {
-  const int half = blockIdx.x % 2;
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%1, {%3, %4, %5, %3}], [%2], %6;"
-               ::"r"(ring.weight() + half * WEIGHT_BYTES / 2), "l"(&p.weight), "r"(ring.full()), "r"(0),
-               "r"(column + half * TILE_COLUMNS / 2), "r"(block), "h"(uint16_t(3)) : "memory");
-}
-
-// A stage is free once the warps of every block that loads into it are done with theirs.
-DEVICE void release(const Ring& ring, int lane) {
-  if constexpr (CLUSTER == 1) mbarrier_arrive(ring.empty(), lane == 0);
-  else
-    asm volatile("{.reg .pred p; .reg .b32 at; setp.lt.u32 p, %1, 2; @p mapa.shared::cluster.u32 at, %0, %1;"
-                 " @p mbarrier.arrive.shared::cluster.b64 _, [at];}" ::"r"(ring.empty()), "r"(lane) : "memory");
-}
-
-DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
 // Each of two warps fills every other stage.
 DEVICE void load_operands(const Problem& p, Ring ring, bool mine) {
   for (Tiles tile; tile.next(p); __syncwarp())
@@ -134,8 +99,7 @@ DEVICE void load_operands(const Problem& p, Ring ring, bool mine) {
         if (!mine) continue;
         mbarrier_wait(ring.empty(), ring.parity ^ 1);
         mbarrier_expect(ring.full(), DEPTH * (p.x_bytes + WEIGHT_BYTES));
-        if constexpr (CLUSTER == 1) tma_load(ring.weight(), &p.weight, ring.full(), 0, tile.column, block, tile.group);
-        else load_for_pair(p, ring, tile.column, block);
+        tma_load(ring.weight(), &p.weight, ring.full(), 0, tile.column, block, tile.group);
         tma_load(ring.x(), &p.x, ring.full(), 0, tile.row, block, 0);
       }
 }
@@ -173,8 +137,7 @@ DEVICE void prefetch_weights(const Problem& p) {
   const int round = threadIdx.x % 32;
   if (!p.ends && tile.next(p) && round < min(p.rounds, STAGES))
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%3, %1, %2, %3}];"
-                 ::"l"(&p.weight), "r"(tile.column + blockIdx.x % CLUSTER * TILE_COLUMNS / 2), "r"(round * DEPTH),
-                 "r"(0) : "memory");
+                 ::"l"(&p.weight), "r"(tile.column), "r"(round * DEPTH), "r"(0) : "memory");
 }
 
 DEVICE float load_float(uint32_t address) {
@@ -221,7 +184,6 @@ template <int ROUNDS> DEVICE void add_rounds(const Problem& p, float (&total)[PA
   constexpr int STAGE_STEPS = DEPTH * PARTS, STEPS = ROUNDS * STAGE_STEPS;
   const int lane = threadIdx.x % 32;
   float products[IN_FLIGHT][PART_SIZE];
-  uint32_t rows[4][4];
   Ring ahead = ring;
   unrolled<STEPS + IN_FLIGHT - 1>([&](auto index) {
     constexpr int STARTING = decltype(index)::value, ENDING = STARTING - (IN_FLIGHT - 1);
@@ -230,18 +192,10 @@ template <int ROUNDS> DEVICE void add_rounds(const Problem& p, float (&total)[PA
       if (STEP == 0) mbarrier_wait(ahead.full(), ahead.parity);
       const uint64_t x = descriptor(ahead.x()) + (STEP / PARTS * p.x_bytes + warp / 4 * 64 * BLOCK) / 16u;
       const uint64_t weight = descriptor(ahead.weight()) + STEP * PART_COLUMNS * BLOCK / 16;
-      if constexpr (XREG && STEP == 0)
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          load_matrices(rows[i], ahead.x() + swizzled(warp * 16 + lane % 16, 2 * i + lane / 16));
-      if (TAKE_TURNS) named_sync(1 + warp / 4, 256);
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        if constexpr (XREG) wgmma<true>(products[0], rows[i], weight + 2 * i, i > 0);
-        else wgmma<true>(products[STARTING % IN_FLIGHT], x + 2 * i, weight + 2 * i, i > 0);
+      for (int i = 0; i < 4; ++i) wgmma<true>(products[STARTING % IN_FLIGHT], x + 2 * i, weight + 2 * i, i > 0);
       wgmma_commit();
-      if (TAKE_TURNS) named_arrive(2 - warp / 4, 256);
       if (STEP == STAGE_STEPS - 1) ahead.advance();
     }
     if constexpr (ENDING >= 0) {
@@ -252,13 +206,23 @@ template <int ROUNDS> DEVICE void add_rounds(const Problem& p, float (&total)[PA
       wgmma_wait<(STARTING < STEPS ? STARTING : STEPS - 1) - ENDING>();
       auto& product = products[ENDING % IN_FLIGHT];
       pin(product);
-      if constexpr (XREG) pin(rows);
-      if (STEP == STAGE_STEPS - 1) release(ring, lane), ring.advance();
+      if (STEP == STAGE_STEPS - 1) mbarrier_arrive(ring.empty(), lane == 0), ring.advance();
 #pragma unroll
       for (int i = 0; i < PART_SIZE; ++i) total[PART][i] = fmaf(product[i], scale[i / 2 % 2], total[PART][i]);
       pin(total[PART]);
     }
   });
+}
+
+// No product stays in flight around the loop, so each pass takes a run of stages and drains only at its end.
+DEVICE void add_in_runs(const Problem& p, float (&total)[PARTS][PART_SIZE], Ring& ring, int warp) {
+  constexpr int RUN = 8 / DEPTH;
+  int left = p.rounds;
+#pragma unroll 1
+  for (; left >= RUN; left -= RUN) add_rounds<RUN>(p, total, ring, warp);
+  if (RUN > 4 && left & 4) add_rounds<4>(p, total, ring, warp);
+  if (RUN > 2 && left & 2) add_rounds<2>(p, total, ring, warp);
+  if (left & 1) add_rounds<1>(p, total, ring, warp);
 }
 
 // As mbarrier_wait, for a whole warp. The compiler then keeps the ring in uniform registers.
@@ -267,49 +231,47 @@ DEVICE void warp_wait(uint32_t barrier, uint32_t parity) {
                ::"r"(barrier), "r"(parity) : "memory");
 }
 
-// The widest tile has registers for one product. Whatever the next one needs is readied while this one runs, since the
-// time from its end to the next start must be less than the other warpgroup's turn.
-DEVICE void add_in_turns(const Problem& p, float (&total)[PARTS][PART_SIZE], Ring& ring, int warp) {
+// The widest tile has registers for one product, so what the next one needs is readied while this one runs. Both parts
+// take x from registers, since reading it for each would ask more of shared memory than it can give.
+DEVICE void add_one_by_one(const Problem& p, float (&total)[PARTS][PART_SIZE], Ring& ring, int warp) {
+  static_assert(IN_FLIGHT > 1 || DEPTH == 1);
   const int lane = threadIdx.x % 32;
-  const uint32_t own_rows = swizzled(warp * 16 + lane % 16, lane / 16), own_scales = 4 * (warp * 16 + lane / 4);
+  const uint32_t own_x = swizzled(warp * 16 + lane % 16, lane / 16), own_scales = 4 * (warp * 16 + lane / 4);
   float product[PART_SIZE];
-  uint32_t rows[4][4];
-  auto load_rows = [&] {
+  uint32_t x[4][4];
+  auto load_x = [&] {
 #pragma unroll
-    for (int i = 0; i < 4 * XREG; ++i) load_matrices(rows[i], ring.x() + (own_rows ^ 32 * i));
+    for (int i = 0; i < 4; ++i) load_matrices(x[i], ring.x() + (own_x ^ 32 * i));
   };
   warp_wait(ring.full(), ring.parity);
-  load_rows();
+  load_x();
   ring.stage = uniform(ring.stage), ring.parity = uniform(ring.parity);
 #pragma unroll 1
   for (int left = p.blocks - 1; left >= 0; --left) {
-    const uint32_t at = descriptor(ring.x());
-    auto operand = [&](uint32_t bytes) { return descriptor(0) >> 32 << 32 | (at + bytes / 16); };
+    // Only the low half of a descriptor moves.
+    const uint32_t low = descriptor(ring.x());
+    auto weight = [&](uint32_t bytes) { return descriptor(0) >> 32 << 32 | (low + (X_BYTES + bytes) / 16); };
+    const Ring used = ring;
     float of_rows[2];
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
-      if (TAKE_TURNS) named_sync(1 + warp / 4, 256);
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        if constexpr (XREG) wgmma<true>(product, rows[i], operand(X_BYTES + part * PART_COLUMNS * BLOCK + 32 * i), i > 0);
-        else wgmma<true>(product, operand(warp / 4 * 64 * BLOCK + 32 * i), operand(X_BYTES + part * PART_COLUMNS * BLOCK + 32 * i), i > 0);
+      for (int i = 0; i < 4; ++i) wgmma<true>(product, x[i], weight(part * PART_COLUMNS * BLOCK + 32 * i), i > 0);
       wgmma_commit();
-      if (TAKE_TURNS) named_arrive(2 - warp / 4, 256);
-      const Ring used = ring;
-      if (part == 0) of_rows[0] = load_float(ring.scales(0) + own_scales), of_rows[1] = load_float(ring.scales(0) + own_scales + 32);
-      const float of_weight = load_float(ring.scales(0) + 4 * (TILE_ROWS + part));
+      const uint32_t scales = used.scales(0);
+      if (part == 0) of_rows[0] = load_float(scales + own_scales), of_rows[1] = load_float(scales + own_scales + 32);
+      const float of_weight = load_float(scales + 4 * (TILE_ROWS + part));
       float scale[2] = {of_rows[0] * of_weight, of_rows[1] * of_weight};
       pin(scale);
       if (part == PARTS - 1) {
         ring.advance();
-        // After the last block, the stage in hand stands in for the next.
+        // After the last block there is no stage to wait for, and the x that is loaded goes unused.
         warp_wait(left ? ring.full() : used.full(), left ? ring.parity : used.parity);
       }
       wgmma_wait<0>();
-      pin(product);
-      if constexpr (XREG) pin(rows);
-      if (part == PARTS - 1) load_rows(), release(used, lane);
+      pin(product), pin(x);
+      if (part == PARTS - 1) load_x(), mbarrier_arrive(used.empty(), lane == 0);
 #pragma unroll
       for (int i = 0; i < PART_SIZE; ++i) total[part][i] = fmaf(product[i], scale[i / 2 % 2], total[part][i]);
       pin(total[part]);
@@ -318,20 +280,12 @@ DEVICE void add_in_turns(const Problem& p, float (&total)[PARTS][PART_SIZE], Rin
 }
 
 DEVICE void consume(const Problem& p, Ring ring, int warp) {
-  if (TAKE_TURNS && warp >= 4) named_arrive(1, 256);
   for (Tiles tile; tile.next(p);) {
     float total[PARTS][PART_SIZE];
 #pragma unroll
     for (int i = 0; i < PARTS * PART_SIZE; ++i) total[i / PART_SIZE][i % PART_SIZE] = 0;
-    // No product stays in flight around the loop, so each pass takes a run of stages and drains only at its end.
-    constexpr int RUN = IN_FLIGHT == 1 ? 2 : 8 / DEPTH;
-    int left = WIDE ? 0 : p.rounds;
-    if constexpr (WIDE) add_in_turns(p, total, ring, warp);
-#pragma unroll 1
-    for (; left >= RUN; left -= RUN) add_rounds<RUN>(p, total, ring, warp);
-    if (RUN > 4 && left & 4) add_rounds<4>(p, total, ring, warp);
-    if (RUN > 2 && left & 2) add_rounds<2>(p, total, ring, warp);
-    if (left & 1) add_rounds<1>(p, total, ring, warp);
+    if constexpr (IN_FLIGHT == 1) add_one_by_one(p, total, ring, warp);
+    else add_in_runs(p, total, ring, warp);
     const int row = tile.row + warp * 16;
     if constexpr (SLABS > 0)
       if (row + 16 <= tile.end) {
@@ -347,7 +301,6 @@ DEVICE void consume(const Problem& p, Ring ring, int warp) {
     for (int part = 0; part < PARTS; ++part)
       store_directly(p, total[part], row, tile.end, tile.column + part * PART_COLUMNS);
   }
-  if (TAKE_TURNS && warp < 4) named_sync(1, 256);
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
@@ -357,15 +310,14 @@ __global__ void __launch_bounds__(THREADS, 1) block_scaled_gemm(const __grid_con
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x < STAGES) {
     const Ring own{ring.base, threadIdx.x};
-    mbarrier_init(own.full(), 1 + 32), mbarrier_init(own.empty(), CLUSTER * WARPS);
+    mbarrier_init(own.full(), 1 + 32), mbarrier_init(own.empty(), WARPS);
     fence_async_proxy();
   }
   if (warp == WARPS) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&p.x));
     prefetch_weights(p);
   }
-  if constexpr (CLUSTER == 1) __syncthreads();
-  else cluster_sync();
+  __syncthreads();
   asm volatile("griddepcontrol.wait;" ::: "memory");
   if (warp >= WARPS) {
     if (CONSUMERS > 1) shed_registers<40>();
@@ -375,7 +327,6 @@ __global__ void __launch_bounds__(THREADS, 1) block_scaled_gemm(const __grid_con
     if (CONSUMERS > 1) grow_registers<232>();
     consume(p, ring, warp);
   }
-  if constexpr (CLUSTER > 1) cluster_sync();  // the other block still signals this one's barriers
 }
 
 extern "C" const char* multiply(const void* x, const float* x_scales, const void* weight, const float* weight_scales,
@@ -392,7 +343,7 @@ extern "C" const char* multiply(const void* x, const float* x_scales, const void
   const uint32_t slab[] = {64, 16};
   Problem p{};
   const char* error = describe(&p.x, x, m, 1, x_rows);
-  if (!error) error = describe(&p.weight, weight, n, groups, TILE_COLUMNS / CLUSTER);
+  if (!error) error = describe(&p.weight, weight, n, groups, TILE_COLUMNS);
   if (!error) error = tensor_map(&p.slabs, out, 2, 2, out_sizes, out_bytes, slab);
   if (error) return error;
   p.x_scales = x_scales, p.weight_scales = weight_scales, p.ends = ends, p.out = out;
@@ -401,11 +352,10 @@ extern "C" const char* multiply(const void* x, const float* x_scales, const void
   p.x_bytes = x_rows * BLOCK;
 
   const int64_t busy_groups = std::min(m, groups), most_row_tiles = (m - busy_groups) / TILE_ROWS + busy_groups;
-  cudaLaunchAttribute launch[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                  {cudaLaunchAttributeClusterDimension}};
-  launch[0].val.programmaticStreamSerializationAllowed = 1, launch[1].val.clusterDim = {CLUSTER, 1, 1};
-  const dim3 grid(std::min(most_row_tiles * p.column_tiles, sms) / CLUSTER * CLUSTER);
-  const cudaLaunchConfig_t config{grid, dim3(THREADS), SHARED_BYTES, stream, launch, CLUSTER};
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const dim3 grid(std::min(most_row_tiles * p.column_tiles, sms));
+  const cudaLaunchConfig_t config{grid, dim3(THREADS), SHARED_BYTES, stream, &early, 1};
   CUDA_TRY(cudaFuncSetAttribute(block_scaled_gemm, cudaFuncAttributeMaxDynamicSharedMemorySize, SHARED_BYTES));
   CUDA_TRY(cudaLaunchKernelEx(&config, block_scaled_gemm, p));
   return nullptr;

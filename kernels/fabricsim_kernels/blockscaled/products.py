@@ -32,9 +32,9 @@ BLOCK_US = {
     Tile(64, 128, 2): 0.28,
     Tile(128, 64, 1): 0.275,
     Tile(128, 128, 1): 0.43,
-    Tile(128, 256, 1): 0.82,
+    Tile(128, 256, 1): 0.78,
 }
-# From this depth and this many results, cuBLASLt is faster by up to a tenth.
+# From this depth and this many results, cuBLASLt is as fast as the widest tile, and faster than the others.
 _LIBRARY_DEPTH, _LIBRARY_RESULTS = 4096, 1536 * 1024
 
 
