@@ -170,7 +170,7 @@ def _draw_blind(random: Random, name: str, kernels: KernelSet, prefills: bool) -
 
 def blind_steps() -> list[HeldOut]:
     """Whoever changes the fit with these steps' errors in view must change the seed, and measure them again."""
-    random, steps = Random(2), []
+    random, steps = Random(3), []
     groups: Sequence[tuple[Sequence[str], KernelSet, bool]] = (
         (_USUAL * 2, "megakernel", False),
         (_USUAL, "fused", False),

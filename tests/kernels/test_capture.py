@@ -103,6 +103,12 @@ def test_the_fastest_correct_kernel_of_the_set_wins_unless_told(gpu, capture):
     assert all(text in notes for text in ("'wrong': its result is wrong", "needs a newer GPU", "so BF16 ones ran"))
 
 
+def test_timing_one_kernel_does_not_change_the_state_that_the_next_is_checked_on(gpu):
+    register("state_update", "mine")(gpu.kernel(plain.state_update, 1000))
+    trial = trials.try_op(gpu, Op("state_update", (4, 4, 32, 32, 4)), IMPLEMENTATIONS["state_update"].values())
+    assert trial == ({"torch": KERNEL_NS, "mine": 1000}, {})
+
+
 def add_megakernels(gpu, attention_ns, mlp_ns):
     for kind, time_ns in zip(FUSED_KINDS[:2], (attention_ns, mlp_ns), strict=True):
         register(kind, "persistent", "megakernel")(gpu.kernel(getattr(plain, kind), time_ns))

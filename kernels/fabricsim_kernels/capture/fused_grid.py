@@ -1,7 +1,7 @@
 """The shapes on which a calibration times what no step lists by itself, and the whole steps that score them.
 
-Those are the fused ops, block scales, MLA over an FP8 cache, and the decode steps of sparse and fixed-state layers.
-The first and the last have only invented models' shapes.
+Those are the fused ops, block scales, MLA over an FP8 cache, sparse and fixed-state layers, wide heads and narrow
+experts. Every shape that is drawn here is of an invented model.
 """
 
 from collections.abc import Iterator, Sequence
@@ -75,6 +75,17 @@ class _Draws(Random):
         tokens = self.between(128, 16384, 16)
         return Op("rope_attention", (self.between(0.7, 16384 // tokens), tokens, *self._heads(4, 64), 128), "fp8")
 
+    def decode_attention(self) -> Op:
+        """With heads wider than those of the random steps."""
+        batch = self.between(0.7, 512), self.choice((1, 1, 2, 4)), self.between(256, 131072)
+        return Op("decode_attention", (*batch, *self._heads(2, 64), 256), self.choice(("bf16", "fp8")))
+
+    def grouped_gemm(self) -> Op:
+        """Of more and narrower experts than those have."""
+        groups, hidden, width = self.between(64, 896), self.between(1024, 6144, 512), self.between(BLOCK, 768, BLOCK)
+        sizes = self.choice(((2 * width, hidden), (hidden, width)))
+        return Op("grouped_gemm", (groups, groups + self.between(16, 16384), *sizes), self._layer()[2])
+
     def sparse_mla_decode(self) -> Op:
         chosen = self.choice((2048, self.between(128, 4096)))
         heads = self.choice((64, 96, 128, 128)) // self.choice((1, 1, 2, 4, 8))
@@ -98,6 +109,7 @@ class _Draws(Random):
 
 _QUOTAS = {"attention_block": 660, "mlp_block": 360, "latent_block": 420, "experts_block": 540, "rope_attention": 80}
 _QUOTAS |= {"sparse_mla_decode": 140, "index_scores": 160, "top_k": 120, "convolve": 40, "state_update": 100}
+_QUOTAS |= {"decode_attention": 100, "grouped_gemm": 90}
 
 
 def _drawn(kind: str) -> Iterator[Op]:

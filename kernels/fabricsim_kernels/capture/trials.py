@@ -65,13 +65,12 @@ def try_op(gpu: Gpu, op: Op, implementations: Iterable[Implementation], shares: 
     expected = reference(op, operands)
     flops, traffic_bytes = op.work()
     calls = max(_CALLS[0], min(_CALLS[1], int(_GRAPH_BYTES / max(traffic_bytes, flops / 300))))
-    # Weights far larger than L2 need no copies to stay cold.
+    # Weights far larger than L2 stay cold with one copy. Timing never gets the operands, since an op may write to them.
     large = weight_bytes(operands) > 4 * gpu.cache_bytes
-    copies = [operands if large else with_own_weights(operands) for _ in range(calls)]
+    copies = [with_own_weights(operands)] * calls if large else [with_own_weights(operands) for _ in range(calls)]
     trial = Trial({}, {})
     for implementation in implementations:
         try:
-            # On a copy, since an op may write to its operands.
             error = relative_error(implementation.run(*with_own_weights(operands)), expected)
             if error > TOLERANCE[op.precision]:
                 trial.failures[implementation.name] = f"its result is wrong (relative error {error:.2g})"

@@ -1,13 +1,17 @@
 """Grouped-query decode over a paged cache. Long contexts are split among programs, and a second kernel merges them."""
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 
+from functools import lru_cache
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-# Three for each SM of an H100 or H200.
-_PROGRAMS = 396
+# Of an H100 or H200. Each needs three programs to keep its loads in flight.
+_SMS, _RESIDENT = 132, 3
+# What starting a program and merging the splits cost, as pages.
+_START_PAGES, _MERGE_PAGES = 4, 16
 # Two pages in flight: the lookup in the page table takes stages of its own.
 _STAGES = 5
 _MAX_SPLITS = 64
@@ -61,13 +65,25 @@ def _merge(parts, log_sums, out, splits, SIZE: tl.constexpr, BLOCK: tl.constexpr
     tl.store(out + row * SIZE + columns, tl.sum(part * shares[:, None], 0) / tl.sum(shares), columns < SIZE)
 
 
+@lru_cache(maxsize=4096)
+def pages_of_a_split(programs: int, pages: int) -> int:
+    """The length with which the busiest SM ends first. Unsplit, 278 programs would give some SMs half as much again."""
+
+    def busiest(length: int) -> int:
+        splits = triton.cdiv(pages, length)
+        turns: int = max(_RESIDENT, triton.cdiv(programs * splits, _SMS))
+        return turns * (length + _START_PAGES) + _MERGE_PAGES * int(splits > 1)
+
+    least = min(_MAX_SPLITS, max(1, _SMS * _RESIDENT // programs))
+    return min((max(_MIN_PAGES, triton.cdiv(pages, splits)) for splits in range(least, _MAX_SPLITS + 1)), key=busiest)
+
+
 def decode_attention(q: Tensor, keys: Tensor, values: Tensor, page_table: Tensor, lengths: Tensor) -> Tensor:
     (requests, new_tokens, heads, size), (_, kv_heads, page, _) = q.shape, keys.shape
     group, pages, block = heads // kv_heads, page_table.shape[1], max(16, triton.next_power_of_2(size))
     tile_rows = 16 if new_tokens * group <= 16 else 64
     tiles = triton.cdiv(new_tokens * group, tile_rows)
-    wanted = min(_MAX_SPLITS, max(1, _PROGRAMS // (requests * kv_heads * tiles)))
-    split_pages = max(_MIN_PAGES, triton.cdiv(pages, wanted))
+    split_pages = pages_of_a_split(requests * kv_heads * tiles, pages)
     splits, rows = triton.cdiv(pages, split_pages), requests * new_tokens * heads
     parts, log_sums = q.new_empty((rows, splits, size)), q.new_empty((rows, splits), dtype=torch.float32)
     _attend[(requests * kv_heads, splits, tiles)](
