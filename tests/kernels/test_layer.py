@@ -104,11 +104,11 @@ def test_decode_takes_one_huge_request_among_tiny_ones_and_ignores_unwritten_slo
     assert relative_error(decode.decode_attention(*operands), torch.stack(expected)) < 0.01
 
 
-@pytest.mark.parametrize("programs", [1, 70, 140, 278, 420, 1000])
-def test_long_contexts_are_split_so_that_no_sm_has_much_more_than_the_mean(programs):
-    length = decode.pages_of_a_split(programs, 4096)
-    busiest = -(-programs * -(-4096 // length) // 132) * length
-    assert busiest <= max(4096 // 64, 1.06 * programs * 4096 / 132)
+@pytest.mark.parametrize("programs", [70, 140, 278, 420, 1000])
+def test_a_long_fp8_context_is_split_into_waves_that_are_nearly_full(programs):
+    length = decode.pages_of_a_split(programs, 4096, True)
+    waves = -(-programs * -(-4096 // length) // 396)
+    assert programs * 4096 / (waves * 396 * length) > 0.8
 
 
 def test_sampling_takes_the_first_of_equals_and_counts_nan_as_largest():

@@ -34,8 +34,8 @@ BLOCK_US = {
     Tile(128, 128, 1): 0.43,
     Tile(128, 256, 1): 0.78,
 }
-# From this depth and this many results, cuBLASLt is as fast as the widest tile, and faster than the others.
-_LIBRARY_DEPTH, _LIBRARY_RESULTS = 4096, 1536 * 1024
+# From this depth, cuBLASLt is up to a tenth faster on so many results, and on so many rows and columns.
+_LIBRARY_DEPTH, _LIBRARY_RESULTS, _LIBRARY_ROWS, _LIBRARY_COLUMNS = 4096, 1536 * 1024, 256, 4096
 
 
 @functools.lru_cache(maxsize=4096)
@@ -52,7 +52,8 @@ def choose_tile(m: int, n: int, groups: int, sms: int) -> Tile:
 
 def suits_library(m: int, n: int, k: int) -> bool:
     """cuBLASLt needs the rows of both scales aligned to 16 bytes."""
-    return k >= _LIBRARY_DEPTH and m * n >= _LIBRARY_RESULTS and not (m % 4 or n % BLOCK or k % (4 * BLOCK))
+    is_large = m * n >= _LIBRARY_RESULTS or (m >= _LIBRARY_ROWS and n >= _LIBRARY_COLUMNS)
+    return k >= _LIBRARY_DEPTH and is_large and not (m % 4 or n % BLOCK or k % (4 * BLOCK))
 
 
 def library_gemm(x: Activations, weight: Weights) -> Tensor:

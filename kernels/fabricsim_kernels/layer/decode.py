@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Of an H100 or H200. Each needs three programs to keep its loads in flight.
-_SMS, _RESIDENT = 132, 3
+# Three for each SM of an H100 or H200.
+_PROGRAMS = 396
 # What starting a program and merging the splits cost, as pages.
 _START_PAGES, _MERGE_PAGES = 4, 16
 # Two pages in flight: the lookup in the page table takes stages of its own.
@@ -66,16 +66,19 @@ def _merge(parts, log_sums, out, splits, SIZE: tl.constexpr, BLOCK: tl.constexpr
 
 
 @lru_cache(maxsize=4096)
-def pages_of_a_split(programs: int, pages: int) -> int:
-    """The length with which the busiest SM ends first. Unsplit, 278 programs would give some SMs half as much again."""
+def pages_of_a_split(programs: int, pages: int, fp8: bool) -> int:
+    """In BF16, half a wave of programs saturates the memory. FP8 is bound by the SMs, and needs full waves."""
 
-    def busiest(length: int) -> int:
+    def time(length: int) -> int:
         splits = triton.cdiv(pages, length)
-        turns: int = max(_RESIDENT, triton.cdiv(programs * splits, _SMS))
-        return turns * (length + _START_PAGES) + _MERGE_PAGES * int(splits > 1)
+        waves: int = triton.cdiv(programs * splits, _PROGRAMS)
+        return waves * (length + _START_PAGES) + _MERGE_PAGES * int(splits > 1)
 
-    least = min(_MAX_SPLITS, max(1, _SMS * _RESIDENT // programs))
-    return min((max(_MIN_PAGES, triton.cdiv(pages, splits)) for splits in range(least, _MAX_SPLITS + 1)), key=busiest)
+    least = min(_MAX_SPLITS, max(1, _PROGRAMS // programs))
+    lengths: list[int] = [max(_MIN_PAGES, triton.cdiv(pages, splits)) for splits in range(least, _MAX_SPLITS + 1)]
+    best = min(lengths, key=time)
+    # A wave that is not full runs a little faster, so a small gain is none.
+    return best if fp8 and time(best) < 0.85 * time(lengths[0]) else lengths[0]
 
 
 def decode_attention(q: Tensor, keys: Tensor, values: Tensor, page_table: Tensor, lengths: Tensor) -> Tensor:
@@ -83,7 +86,7 @@ def decode_attention(q: Tensor, keys: Tensor, values: Tensor, page_table: Tensor
     group, pages, block = heads // kv_heads, page_table.shape[1], max(16, triton.next_power_of_2(size))
     tile_rows = 16 if new_tokens * group <= 16 else 64
     tiles = triton.cdiv(new_tokens * group, tile_rows)
-    split_pages = pages_of_a_split(requests * kv_heads * tiles, pages)
+    split_pages = pages_of_a_split(requests * kv_heads * tiles, pages, keys.itemsize == 1)
     splits, rows = triton.cdiv(pages, split_pages), requests * new_tokens * heads
     parts, log_sums = q.new_empty((rows, splits, size)), q.new_empty((rows, splits), dtype=torch.float32)
     _attend[(requests * kv_heads, splits, tiles)](
