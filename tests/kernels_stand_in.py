@@ -8,7 +8,7 @@ import torch
 
 from fabricsim_kernels.capture.gpu import Activity
 
-KERNEL_NS, HOST_NS = 5000, 2000
+KERNEL_NS, HOST_NS, STAMP_NS = 5000, 2000, 3000
 
 
 class StandIn:
@@ -17,10 +17,9 @@ class StandIn:
 
     def __init__(self):
         self.clock_ns, self.host_ns, self.pieces = 0, HOST_NS, [[]]
-        self.has_profiled = False
 
     def launch(self, name, time_ns):
-        self.clock_ns += self.host_ns * (2 if self.has_profiled else 1) + time_ns
+        self.clock_ns += self.host_ns + time_ns
         self.pieces[-1].append(Activity(name, self.clock_ns - time_ns, self.clock_ns))
 
     def kernel(self, function, time_ns):
@@ -56,9 +55,9 @@ class StandIn:
         return [end - start for start, end in pairwise(stamps_ns)]
 
     def lap_times_ns(self, run):
-        return self.graph(partial(self.host_times_ns, run))()
+        return [lap_ns + STAMP_NS for lap_ns in self.graph(partial(self.host_times_ns, run))()]
 
     @contextmanager
     def profile(self):
-        self.pieces, self.has_profiled = [[]], True
+        self.pieces = [[]]
         yield self.pieces

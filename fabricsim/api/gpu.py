@@ -37,9 +37,13 @@ if TYPE_CHECKING:
     from fabricsim_kernels.capture.gpu import Gpu
 
 
-def open_gpu() -> "Gpu":
+def require_gpu_extra() -> None:
     if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
         raise InputError(f"this needs {' and '.join(missing)}; install the gpu extra: pip install 'fabricsim[gpu]'")
+
+
+def open_gpu() -> "Gpu":
+    require_gpu_extra()
     from fabricsim_kernels.capture.gpu import Gpu
 
     return Gpu()
@@ -156,11 +160,13 @@ def capture(
         )
     except KeyProblem as problem:
         raise InputError(f"capture: {problem.key}: {problem}") from None
-    gpu = open_gpu()
+    require_gpu_extra()
     from fabricsim_kernels.capture.model import capture_step
+    from fabricsim_kernels.capture.process import in_fresh_process
 
     path = check_output(output or f"{Path(shape.name).name}-{phase}.trace.json")
-    trace = capture_step(gpu, shard, request.as_batch(), request.kernels, request.mode == "graph", use, experts)
+    step = shard, request.as_batch(), request.kernels, request.mode == "graph", dict(use or {}), experts
+    trace = in_fresh_process(lambda notes: capture_step(open_gpu(), *step, notes))
     save_trace(trace, path)
     return Capture(trace, path)
 

@@ -19,13 +19,13 @@ _PRECISIONS = "bf16|fp8|fp4"
 
 
 def _run_plugins(paths: list[Path] | None) -> None:
-    from fabricsim.api.gpu import open_gpu
+    from fabricsim.api.gpu import require_gpu_extra
 
     for path in paths or []:
         if not path.is_file():
             raise InputError(f"--plugin: no such file: {path}; check the path")
         # A plugin imports torch: say that it is missing before Python does.
-        open_gpu()
+        require_gpu_extra()
         runpy.run_path(str(path))
 
 

@@ -151,7 +151,14 @@ HELD_OUT = (
     HeldOut("deepseek-v3", 1, 128, "fp8", _decode(56, 2000), "unfused"),
 )
 
-_USUAL = ("llama-3.1-8b", "llama-3.1-70b", "llama-3.1-405b", "qwen3-32b", "qwen3-30b-a3b", "qwen3-235b-a22b")
+_USUAL: tuple[str, ...] = (
+    "llama-3.1-8b",
+    "llama-3.1-70b",
+    "llama-3.1-405b",
+    "qwen3-32b",
+    "qwen3-30b-a3b",
+    "qwen3-235b-a22b",
+)
 _USUAL += ("mixtral-8x7b", "mixtral-8x22b", "gpt-oss-120b", "deepseek-v3", "deepseek-v3")
 SPARSE_AND_STATE = ("deepseek-v3.2", "glm-5", "qwen3.5-397b-a17b", "kimi-k3", "nemotron-3-super")
 

@@ -16,7 +16,9 @@ from fabricsim_kernels.megakernel import ops as megakernel
 from fabricsim_kernels.mla import indexer
 from fabricsim_kernels.mla.decode import MlaDecode
 from fabricsim_kernels.mla.fp8 import Fp8MlaDecode
-from fabricsim_kernels.registry import Unsupported, register
+from fabricsim_kernels.registry import Unsupported, register, registered
+
+_EARLIER = registered()
 
 for _kind in (kind for kind in DIMENSIONS if kind not in FUSED_KINDS):
     register(_kind, "torch", "unfused")(getattr(plain, _kind))
@@ -161,3 +163,6 @@ def _prefill_fp8(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
 def _rope_attention(qkv: Tensor, rotation: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, ...]:
     _need_hopper(qkv)
     return prefill.attention_fp8(prefill.rope_and_quantize(qkv, rotation, slots, keys, values)), keys, values
+
+
+SHIPPED = [each for each in registered() if each not in _EARLIER]

@@ -29,6 +29,10 @@ class Implementation(NamedTuple):
 IMPLEMENTATIONS: dict[str, dict[str, Implementation]] = {kind: {} for kind in DIMENSIONS}
 
 
+def registered() -> list[Implementation]:
+    return [each for kernels in IMPLEMENTATIONS.values() for each in kernels.values()]
+
+
 def register(
     op: str, name: str, kernels: KernelSet = "fused", *, scales: Scales = "tensor"
 ) -> Callable[[Function], Function]:

@@ -1,6 +1,7 @@
 """Capture and calibration on a stand-in GPU."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from fabricsim.compute.ops import Op
 from fabricsim.compute.shard import Shard
 from fabricsim.compute.step import Batch, step_blocks
 from fabricsim.traces.files import load_trace
-from fabricsim_kernels.capture import calibrate, fused_grid, trials
+from fabricsim_kernels.capture import calibrate, fused_grid, process, trials
 from fabricsim_kernels.layer import plain
 from fabricsim_kernels.operands import USUAL_SKEW, make_operands
 from fabricsim_kernels.registry import IMPLEMENTATIONS, Unsupported, register
@@ -36,6 +37,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(api, "open_gpu", lambda: gpu)
     monkeypatch.setattr(trials, "_CALLS", (2, 2))
     monkeypatch.setattr(grid, "blind_steps", list)
+    monkeypatch.setattr(process, "used_device", lambda: None)
     for kind in IMPLEMENTATIONS:
         monkeypatch.setitem(IMPLEMENTATIONS, kind, {})
         if kind not in FUSED_KINDS:
@@ -67,11 +69,28 @@ def test_a_captured_trace_replays_with_its_kernel_times(capture, cli, write):
     assert result["breakdown_s"]["compute"] == pytest.approx((1 + 4 * 9 + 3) * KERNEL_NS / 1e9)
 
 
-def test_eager_mode_records_the_hosts_gaps_and_no_capture_slows_the_next(capture):
-    for _ in range(2):
-        trace = capture(DENSE, "--mode", "eager", "--pp", 2)
-        assert {(op.time_ns, op.gap_ns) for op in ops_of(trace)} == {(KERNEL_NS, HOST_NS)}
-        assert "notes" not in trace.source.details
+def test_eager_mode_records_the_hosts_gaps(capture):
+    trace = capture(DENSE, "--mode", "eager", "--pp", 2)
+    assert {(op.time_ns, op.gap_ns) for op in ops_of(trace)} == {(KERNEL_NS, HOST_NS)}
+    assert "notes" not in trace.source.details
+
+
+def test_a_process_that_has_used_the_gpu_captures_in_another(write, tmp_path, monkeypatch):
+    def open_gpu():
+        gpu = StandIn()
+        gpu.name, gpu.steady_time_ns = str(os.getpid()), lambda run, seconds: 40 * KERNEL_NS
+        return gpu
+
+    monkeypatch.setattr(api, "open_gpu", open_gpu)
+    monkeypatch.setattr(process, "used_device", lambda: 0)
+    trace = api.capture(write("model.yaml", DENSE), tmp_path / "t.json", batch=3, context=70, kernels="unfused").trace
+    assert int(trace.source.gpu) != os.getpid()
+    assert [op.time_ns for op in ops_of(trace)] == [KERNEL_NS] * (1 + 9 + 3)
+
+
+def test_own_kernels_keep_a_capture_in_a_used_process_and_a_note_says_so(capture, monkeypatch):
+    monkeypatch.setattr(process, "used_device", lambda: 0)
+    assert "has used the GPU" in capture(DENSE).source.details["notes"][0]
 
 
 @pytest.mark.parametrize("phase", ["decode", "prefill"])

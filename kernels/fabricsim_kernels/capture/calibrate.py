@@ -127,8 +127,6 @@ def calibrate_gpu(gpu: Gpu, accelerator: Accelerator, path: Path, limit_s: float
         save_calibration(latest, path)
         return latest
 
-    if gpu.has_profiled:
-        log.warning("note: the profiler of `record` slows this process, so small kernels are too long; start a new one")
     if not gpu.has_fp8:
         log.warning("note: %s has no FP8 kernels; FP8 times will be scaled from BF16", gpu.name)
     done = {measurement.key for measurement in measurements}

@@ -22,7 +22,7 @@ Laps = Callable[[Run], Any]
 
 # What `torch.cuda._sleep` launches. No model does, so it can mark places in a profile.
 _MARK = "spin_kernel"
-_MARKS, _LAP_ROUNDS = 128, 3
+_LAP_ROUNDS = 3
 # PCIe and NVL cards have the name of the SXM part, but not its rates.
 _OTHER_PARTS = re.compile(r"pcie|nvl|40gb|mig")
 
@@ -36,9 +36,6 @@ class Activity(NamedTuple):
 
 
 class Gpu:
-    # The profiler's hooks stay in the driver once it has run, and slow every later launch of this process.
-    has_profiled = False
-
     def __init__(self) -> None:
         if not torch.cuda.is_available():
             raise InputError("this needs a GPU, and PyTorch sees none; the shipped traces and calibrations need none")
@@ -111,26 +108,25 @@ class Gpu:
         repeats = min(1000, max(2, round(seconds / max(once_s, 1e-6))))
         return median(self._times_ns(run, repeats, lambda: None)[repeats // 2 :])
 
-    def _stamped_ns(self, run: Laps) -> list[float]:
+    def lap_times_ns(self, run: Laps) -> list[float]:
+        """Each part's time in a graph, with that of reading the clock. A profiler would slow later eager launches."""
         stamps: list[torch.cuda.Event] = []
 
         def stamp() -> None:
             stamps.append(torch.cuda.Event(enable_timing=True, external=True))
             stamps[-1].record()
 
-        replay, rounds = self.graph(lambda: (stamp(), run(stamp))), []
+        def stamped() -> None:
+            stamp()
+            run(stamp)
+
+        replay, rounds = self.graph(stamped), []
         for _ in range(_LAP_ROUNDS):
             replay()
             replay()
             torch.cuda.synchronize()
             rounds.append([start.elapsed_time(end) * 1e6 for start, end in pairwise(stamps)])
         return list(map(median, zip(*rounds, strict=True)))
-
-    def lap_times_ns(self, run: Laps) -> list[float]:
-        """Each part's time in a graph, less what reading the clock adds. A profiler would slow all later launches."""
-        stamped_ns = median(self._stamped_ns(lambda lap: [(self.mark(), lap()) for _ in range(_MARKS)]))
-        bare_ns = self.cold_time_ns(self.graph(partial(self.mark, _MARKS))) / _MARKS
-        return [max(bare_ns, time_ns - (stamped_ns - bare_ns)) for time_ns in self._stamped_ns(run)]
 
     def host_times_ns(self, run: Laps) -> list[float]:
         """What the host takes to launch each part."""
@@ -147,7 +143,6 @@ class Gpu:
     def profile(self) -> Iterator[list[list[Activity]]]:
         """Fills the list on exit with what ran, cut before each `mark`. Every piece but the first starts with one."""
         pieces: list[list[Activity]] = [[]]
-        Gpu.has_profiled = True
         torch.cuda.synchronize()
         with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
             yield pieces

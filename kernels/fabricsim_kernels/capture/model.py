@@ -1,7 +1,7 @@
 """`fabricsim capture`: a trace of one step of a model, from one GPU that stands in for every rank."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -91,12 +91,11 @@ def capture_step(
     graph: bool = True,
     use: Mapping[str, str] | None = None,
     experts: ExpertSettings | None = None,
+    notes: Sequence[str] = (),
 ) -> Trace:
     """Without `experts`, every GPU's experts get the mean number of rows."""
     chooser = Chooser(gpu, kernels, use)
-    if gpu.has_profiled:
-        slowed = "small kernels" if graph else "the gaps"
-        chooser.note(f"the profiler of `record` slows this process, so {slowed} are too long; start a new one")
+    chooser.notes += notes
     shard = _runnable(shard, chooser)
     stages, details = [step_blocks(shard, batch, stage) for stage in range(shard.pp)], _details(shard, batch)
     if experts:

@@ -26,6 +26,7 @@ Place = tuple[int, int]
 _RECENT = 3
 _TRIAL_LAYERS = 8
 _TRIAL_S = 0.02
+_SHORTEST_KERNEL_NS = 1000
 
 
 class OpTime(NamedTuple):
@@ -45,6 +46,12 @@ class _Launch(NamedTuple):
 def _first(result: Any) -> Any:
     """An op's main output, without its scales."""
     return _first(result[0]) if isinstance(result, tuple) else result
+
+
+def _without_stamps(laps_ns: list[float], total_ns: float) -> list[float]:
+    """Reading the clock adds the same to every op. The bounds keep a drift of the clock rate from counting as that."""
+    stamp_ns = max(0, min((sum(laps_ns) - total_ns) / len(laps_ns), min(laps_ns) - _SHORTEST_KERNEL_NS))
+    return [lap_ns - stamp_ns for lap_ns in laps_ns]
 
 
 class Chooser:
@@ -171,13 +178,13 @@ class Step:
 
     def op_times(self, seconds: float, graph: bool) -> dict[Place, OpTime]:
         """Each op's mean over the layers. The step is timed whole, and the ops' own times only divide that."""
-        total_ns = busy_ns = self.time_ns(seconds, graph)
-        laps_ns = self.gpu.lap_times_ns(self.run)
+        total_ns, graph_ns = self.time_ns(seconds, graph), None if graph else self.time_ns(seconds)
+        laps_ns = _without_stamps(self.gpu.lap_times_ns(self.run), graph_ns or total_ns)
         waits_ns = [0.0] * len(laps_ns)
         if not graph:
             # The GPU waits for an op that takes the host longer to launch than itself to run.
             waits_ns = [max(0, host - lap) for host, lap in zip(self.gpu.host_times_ns(self.run), laps_ns, strict=True)]
-            busy_ns = min(total_ns, self.time_ns(seconds)) if any(waits_ns) else total_ns
+        busy_ns = min(total_ns, graph_ns) if graph_ns and any(waits_ns) else total_ns
         busy_scale, idle_scale = busy_ns / sum(laps_ns), (total_ns - busy_ns) / (sum(waits_ns) or 1)
         samples: dict[Place, list[tuple[float, float]]] = defaultdict(list)
         for (place, _, _), lap_ns, wait_ns in zip(self._calls, laps_ns, waits_ns, strict=True):
