@@ -14,7 +14,17 @@ from fabricsim.compute.operators.times import KernelChoice
 from fabricsim.compute.ops import KernelSet, Op, Precision, activations
 from fabricsim.compute.shard import LayerKind, Shard, ShardedAttention
 from fabricsim.compute.sources import op_times
-from fabricsim.compute.step import SHARED_EXPERT, Batch, Block, Counts, Exchange, attention_ops, expert_ops, step_blocks
+from fabricsim.compute.step import (
+    SHARED_EXPERT,
+    Batch,
+    Block,
+    Counts,
+    Exchange,
+    attention_ops,
+    expert_ops,
+    mean_expert_load,
+    step_blocks,
+)
 from fabricsim.compute.timing import OpTimes, Routing
 from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.serving import Engine
@@ -78,7 +88,7 @@ class StepCosts:
             for kind, part in sorted({(each.kind, each.unmeasured) for each in model.attention if not each.measured})
         ]
         if self._lacks_megakernel:
-            notes.append("the calibration has no megakernel times, so layers run op by op; `calibration: h200-sxm` has")
+            notes.append("the calibration has no megakernel times, so layers run op by op; calibrate again")
         return [*notes, *self._times.notes.values()]
 
     def _with_scales(self, ops: Iterable[tuple[str, Op]]) -> list[Op]:
@@ -147,7 +157,17 @@ class StepCosts:
         return [max(0, time_ps - times_ps[0]) for time_ps in times_ps]
 
     def _is_faster(self, op: Op, parts: Sequence[Op]) -> bool:
-        return op.kind in self._fusable and self._times.time_ps(op) < sum(map(self._times.time_ps, parts))
+        if op.kind not in self._fusable:
+            return False
+        # An all-reduce that norms its sum does so only for ops that run apart.
+        tokens, hidden = parts[0].shape
+        apart_ps = sum(map(self._times.time_ps, parts[1:] if 2 * tokens * hidden <= self._fused_norm_bytes else parts))
+        if op.kind == "experts_block" and not op.sizes["experts_read"] and (moe := self.shard.model.experts):
+            # An engine chooses for a batch size, before the router has drawn.
+            rows, read = mean_expert_load(self.shard, moe, tokens)
+            op = op._replace(shape=(*op.shape[:-1], read))
+            apart_ps += self.experts_ps(self.shard.weights, read, rows)
+        return self._times.time_ps(op) < apart_ps
 
     def fuses(self, tokens: int) -> bool:
         """Whether a megakernel may run parts of so small a batch."""

@@ -120,13 +120,17 @@ def expert_ops(shard: Shard, weights: Precision, rows: int, experts_read: int) -
     yield from _mlp(shard, "experts", weights, rows, hidden, shard.expert_width, experts_read)
 
 
+def mean_expert_load(shard: Shard, moe: Experts, tokens: int) -> tuple[int, int]:
+    """A GPU's rows, and how many of its experts get any. Only those are read."""
+    rows = ceil(tokens * moe.top_k / shard.ep)
+    chance = 1 - (1 - moe.top_k / moe.count) ** (rows * moe.count / (moe.top_k * shard.experts))
+    return rows, min(rows, max(1, round(shard.experts * chance)))
+
+
 def _experts(shard: Shard, moe: Experts, shared: Precision, routed: Precision, counts: Counts) -> Items:
     hidden, narrow, dispatches = shard.model.hidden, moe.hidden or 0, shard.dp > 1
     tokens = ceil(counts.tokens / shard.tp) if dispatches else counts.tokens
-    rows = ceil(counts.expert_tokens * moe.top_k / shard.ep)
-    # Only the experts that get a token are read.
-    chance = 1 - (1 - moe.top_k / moe.count) ** (rows * moe.count / (moe.top_k * shard.experts))
-    groups = min(rows, max(1, round(shard.experts * chance)))
+    rows, groups = mean_expert_load(shard, moe, counts.expert_tokens)
     yield from _norm(shard, "mlp norm", counts.tokens)
     yield "router", Op("gemm", (tokens, ceil(moe.count / 16) * 16, hidden))
     yield "route", Op("route", (tokens, moe.count, moe.top_k))

@@ -3,8 +3,9 @@
 import pytest
 
 import fabricsim as fs
+from fabricsim.compute.calibration import shipped
 from fabricsim.compute.costs import StepCosts
-from fabricsim.compute.fusion import fuse
+from fabricsim.compute.fusion import MEGAKERNEL_KINDS, fuse
 from fabricsim.compute.megakernel_stages import stage_flops
 from fabricsim.compute.model import load_model
 from fabricsim.compute.ops import DIMENSIONS, Op
@@ -72,6 +73,19 @@ def test_full_stages_do_the_arithmetic_of_eight_tokens():
 
 
 def test_a_calibration_without_megakernel_times_says_so():
-    shard = Shard(load_model("llama-3.1-8b"))
-    assert "no megakernel times" in StepCosts(shard, H100, "megakernel").warnings[0]
-    assert not StepCosts(shard, H200, "megakernel").warnings
+    shard, whole = Shard(load_model("llama-3.1-8b")), shipped("h100-sxm")
+    rows = tuple(row for row in whole.measurements if row.op not in MEGAKERNEL_KINDS)
+    older = whole.model_copy(update={"measurements": rows})
+    assert "no megakernel times" in StepCosts(shard, H100, "megakernel", older).warnings[0]
+    assert not StepCosts(shard, H100, "megakernel").warnings + StepCosts(shard, H200, "megakernel").warnings
+
+
+def test_experts_stay_apart_where_their_load_would_make_the_megakernel_slower(write):
+    requests = {"concurrency": 16, "count": 16, "prompt_tokens": 16, "output_tokens": 30}
+    workload = {"kind": "serving", "model": "deepseek-v3", "parallel": {"tp": 8}, "precision": "fp8"}
+    path = write("few.yaml", workload | {"engine": "trtllm", "requests": requests})
+    fused, megakernel = (
+        fs.run("hgx-h200", path, set={"gpus": 8, "kernels": kernels}).to_dict()["serving"]["tpot_s"]["mean"]
+        for kernels in ("fused", "megakernel")
+    )
+    assert megakernel <= fused

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fabricsim.compute.calibration import Calibration, KernelFit
 from fabricsim.compute.operators.terms import FORMATS, SHAPES, Term, amounts, total
 from fabricsim.compute.ops import Fp4Format, KernelSet, Op, OpPrecision, Precision
+from fabricsim.compute.same_work import same_work
 from fabricsim.compute.timing import RANGE_MARGIN, Routing, Times, scaling_note
 from fabricsim.spec.accelerator import Accelerator
 
@@ -121,6 +122,12 @@ class FittedTimes:
         return round(time_ps * sum(map(self._base.time_ps, ops)) / sum(map(self._fused.time_ps, ops)))
 
     def _time_ps(self, op: Op) -> int:
+        if op.kind == "sparse_mla_decode":
+            # Tables time dense MLA, and our own kernels give what gathering adds to it.
+            dense = same_work(op)
+            return round(self.time_ps(dense) * self._base.time_ps(op) / self._base.time_ps(dense))
+        if op.kind in ("index_scores", "state_update"):
+            self._unfitted.add(op.kind)
         if not (fits := self._fits(op.kind, op.precision, False)):
             return self._base.time_ps(op)
         return self._in_kernel_set(min(self._fitted_ps(*fit, op.shape, op.work()[0]) for fit in fits), [op])
