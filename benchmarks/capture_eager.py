@@ -2,7 +2,7 @@
 
     python benchmarks/capture_eager.py
 
-It fails if the trace's kernels and gaps miss the time of the same launches, never profiled, by more than 12%.
+It fails if the trace's kernels and gaps miss the time of the same launches by more than 12%.
 """
 
 import sys
@@ -40,7 +40,7 @@ def main():
     gpu, shard, batch = open_gpu(), Shard(load_model("llama-3.1-8b")), Batch(1, 1024)
     print(f"{gpu.name}; times in ms")
     step = Step(step_blocks(shard, batch), Chooser(gpu, "fused"))
-    wall_ms = report("wall clock, never profiled", wall_times_ms(step.run))
+    wall_ms = report("wall clock", wall_times_ms(step.run))
     blocks = capture_step(gpu, shard, batch, "fused", graph=False).programs[0].blocks
     kernels_ms = sum(block.repeat * op.time_ns for block in blocks for op in block.ops) / 1e6
     gaps_ms = sum(block.repeat * op.gap_ns for block in blocks for op in block.ops) / 1e6

@@ -79,8 +79,6 @@ CAPTURED = {
 }
 
 ONE_REQUEST = {"Llama 70B, TP8": "llama-70b-one-request", "DeepSeek-V3, TP8, EP8": "deepseek-v3-one-request"}
-# Only this calibration has the megakernel's times.
-OUR_KERNELS = {"calibration": "h200-sxm"}
 
 NIC = {"fabric.endpoint": {"access": "dma", "latency": "1385 ns"}}
 STORES = {"fabric.endpoint": {"access": "store", "latency": "50 ns"}}
@@ -199,7 +197,7 @@ def megakernel(folder: str) -> Rows:
     ]
     for case in served:
         for kernels in ("fused", "megakernel"):
-            cases.append((kernels, case._replace(settings=case.settings | OUR_KERNELS | {"kernels": kernels})))
+            cases.append((kernels, case._replace(settings=case.settings | {"kernels": kernels})))
     *others, nvlink = FABRICS.values()
     rows = [["Workload", "Kernels", f"{nvlink} (ms)", *others, "Slowest switch"]]
     for kernels, case in cases:

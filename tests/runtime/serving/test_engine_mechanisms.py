@@ -51,7 +51,7 @@ def test_padding_is_summed_and_is_not_served(serve):
 )
 def test_a_batch_without_a_graph_waits_for_the_host(serve, keys, eager):
     step = decode_step(serve(requests=users(5), engine=keys | {"launch_time": "1 ms"}))
-    assert ((step.end_s - step.start_s) / step.steps >= step.kernels * 1e-3) == eager
+    assert ((step.end_s - step.start_s) / step.steps >= step.kernels * 1e-3 - 1e-12) == eager
 
 
 @pytest.mark.parametrize(
