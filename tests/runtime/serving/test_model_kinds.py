@@ -106,7 +106,7 @@ def test_the_fidelities_agree_and_say_which_kernels_were_not_measured(serve):
     keys = {"parallel": {"tp": 2, "ep": 4}, "requests": {"count": 2, "output_tokens": 3}}
     fast, packet = serve("assorted", **keys), serve("assorted", fidelity="packet", **keys)
     assert fast.time_s == pytest.approx(packet.time_s, rel=0.05)
-    assert sum("calibrations do not time the" in each for each in fast.warnings) == 4
+    assert sum("calibrations do not time" in each for each in fast.warnings) == 4
 
 
 def test_the_workload_can_name_the_kind_of_fp4(serve):
