@@ -64,5 +64,28 @@ def _seen():
     return cases | on_each_fabric({"prefill pool": split}, {"gpus": 8, "fabric.layout.planes": 1})
 
 
-SEEN = _seen()
-UNSEEN: dict[str, Case] = {}
+def _unseen():
+    """Other models, engines, layouts and neighbours, on all 18 planes where packets can afford it."""
+    mb, planes = 10**6, {"gpus": 24}
+    qwen = serving("qwen3-32b", {"tp": 8}, 24, 24, {"min": 8, "max": 20}, engine="trtllm", precision="fp8")
+    experts = serving("qwen3-30b-a3b", {"ep": 8}, 48, 8, 14, skew=0.5)
+    incast = {"kind": "traffic", "pattern": "incast", "size": "3 GB"}
+    sizes = [300, 900, 150, 1200, 450, 600, 750]
+    caches = flows([(8 + n % 5, 3 * n % 8 // 2, sizes[n % 7] * mb, 1700 * n) for n in range(42)])
+    cases = on_each_fabric(
+        {
+            "15-to-1 incast": beside(qwen, "0-7", incast, "5,8-22", "12 ms"),
+            "experts beside KV flows of many sizes": beside(experts, "0-7", caches, "0-12", "1 ms"),
+        },
+        planes,
+    )
+    layout = {"kind": "leaf-spine", "planes": 4, "gpus_per_leaf": 8, "spines": 2}
+    chat, prefill = serving("llama-3.1-8b", {"tp": 4}, 48, 4, 20), serving("llama-3.1-8b", {"tp": 4}, 1, 1024, 1, 4)
+    tapered = {
+        "incast through the same uplinks": beside(chat, "0,1,8,9", incast | {"size": "1.2 GB"}, "10,2-7", "5 ms"),
+        "prefill on the same uplinks": beside(chat, "0,1,8,9", prefill, "2,3,10,11"),
+    }
+    return cases | on_each_fabric(tapered, {"gpus": 16, "fabric.layout": layout})
+
+
+SEEN, UNSEEN = _seen(), _unseen()

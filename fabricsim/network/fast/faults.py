@@ -128,7 +128,7 @@ class FaultSchedule:
     def __init__(self, hardware: Hardware, library: Library, budget_hops: int = BUDGET_HOPS) -> None:
         self.hardware, self.library, self.budget_hops = hardware, library, budget_hops
         self.link_groups = LinkGroups(hardware.wiring)
-        self.faults = list(_as_routes_see_them(hardware))
+        self.faults, self._by_library = list(_as_routes_see_them(hardware)), [self]
         self.profiles_under = functools.cache(self._profiles_under)
         self._epoch = functools.cache(lambda numbers: Epoch(self, [self.faults[number] for number in numbers]))
         self._transients = [
@@ -137,7 +137,10 @@ class FaultSchedule:
         self._changes_ps = sorted({time_ps for *span, _ in self._transients for time_ps in span} | {math.inf})
 
     def with_library(self, library: Library) -> "FaultSchedule":
-        return self if library == self.library else FaultSchedule(self.hardware, library, self.budget_hops)
+        """The same system, made once for each library."""
+        if not (known := [each for each in self._by_library if each.library == library]):
+            self._by_library.append(FaultSchedule(self.hardware, library, self.budget_hops))
+        return (known or self._by_library)[-1]
 
     def _profiles_under(self, faults: tuple[Fault, ...]) -> Profiles:
         benchmark = Microbenchmark(self.hardware.system).variant(_without_errors, faults=faults)

@@ -13,7 +13,6 @@ from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.fidelity import run_on_network
 from fabricsim.network.interface import SharedNetwork
 from fabricsim.packet.forecast import warn_if_long
-from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import NetworkTotals, Result
 from fabricsim.runtime.audit import Sampled
 from fabricsim.runtime.job import NetworkReport, Started
@@ -74,9 +73,9 @@ def _run(tenants: Sequence[Tenant], stop_ps: int, env: simpy.Environment, networ
     return GroupRun(results, [each.samples for each in runs], report, end_ps)
 
 
-def run_group(tenants: Sequence[Tenant], hardware: Hardware, options: RunOptions, time_ps: int) -> GroupRun:
+def run_group(tenants: Sequence[Tenant], schedule: FaultSchedule, options: RunOptions, time_ps: int) -> GroupRun:
     """`time_ps` is about when the last job will end. If all are background traffic, it is when they do."""
-    totals = np.zeros(3)
+    hardware, totals = schedule.hardware, np.zeros(3)
     for tenant in tenants:
         if isinstance(job := tenant.job, TrafficJob):
             totals += job.rough_totals_over(tenant.gpus, max(0, time_ps - tenant.spec.start_ps))
@@ -86,7 +85,6 @@ def run_group(tenants: Sequence[Tenant], hardware: Hardware, options: RunOptions
         warn_if_long(hardware, totals[2])
     if not all(tenant.job.is_repeatable for tenant in tenants):
         options = replace(options, tables_only=True)
-    schedule = FaultSchedule(hardware, min(tenants, key=lambda each: isinstance(each.job, TrafficJob)).job.library)
     return run_on_network(
         schedule, options, CostEstimator(hardware).rough_hops(*totals), partial(_run, tenants, time_ps)
     )

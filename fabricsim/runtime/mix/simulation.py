@@ -22,37 +22,40 @@ def _options_for(group: list[Tenant], options: RunOptions) -> RunOptions:
     return replace(options, fidelity="packet") if is_bare and not options.tables_only else options
 
 
-def _run_sharing(group: list[Tenant], hardware: Hardware, options: RunOptions) -> tuple[GroupRun, list[Result | None]]:
+def _run_sharing(
+    group: list[Tenant], schedule: FaultSchedule, options: RunOptions
+) -> tuple[GroupRun, list[Result | None]]:
     """With each job's result alone. Those come first: beside endless traffic, a stall would never be found."""
     foreground = [each for each in group if not each.spec.is_background and each.job.is_repeatable]
-    alone = {each: run_group([each], hardware, options, 0) for each in foreground}
-    together = run_group(group, hardware, options, max((each.end_ps for each in alone.values()), default=0))
+    alone = {each: run_group([each], schedule, options, 0) for each in foreground}
+    together = run_group(group, schedule, options, max((each.end_ps for each in alone.values()), default=0))
     for each in group:
         if each.spec.is_background:
-            alone[each] = run_group([each], hardware, options, together.end_ps)
+            alone[each] = run_group([each], schedule, options, together.end_ps)
     return together, [alone[each].results[0] if each in alone else None for each in group]
 
 
 def run(scenario: Scenario, workload: Mix, hardware: Hardware, options: RunOptions) -> Result:
     tenants = tenants_of(scenario, workload, hardware, options.seed)
-    groups = groups_of(tenants, hardware)
+    groups, computing = groups_of(tenants, hardware), min(tenants, key=lambda each: isinstance(each.job, TrafficJob))
+    schedule = FaultSchedule(hardware, computing.job.library)
     # Background traffic that meets no other job lasts as long as the mix.
     groups.sort(key=lambda group: all(each.spec.is_background for each in group))
     runs, results, end_ps = list[GroupRun](), dict[Tenant, Result](), 0
     for group in groups:
         own, alone = _options_for(group, options), list[Result | None]()
         if len(group) == 1:
-            runs.append(run_group(group, hardware, own, end_ps))
+            runs.append(run_group(group, schedule, own, end_ps))
             alone += runs[-1].results
         elif all(each.spec.is_background for each in group):
-            runs.append(run_group(group, hardware, own, end_ps))
-            alone += (run_group([each], hardware, own, end_ps).results[0] for each in group)
+            runs.append(run_group(group, schedule, own, end_ps))
+            alone += (run_group([each], schedule, own, end_ps).results[0] for each in group)
         else:
-            together, alone = _run_sharing(group, hardware, own)
+            together, alone = _run_sharing(group, schedule, own)
             runs.append(together)
         end_ps = max(end_ps, runs[-1].end_ps)
         for tenant, result, samples, baseline in zip(group, *runs[-1][:2], alone, strict=True):
             if options.audit and options.fidelity != "packet" and samples:
-                result = audited(result, FaultSchedule(hardware, tenant.job.library), samples)
+                result = audited(result, schedule.with_library(tenant.job.library), samples)
             results[tenant] = job_result(tenant, result, baseline, group, scenario.topology)
     return mix_result(scenario, {tenant: results[tenant] for tenant in tenants}, runs, end_ps / PS_PER_S)

@@ -22,6 +22,7 @@ _LEAST_CYCLES, _LEAST_FLOWS = 12, 32
 # Where deep queues let fewer cycles than this through, an episode is run again, so many times as long.
 _ENOUGH_CYCLES, _LONGER = 48, 8
 _EVENTS_PER_HOP = 20
+_ALIKE = 0.15
 # Of the delay that an episode gives, the part that may be wrong; and if it was cut short, or rests on a few ECMP paths.
 _DOUBT, _ROUGH_DOUBT = 0.05, 0.4
 
@@ -48,6 +49,15 @@ class Course:
         with np.errstate(divide="ignore"):
             speeds = np.where(self._kinds == "bulk", rates * self.span_ps, self._speed(1 / rates))
         return list(np.where(self._kinds == "load", 1.0, speeds).tolist())
+
+    @functools.cached_property
+    def stretches(self) -> list[tuple[int, int]]:
+        """For each bin, the edges of the bins in a row in which all go much as they do in it."""
+        found, first = list[tuple[int, int]](), 0
+        for last in range(1, BINS + 1):
+            if last == BINS or not np.allclose(self.speeds(last, last + 1), self.speeds(first, last), _ALIKE, 0):
+                found, first = found + [(first, last)] * (last - first), last
+        return found
 
     @functools.cached_property
     def memory_ps(self) -> float:

@@ -223,7 +223,10 @@ class Sharing:
         if spans < 0.5 or (length_ps < _BINNED_PS and not self.courses.recovery_ps):
             return 0, BINS, math.inf
         # Queues scale with a transfer, but rate cuts take their own time: only the middle of a long one is stretched.
-        width = 1 / BINS / (spans if spans > 2 and self.courses.recovery_ps else 1)
+        if spans <= 2 or not self.courses.recovery_ps:
+            first, last = course.stretches[min(BINS - 1, math.floor(done * BINS + 1e-6))]
+            return first, last, last / BINS * length_ps if last < BINS else math.inf
+        width = 1 / BINS / spans
         tail = 1 - (BINS - _STEADY[1]) * width
         if (number := math.floor(done / width + 1e-6)) < _STEADY[1]:
             return number, number + 1, (number + 1) * width * length_ps

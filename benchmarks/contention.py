@@ -1,0 +1,79 @@
+"""Shared fabrics at `fast` against `packet`: python benchmarks/contention.py [PART]... [--only WORDS] [--seeds N]
+
+The parts are seen (the cases that episodes were designed on), unseen (cases written afterwards) and bystander.
+`fast` keeps to its tables and episodes here, however short the run. With no part it runs all, in about 25 minutes.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+
+import numpy as np
+from contention_cases import SEEN, UNSEEN
+
+import fabricsim as fs
+from fabricsim.runtime.simulate import simulate
+from fabricsim.spec.options import RunOptions
+from fabricsim.spec.scenario import load_scenario
+
+
+def timed(case, fidelity, seed):
+    """The serving job's mean TPOT, p99 ITL and slowdown, its neighbour's time, the CPU time, and whether it warns."""
+    start_s = time.process_time()
+    options = RunOptions(fidelity, seed, tables_only=fidelity == "fast")
+    result = simulate(load_scenario(case.topology, case.workload, case.settings), options).to_dict()
+    cpu_s, (chat, *others) = time.process_time() - start_s, result.get("jobs", {"chat": result}).values()
+    other = others[0] if others else result
+    other_s = other["messages"]["completion_s"]["mean"] if "messages" in other else other["serving"]["ttft_s"]["mean"]
+    warns = any("10% off" in warning for warning in result["warnings"])
+    latencies_s = chat["serving"]["tpot_s"]["mean"], chat["serving"]["itl_s"]["p99"]
+    return np.array([*latencies_s, other_s, chat.get("slowdown", np.nan), cpu_s, warns])
+
+
+def against_packets(cases, seeds):
+    print(f"{'':62}slowdown    TPOT p99 ITL   other  packet    cold  cached")
+    rows = []
+    for name, case in cases.items():
+        with tempfile.TemporaryDirectory() as os.environ["FABRICSIM_FAST_CACHE"]:
+            cold_s = timed(case, "fast", 0)[4]
+            fast, packet = (np.mean([timed(case, way, n) for n in range(seeds)], axis=0) for way in ("fast", "packet"))
+        rows.append([*(fast[:3] / packet[:3] - 1), packet[4] / fast[4]])
+        errors = "".join(f"{error:+8.1%}" for error in rows[-1][:3])
+        times = f"{packet[4]:7.1f}s{cold_s:7.1f}s{rows[-1][3]:7.0f}x"
+        print(f"{name:62}{packet[3]:7.2f}x{errors}{times}{'  warns' if fast[5] else ''}", flush=True)
+    for label, reduce in (("median", np.median), ("worst", np.max)):
+        errors = "".join(f"{error:8.1%}" for error in reduce(np.abs(rows)[:, :3], axis=0))
+        print(f"{label:70}{errors}{'':16}{1 / reduce(1 / np.array(rows)[:, 3]):7.0f}x")
+
+
+def bystander(seeds=8):
+    """Seven GPUs of one leaf send to one of another, and the eighth to its neighbour, at 400 Gb/s with no taper."""
+    incast, pair = ({"kind": "traffic", "pattern": each, "size": size} for each, size in BYSTANDER_FLOWS)
+    jobs = [{"name": "incast", "workload": incast, "gpus": "8,0-6"}, {"name": "pair", "workload": pair, "gpus": "7,9"}]
+    fabrics = {"PFC alone": ("roce-256", {"fabric.transport.congestion_control": "none"})}
+    fabrics |= {"PFC and DCQCN": ("roce-256", {}), "spraying and trimming": ("uec-256", {})}
+    print(f"the bystander's share of its rate alone: mean (least to most) of {seeds} seeds")
+    for label, spines in {"8 uplinks": {}, "one uplink of 3.2 Tb/s": {"spines": 1, "uplink_rate": "3.2 Tb/s"}}.items():
+        layout = {"kind": "leaf-spine", "planes": 1, "gpus_per_leaf": 8} | spines
+        for name, (topology, changes) in fabrics.items():
+            changes = changes | {"gpus": 16, "fabric.link.rate": "400 Gb/s", "fabric.layout": layout}
+            runs = (fs.run(topology, {"kind": "mix", "jobs": jobs}, set=changes, seed=seed) for seed in range(seeds))
+            shares = [1 / run.jobs["pair"].sections["slowdown"] for run in runs]
+            print(f"{label:24}{name:24}{np.mean(shares):5.0%} ({min(shares):.0%} to {max(shares):.0%})", flush=True)
+
+
+BYSTANDER_FLOWS = ("incast", "100 MB"), ("pair", "200 MB")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["seen", "unseen", "bystander"])
+    parser.add_argument("--only", default="", help="the cases with these words in their name")
+    parser.add_argument("--seeds", type=int, default=1)
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        if part == "bystander":
+            bystander()
+        else:
+            cases = {"seen": SEEN, "unseen": UNSEEN}[part]
+            against_packets({name: case for name, case in cases.items() if arguments.only in name}, arguments.seeds)
