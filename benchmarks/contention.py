@@ -1,4 +1,4 @@
-"""Shared fabrics at `fast` against `packet`: python benchmarks/contention.py [PART]... [--only WORDS] [--seeds N]
+"""Shared fabrics at `fast` against `packet`: python benchmarks/contention.py [PART]...
 
 The parts are seen (the cases that episodes were designed on), unseen (cases written afterwards) and bystander.
 `fast` keeps to its tables and episodes here, however short the run. With no part it runs all, in about 25 minutes.
@@ -8,6 +8,7 @@ import argparse
 import os
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 from contention_cases import SEEN, UNSEEN
@@ -16,6 +17,8 @@ import fabricsim as fs
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import load_scenario
+
+BYSTANDER_FLOWS = ("incast", "100 MB"), ("pair", "200 MB")
 
 
 def timed(case, fidelity, seed):
@@ -31,13 +34,21 @@ def timed(case, fidelity, seed):
     return np.array([*latencies_s, other_s, chat.get("slowdown", np.nan), cpu_s, warns])
 
 
-def against_packets(cases, seeds):
+def in_packets(name, case, seed, folder):
+    path = Path(folder, f"{name}, seed {seed}.npy")
+    if not path.exists():
+        np.save(path, timed(case, "packet", seed))
+    return np.load(path)
+
+
+def against_packets(cases, seeds, folder):
     print(f"{'':62}slowdown    TPOT p99 ITL   other  packet    cold  cached")
     rows = []
     for name, case in cases.items():
         with tempfile.TemporaryDirectory() as os.environ["FABRICSIM_FAST_CACHE"]:
             cold_s = timed(case, "fast", 0)[4]
-            fast, packet = (np.mean([timed(case, way, n) for n in range(seeds)], axis=0) for way in ("fast", "packet"))
+            fast = np.mean([timed(case, "fast", seed) for seed in range(seeds)], axis=0)
+        packet = np.mean([in_packets(name, case, seed, folder) for seed in range(seeds)], axis=0)
         rows.append([*(fast[:3] / packet[:3] - 1), packet[4] / fast[4]])
         errors = "".join(f"{error:+8.1%}" for error in rows[-1][:3])
         times = f"{packet[4]:7.1f}s{cold_s:7.1f}s{rows[-1][3]:7.0f}x"
@@ -63,17 +74,18 @@ def bystander(seeds=8):
             print(f"{label:24}{name:24}{np.mean(shares):5.0%} ({min(shares):.0%} to {max(shares):.0%})", flush=True)
 
 
-BYSTANDER_FLOWS = ("incast", "100 MB"), ("pair", "200 MB")
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["seen", "unseen", "bystander"])
     parser.add_argument("--only", default="", help="the cases with these words in their name")
     parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--keep", help="a folder in which packet runs are kept, and found again")
     arguments = parser.parse_args()
     for part in arguments.parts:
         if part == "bystander":
             bystander()
         else:
             cases = {"seen": SEEN, "unseen": UNSEEN}[part]
-            against_packets({name: case for name, case in cases.items() if arguments.only in name}, arguments.seeds)
+            chosen = {name: case for name, case in cases.items() if arguments.only in name}
+            with tempfile.TemporaryDirectory() as folder:
+                against_packets(chosen, arguments.seeds, arguments.keep or folder)

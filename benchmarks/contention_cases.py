@@ -67,14 +67,16 @@ def _seen():
 def _unseen():
     """Other models, engines, layouts and neighbours, on all 18 planes where packets can afford it."""
     mb, planes = 10**6, {"gpus": 24}
-    qwen = serving("qwen3-32b", {"tp": 8}, 24, 24, {"min": 8, "max": 20}, engine="trtllm", precision="fp8")
+    qwen = serving(
+        "qwen3-32b", {"tp": 8}, 24, 24, {"min": 8, "max": 20}, engine={"extends": "trtllm", "graph_tokens": 8192}
+    )
     experts = serving("qwen3-30b-a3b", {"ep": 8}, 48, 8, 14, skew=0.5)
     incast = {"kind": "traffic", "pattern": "incast", "size": "3 GB"}
     sizes = [300, 900, 150, 1200, 450, 600, 750]
     caches = flows([(8 + n % 5, 3 * n % 8 // 2, sizes[n % 7] * mb, 1700 * n) for n in range(42)])
     cases = on_each_fabric(
         {
-            "15-to-1 incast": beside(qwen, "0-7", incast, "5,8-22", "12 ms"),
+            "15-to-1 incast": beside(qwen, "0-7", incast, "5,8-22", "45 ms"),
             "experts beside KV flows of many sizes": beside(experts, "0-7", caches, "0-12", "1 ms"),
         },
         planes,

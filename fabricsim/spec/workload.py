@@ -18,6 +18,8 @@ class Traffic(Spec):
     kind: Literal["traffic"]
     pattern: Literal["pair", "incast", "permutation", "all-to-all"] | None = None
     ranks: Count | None = None
+    # Of an incast: its first ranks, which the others send to in turn.
+    receivers: Count = 1
     size_bytes: Size | None = Field(default=None, le=2**42)
     file: Path | None = None
     direction: Direction = "push"
@@ -36,6 +38,8 @@ class Traffic(Spec):
             raise KeyProblem("size", "goes with a `pattern`; a `file` gives each flow's own, so remove this")
         if self.pattern and self.size_bytes is None:
             raise KeyProblem("size", "missing; add the bytes per flow, as in 'size: 1 MiB'")
+        if self.receivers > 1 and self.pattern != "incast":
+            raise KeyProblem("receivers", "goes with `pattern: incast`; remove it")
         if self.load and self.file:
             raise KeyProblem("load", "goes with a `pattern`; a `file` gives each flow's own start, so remove this")
         if self.load and not self.size_bytes:

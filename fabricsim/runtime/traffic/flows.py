@@ -34,13 +34,13 @@ class Flows(NamedTuple):
     classes: tuple[str, ...] = ("default",)
 
 
-def pattern_flows(pattern: str, ranks: int, size_bytes: int, seed: int) -> Flows:
+def pattern_flows(pattern: str, ranks: int, size_bytes: int, seed: int, receivers: int = 1) -> Flows:
     everyone = np.arange(ranks)
     match pattern:
         case "pair":
             src, dst = everyone[:1], everyone[-1:]
         case "incast":
-            src, dst = everyone[1:], np.zeros(ranks - 1, dtype=np.int64)
+            src, dst = everyone[receivers:], everyone[receivers:] % receivers
         case "permutation":
             # One random cycle, so that nobody sends to itself.
             cycle = np.random.default_rng(seed).permutation(ranks)

@@ -28,6 +28,8 @@ def check_ranks(scenario: Scenario, workload: Traffic, ranks: int) -> None:
         )
     if ranks < 2:
         raise error("ranks", "traffic needs two ranks or more")
+    if workload.receivers >= ranks:
+        raise error("receivers", f"leave none of the {ranks} ranks to send; use fewer")
     if workload.pattern == "all-to-all" and ranks * (ranks - 1) > MAX_FLOWS:
         raise error("ranks", f"an all-to-all of {ranks} passes the limit of {MAX_FLOWS:,} flows; use fewer ranks")
 

@@ -108,6 +108,11 @@ def test_background_traffic_that_meets_nobody_lasts_as_long_as_the_mix(method):
     assert "late: it starts after the other jobs have ended, and sends nothing" in result.warnings
 
 
+def test_an_incast_may_have_several_receivers():
+    table = fs.run(PLAIN, traffic("incast", "1 kB", ranks=7, receivers=2)).table("messages")
+    assert dict(zip(table.src, table.dst, strict=True)) == {2: 0, 3: 1, 4: 0, 5: 1, 6: 0}
+
+
 def test_a_load_with_a_duration_runs_outside_a_mix():
     result = fs.run(PLAIN, traffic("all-to-all", "1 kB", ranks=4, load="25%", duration="2 ms"))
     received_bytes = result.table("messages").groupby("dst")["bytes"].sum()

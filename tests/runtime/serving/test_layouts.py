@@ -15,7 +15,7 @@ from fabricsim.spec.scenario import load_scenario, load_workload
 SERVING = [
     name
     for name in presets.preset_names("workload")
-    if re.search("kind: serving|extends: .*chat", presets.preset_path("workload", name).read_text())
+    if re.search("^(kind: serving|extends: .*chat)", presets.preset_path("workload", name).read_text(), re.MULTILINE)
 ]
 
 
