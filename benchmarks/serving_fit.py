@@ -27,6 +27,7 @@ from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.presets import preset_names, preset_path
+from fabricsim.spec.resolve import resolve
 from fabricsim.study.serving_rows import Row, read_rows
 from fabricsim.study.serving_score import describe, over_rounds, scenario_of
 
@@ -51,7 +52,7 @@ VLLM_MOST_LAUNCH_US = 57
 TPOT_ERROR, TTFT_ERROR = 0.08, 0.5
 # An engine's rows of one model on one generation count as this many at most.
 MOST_ROWS = 10
-GROUPS = (["architecture"], ["architecture", "generation"], ["mode", "architecture", "generation"])
+GROUPS = (["mode"], ["architecture"], ["architecture", "generation"], ["mode", "architecture", "generation"])
 GROUPS += (["framework", "generation"], ["framework", "generation", "model"])
 
 Values = dict[str, float]
@@ -63,7 +64,7 @@ class Run:
     def __init__(self, row: Row) -> None:
         scenario = scenario_of(row)
         result = simulate(scenario, RunOptions())
-        engine = scenario.workload.engine.on(result.sections["accelerator"]["like"])
+        engine = scenario.workload.engine.on(like := result.sections["accelerator"]["like"])
         self.row, self.described, self.requests = row, describe(row, result), result.tables["requests"]
         self.engine, timeline = row.engine, result.table("timeline")
         timeline = timeline[timeline.stream == timeline.stream[timeline.sequences > 0].iloc[0]]
@@ -75,7 +76,8 @@ class Run:
         self.network_s = self.step_s - spans["compute_s"] - spans["host_s"]
         self.compute_s = spans["compute_s"] / np.where(self.prefills, engine.prefill_factor, 1)
         pool = scenario.workload.parallel
-        self.syncs, self.collectives = pool.dp > 1, 2 * load_model(row.model).layers * (pool.stage_gpus > 1)
+        has_gaps = pool.stage_gpus > 1 and like not in engine.collective_gap_on
+        self.syncs, self.collectives = pool.dp > 1, 2 * load_model(row.model).layers if has_gaps else 0
         requests = self.requests
         front_end_s = (engine.request_time_ps + requests["prompt_tokens"] * engine.token_time_ps) / 1e12
         self.moments_s = requests["arrival_s"] + np.array([front_end_s, requests["ttft_s"], requests["latency_s"]])
@@ -169,9 +171,14 @@ def left_out(runs: Sequence[Run], key: str, score: Callable[[Run, Values], dict[
     return scored
 
 
-def simulated(run: Run, values: Values) -> dict[str, Any]:
+def overrides(row: Row, values: Values) -> dict[str, Any]:
+    """Setting a gap would drop the accelerators that have none."""
     changes = {f"engine.{key}": value for key, value in spelled(values).items()}
-    row = describe(run.row, simulate(scenario_of(run.row, changes), RunOptions()))
+    return changes | {"engine.collective_gap_on": resolve("engine", row.engine).data.get("collective_gap_on", {})}
+
+
+def simulated(run: Run, values: Values) -> dict[str, Any]:
+    row = describe(run.row, simulate(scenario_of(run.row, overrides(run.row, values)), RunOptions()))
     # Disaggregated runs have TTFTs of seconds at a handful of users, which no engine's costs explain.
     return row if run.row.mode == "aggregated" else row | {"predicted_ttft_s": None}
 

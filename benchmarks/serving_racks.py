@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from serving_fit import Values, fit, kept_runs, spelled
+from serving_fit import Values, fit, kept_runs, overrides
 from serving_tables import annotated
 
 from fabricsim.runtime.simulate import simulate
@@ -44,9 +44,8 @@ def curve(points: pd.DataFrame, suffix: str) -> np.ndarray:
 
 def predict(row: Row, values: Values) -> dict[str, float]:
     """A GPU's rate is by Little's law, since three rounds give the start and the drain more weight than ten do."""
-    changes = {f"engine.{key}": value for key, value in spelled(values).items()}
     try:
-        result = simulate(scenario_of(row, changes), RunOptions())
+        result = simulate(scenario_of(row, overrides(row, values)), RunOptions())
     except InputError as error:
         print(f"left out: {error}")
         return {}

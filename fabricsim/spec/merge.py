@@ -22,7 +22,8 @@ _REPLACES = _ALTERNATIVES + [(b, a) for a, b in _ALTERNATIVES] + [("fields", "ov
 _REPLACES += [("length", "latency"), ("latency", "length")]
 # A file of requests brings its own number and timing, and one of flows its own sizes.
 _REPLACES += [("file", "count"), ("file", "concurrency"), ("file", "rate"), ("file", "warmup")]
-_REPLACES += [("file", "size"), ("graph_tokens", "graph_tokens_on"), ("step_tokens", "step_tokens_on")]
+_REPLACES += [("file", "size")]
+_REPLACES += [(key, f"{key}_on") for key in ("step_tokens", "graph_tokens", "collective_gap")]
 
 _LENGTHS = ("prompt_tokens", "output_tokens")
 

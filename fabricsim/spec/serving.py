@@ -44,6 +44,14 @@ class Precisions(Spec):
     traffic: Format | None = None
 
 
+# The keys of an engine that may differ by accelerator, and the keys that say how.
+_BY_ACCELERATOR = {
+    "step_tokens": "step_tokens_on",
+    "graph_tokens": "graph_tokens_on",
+    "collective_gap_ps": "collective_gap_on",
+}
+
+
 class Engine(Spec):
     """A serving framework: how it batches, and what its host costs. Its file may also name a `library`."""
 
@@ -94,6 +102,7 @@ class Engine(Spec):
     kernel_gap_ps: Delay = 0
     # For each all-reduce, dispatch and combine of a layer: the small kernels around it that were not yet fused into it.
     collective_gap_ps: Delay = 0
+    collective_gap_on: dict[str, Delay] = Field(default_factory=dict, max_length=64)
     # To launch one kernel outside a graph. The GPU works meanwhile, so only the excess shows.
     launch_time_ps: Delay = 0
     # From a call's arrival to the scheduler: for HTTP, and to tokenise each token of its context.
@@ -120,16 +129,15 @@ class Engine(Spec):
     def _check(self) -> Self:
         if list(self.graph_sizes) != sorted(set(self.graph_sizes)):
             raise KeyProblem("graph_sizes", "must rise, as in [1, 2, 4, 8, 16]")
-        for key in ("step_tokens_on", "graph_tokens_on"):
+        for key in _BY_ACCELERATOR.values():
             if unknown := getattr(self, key).keys() - set(known := presets.preset_names("accelerator")):
                 raise KeyProblem(key, f"'{min(unknown)}' is not an accelerator; {suggest(min(unknown), known)}")
         return self
 
     def on(self, like: str) -> Self:
         """As it runs on an accelerator that is like this preset."""
-        step_tokens = self.step_tokens_on.get(like, self.step_tokens)
-        graph_tokens = self.graph_tokens_on.get(like, self.graph_tokens)
-        return self.model_copy(update={"step_tokens": step_tokens, "graph_tokens": graph_tokens})
+        own = {name: values[like] for name, key in _BY_ACCELERATOR.items() if like in (values := getattr(self, key))}
+        return self.model_copy(update=own)
 
     def rank_step_tokens(self, dp: int) -> int:
         return max(1, self.step_tokens // dp) if self.divide_step_tokens else self.step_tokens

@@ -230,6 +230,11 @@ def test_the_checkpoints_precisions(quantization, weights, cache, read):
     assert dict(read({"quantization_config": quantization}).checkpoint) == {"weights": weights, "cache": cache}
 
 
+@pytest.mark.parametrize(("bits", "fp4"), [(4, "int4"), (8, "nvfp4")])
+def test_four_bit_integers_are_told_from_floats(bits, fp4, read):
+    assert read({"quantization_config": {"quant_method": "gptq", "bits": bits}}).fp4_format == fp4
+
+
 def test_a_quantization_file_of_several_megabytes_beside_the_config(write):
     names = [
         f"model.layers.{n}.mlp.experts.{e}.{m}_proj" for n in range(12) for e in range(1500) for m in ("up", "down")

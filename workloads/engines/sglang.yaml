@@ -16,14 +16,14 @@ pad_ranks: true
 all_gather_gpus: 8
 side_stream_tokens: 1024
 collective_share: 0.165
-step_time: 43 us
-sequence_time: 5.3 us
-rank_sync_time: 1.2 ms
-kernel_gap: 0.07 us
-launch_time: 88 us
-request_time: 29 ms
-token_time: 0.52 us
-prefill_factor: 1.03
+step_time: 16 us
+sequence_time: 2.7 us
+rank_sync_time: 300 us
+kernel_gap: 0.14 us
+launch_time: 90 us
+request_time: 33 ms
+token_time: 1.2 us
+prefill_factor: 1.01
 sources:
   step_tokens: &source "published: SGLang 1.0.1's source"
   step_tokens_on: *source

@@ -12,14 +12,14 @@ all_gather_gpus: 8
 fused_norm: [1 GiB, 1 GiB, 1 GiB]
 side_stream_tokens: 1024
 collective_share: 0.165
-step_time: 49 us
-sequence_time: 0.7 us
-rank_sync_time: 1.2 ms
-kernel_gap: 0.36 us
-launch_time: 44 us
-request_time: 30 ms
-token_time: 0.42 us
-prefill_factor: 1.14
+step_time: 9.1 us
+sequence_time: 0
+rank_sync_time: 190 us
+kernel_gap: 0.44 us
+launch_time: 53 us
+request_time: 34 ms
+token_time: 1.2 us
+prefill_factor: 1.11
 sources:
   step_tokens: &defaults "assumed: the server's default on an H100"
   sequences: *defaults

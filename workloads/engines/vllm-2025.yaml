@@ -2,10 +2,12 @@
 extends: vllm
 last_version: "0.13"
 last_month: "2025-12"
-sequence_time: 20 us
-collective_gap: 6 us
+sequence_time: 30 us
+collective_gap: 9.5 us
+collective_gap_on: {b200: 0, gb200: 0, gb300: 0}
 sources:
   last_version: &last "assumed: its last release of 2025"
   last_month: *last
   sequence_time: &fit "fitted: to published runs of those releases; see docs/validation-serving.md"
   collective_gap: *fit
+  collective_gap_on: "assumed: FlashInfer's fused all-reduce came to Blackwell first, as in vLLM's pull request 20691"

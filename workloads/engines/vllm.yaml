@@ -17,14 +17,14 @@ side_stream_tokens: 256
 collective_share: 0.165
 micro_batch_decode_tokens: 32
 micro_batch_prefill_tokens: 512
-step_time: 270 us
-sequence_time: 1.3 us
-rank_sync_time: 1.2 ms
-kernel_gap: 0.45 us
+step_time: 230 us
+sequence_time: 0.26 us
+rank_sync_time: 250 us
+kernel_gap: 0.69 us
 launch_time: 56 us
-request_time: 26 ms
-token_time: 0.31 us
-prefill_factor: 1.17
+request_time: 30 ms
+token_time: 0.91 us
+prefill_factor: 1.12
 sources:
   step_tokens: &source "published: vLLM 0.35's source"
   step_tokens_on: *source

@@ -8,6 +8,7 @@ from fabricsim.compute.model import load_model
 from fabricsim.compute.ops import Op
 from fabricsim.compute.sources import op_times
 from fabricsim.spec.errors import InputError
+from fabricsim.spec.scenario import load_scenario
 from fabricsim.spec.serving import Engine
 from fabricsim.spec.stand_ins import preset
 
@@ -117,6 +118,13 @@ def test_host_times_of_ranks_and_of_collectives(serve, parallel, syncs, collecti
 
     assert tpot_s(rank_sync_time="1 ms") - tpot_s() == pytest.approx(syncs * 1e-3, abs=2e-5)
     assert tpot_s(collective_gap="1 ms") - tpot_s() == pytest.approx(collectives * 1e-3, abs=2e-5)
+
+
+def test_an_engine_takes_its_values_for_the_accelerator():
+    engine = load_scenario("hgx-h100", "llama-70b-chat", {"engine": "vllm-2025"}).workload.engine
+    hopper, blackwell = engine.on("h100-sxm"), engine.on("b200")
+    assert (hopper.step_tokens, blackwell.step_tokens) == (8192, 16384)
+    assert hopper.collective_gap_ps > blackwell.collective_gap_ps == 0
 
 
 def test_tokens_that_arrive_once_for_a_gpu_are_copied_to_rows_and_summed(serve):
