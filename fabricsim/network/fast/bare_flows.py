@@ -163,6 +163,8 @@ class BareFlows:
         shares: dict[tuple[Any, int], float] = {}
         for (_, course, number), span_ps in zip(followed, spans_ps.tolist(), strict=True):
             shares[course, number] = shares.get((course, number), 0) + span_ps
+        behind_ps = sum(span_ps for (course, n), span_ps in shares.items() if not course or course.falls_behind(n))
+        self._network.doubt(behind_ps, flow.demand.busy_ps)
         line_ps = np.full(QUANTILES, flow.source.time_ps * flow.use.max())
         times_ps = np.concatenate([course.record.took_ps[n] if course else line_ps for course, n in shares])
         weights, order = np.repeat(list(shares.values()), QUANTILES), np.argsort(times_ps)

@@ -1,6 +1,7 @@
 """Which GPUs each job of a mix gets."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -51,23 +52,24 @@ def _check_listed(scenario: Scenario, mix: Mix, needs: Sequence[int | None]) -> 
 def place_jobs(scenario: Scenario, mix: Mix, needs: Sequence[int | None]) -> list[Gpus]:
     """`needs` are each job's ranks, or None for traffic that takes all the GPUs that it is given.
 
-    Listed GPUs are taken first, and then the other jobs get theirs in the order given.
+    Listed GPUs are taken first, and then the other jobs get theirs in the order given. Only where too few are left
+    does traffic share.
     """
     topology, placed = scenario.topology, list[Gpus]()
     _check_listed(scenario, mix, needs)
-    free = np.setdiff1d(np.arange(topology.gpus), [gpu for job in mix.jobs for gpu in job.gpus or ()])
+    everyone, computes = np.arange(topology.gpus), [job.workload.kind != "traffic" for job in mix.jobs]
+    free = np.setdiff1d(everyone, [gpu for job in mix.jobs for gpu in job.gpus or ()])
+    idle = np.setdiff1d(everyone, [gpu for job in compress(mix.jobs, computes) for gpu in job.gpus or ()])
     for number, (job, need) in enumerate(zip(mix.jobs, needs, strict=True)):
         if job.gpus or need is None:
             placed.append(job.gpus or tuple(range(topology.gpus)))
             continue
-        if need > len(free):
-            fix = "list `gpus` to share some" if job.workload.kind == "traffic" else "shrink a job"
-            problem = f"'{job.name}' needs {need} GPUs, and {len(free)} of {topology.name}'s {topology.gpus} are left"
-            raise scenario.workload_document.error(
-                ("jobs", number), f"{problem}; {fix}, or raise the topology's `gpus`"
-            )
+        choices = free if need <= len(free) else idle if computes[number] else everyone
+        if need > len(choices):
+            problem = f"'{job.name}' needs {need} GPUs, and {len(choices)} of {topology.name}'s {topology.gpus} are left"
+            raise scenario.workload_document.error(("jobs", number), f"{problem}; shrink a job, or raise `gpus`")
         spread = (job.placement or mix.placement) == "spread"
-        chosen = _spread(free, need) if spread else _packed(free, need, topology)
+        chosen = _spread(choices, need) if spread else _packed(choices, need, topology)
         placed.append(tuple(chosen.tolist()))
-        free = np.setdiff1d(free, chosen)
+        free, idle = np.setdiff1d(free, chosen), np.setdiff1d(idle, chosen) if computes[number] else idle
     return placed

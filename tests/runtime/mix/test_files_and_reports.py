@@ -103,7 +103,7 @@ def test_an_audit_checks_each_computing_job(files):
             r"jobs.1.gpus: 'a' already computes on GPU 6,7; only traffic may share",
         ),
         (
-            "[{name: a, workload: pair, gpus: 0-8}, {name: b, workload: llama-70b-chat}]",
+            "[{name: a, workload: llama-70b-chat, gpus: 0-8}, {name: b, workload: llama-70b-chat}]",
             r"jobs.1: 'b' needs 8 GPUs, and 7 of plain's 16 are left",
         ),
         ("[{name: a, workload: {extends: pair, load: 0.1}}]", r"jobs: are all background traffic"),

@@ -135,6 +135,17 @@ def test_placement(keys, second, expected):
     assert [each["gpus"] for each in found.values()] == expected
 
 
+def test_traffic_shares_gpus_where_none_are_left(model):
+    listed = job("all", traffic("pair", "1 kB"), "0-15"), job("chat", chat(model, requests={"output_tokens": 1}))
+    found = jobs(PLAIN, mix(*listed, job("more", traffic("pair", "1 kB", ranks=3))), "packet")
+    assert [each["gpus"] for each in found.values()] == ["0-15", "0,1", "0-2"]
+
+
+def test_tables_warn_of_background_traffic_that_falls_behind():
+    listed = job("noise", traffic("pair", "10 kB", load="90%"), "0,1"), job("flow", traffic("pair", "5 MB"), "0,2")
+    assert any("10% off" in warning for warning in run(PLAIN, mix(*listed), "tables").warnings)
+
+
 def test_a_jobs_rank_0_is_its_first_gpu(write, model):
     flows = {"kind": "traffic", "file": write("flows.csv", "src,dst,size,class\n2,0,1 kB,kv\n0,1,2 kB,\n1,2,3 kB,kv\n")}
     own = chat(model, timeline_ranks=1, requests={"output_tokens": 2})

@@ -35,6 +35,7 @@ class Course:
 
     def __init__(self, sources: Sequence[Source], setup: Setup, record: Record, alone: Floats, doubt: float) -> None:
         self.span_ps, self.record, self.doubt = setup.span_ps, record, doubt
+        self._scales = setup.scales
         self._kinds = np.array([source.kind for source in sources])
         self._periods_ps, self._wire_ps = alone[:, 0], np.maximum(1, alone[:, 0] - alone[:, 1])
         self.speeds = functools.cache(self._speeds)
@@ -58,6 +59,10 @@ class Course:
             if last == BINS or not np.allclose(self.speeds(last, last + 1), self.speeds(first, last), _ALIKE, 0):
                 found, first = found + [(first, last)] * (last - first), last
         return found
+
+    def falls_behind(self, number: int) -> bool:
+        """Whether a load's flows take so much of the episode that its queue would grow on in a longer one."""
+        return bool(np.median(self.record.took_ps[number]) * self._scales[number] > self.record.times_ps[-1] / 8)
 
     @functools.cached_property
     def memory_ps(self) -> float:

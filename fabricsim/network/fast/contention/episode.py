@@ -22,6 +22,10 @@ from fabricsim.topology.plane import Floats, Ints
 BINS, PROBES, QUANTILES = 16, 12, 256
 _SAMPLES, _PROBE_CYCLES = 128, 6
 _LEAST_GAP_PS = 200_000
+# In cycles: a GPU that only sends would never wait for anyone.
+_MOST_AHEAD = 16
+# Submitting a cycle takes as long as this many events.
+_CYCLE_EVENTS = 20_000
 # A cycle that takes this share of the episode has not been slowed, but has waited for a transfer to end.
 _STALLED_SHARE = 0.25
 _RECOVERED = 1.003
@@ -100,11 +104,14 @@ class _Cycling:
         self._lowered = _cycle_graph(source, scale, run.thinning)
         self._flights: list[Flight] = []
         self._unfinished: list[int] = []
+        # The cycles and members that wait for the others to catch up.
+        self._ahead: list[tuple[int, int]] = []
         self.ends_ps: list[int] = []
         self.limit = 0.0
 
     def start(self, cycles: float) -> None:
         self._flights, self._unfinished, self.ends_ps, self.limit = [], [], [self._run.engine.now_ps], cycles
+        self._ahead = []
         for member in range(len(self._lowered[1])):
             self._enter(0, member)
 
@@ -116,6 +123,7 @@ class _Cycling:
         if cycle == len(self._flights):
             self._flights.append(flight := engine.submit(*self._lowered, source.traffic_class, source.job))
             self._unfinished.append(len(flight.exits))
+            self._run.submitted += 1
             self._run.waiting |= {gate: (self, cycle, place) for place, gate in enumerate(flight.exits.tolist())}
         entry = int(self._flights[cycle].entries[member])
         engine.signal(entry, engine.now_ps + round(self.gap_ps + self._swing_ps(cycle)))
@@ -126,12 +134,17 @@ class _Cycling:
         return self.gap_ps * (-swing if cycle % 2 else swing)
 
     def leave(self, cycle: int, member: int) -> None:
-        if cycle + 1 < self.limit:
-            self._enter(cycle + 1, member)
         self._unfinished[cycle] -= 1
+        ready = [(cycle + 1, member)]
         if not self._unfinished[cycle]:
             self.ends_ps.append(self._run.engine.now_ps)
             self._run.engine.release(self._flights[cycle])
+            ready, self._ahead = self._ahead + ready, []
+        for each in (each for each in ready if each[0] < self.limit):
+            if each[0] < len(self.ends_ps) + _MOST_AHEAD:
+                self._enter(*each)
+            else:
+                self._ahead.append(each)
 
     def progress(self, times_ps: Floats, alone_ps: float) -> Floats:
         """In cycles of the mean length."""
@@ -182,6 +195,7 @@ class _Run:
         # For each exit of a transfer that has yet to open, whose it is.
         self.open_exits: dict[int, int] = {}
         self.finished_ps: dict[int, int] = {}
+        self.submitted = 0
         for number, (source, scale) in enumerate(zip(sources, setup.scales, strict=True)):
             if source.repeats:
                 self.cycles[number] = _Cycling(self, source, scale)
@@ -194,7 +208,7 @@ class _Run:
 
     @property
     def is_too_dear(self) -> bool:
-        return self.engine.events > self.setup.most_events
+        return self.engine.events + _CYCLE_EVENTS * self.submitted > self.setup.most_events
 
     def advance(self, until_ps: int) -> None:
         """To then, or until a transfer ends."""
