@@ -4,7 +4,7 @@ In a tiered layout a link group is all the links up from a node, or all down to 
 link. Either way it spans the planes.
 """
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from fabricsim.topology.wiring import Wiring
 
 class LinkGroups:
     def __init__(self, wiring: Wiring) -> None:
-        self.wiring = wiring
+        self.wiring, self.canonical = wiring, lru_cache(4096)(self._canonical)
         self.tiered = all(isinstance(net.fabric.layout, SingleTier | LeafSpine) for net in wiring.networks)
         self.single_tier = all(isinstance(net.fabric.layout, SingleTier) for net in wiring.networks)
         self._firsts = [0]
@@ -84,7 +84,7 @@ class LinkGroups:
         labels += [tier for tiers in self._ancestors for tier in tiers[1:]]
         return np.unique(labels, axis=1, return_inverse=True)[1].ravel()
 
-    def canonical(self, gpus: tuple[int, ...]) -> tuple[int, ...]:
+    def _canonical(self, gpus: tuple[int, ...]) -> tuple[int, ...]:
         """The lowest GPUs that share switches and hosts as these do, so that groups placed alike share packet runs."""
         topology = self.wiring.topology
         if not self.tiered or len(gpus) == topology.gpus:

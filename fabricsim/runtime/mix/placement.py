@@ -66,7 +66,9 @@ def place_jobs(scenario: Scenario, mix: Mix, needs: Sequence[int | None]) -> lis
             continue
         choices = free if need <= len(free) else idle if computes[number] else everyone
         if need > len(choices):
-            problem = f"'{job.name}' needs {need} GPUs, and {len(choices)} of {topology.name}'s {topology.gpus} are left"
+            problem = (
+                f"'{job.name}' needs {need} GPUs, and {len(choices)} of {topology.name}'s {topology.gpus} are left"
+            )
             raise scenario.workload_document.error(("jobs", number), f"{problem}; shrink a job, or raise `gpus`")
         spread = (job.placement or mix.placement) == "spread"
         chosen = _spread(choices, need) if spread else _packed(choices, need, topology)

@@ -6,6 +6,7 @@ from math import ceil, gcd
 from pathlib import Path
 from typing import get_args
 
+from fabricsim.compute.kernel_times import KernelTimes
 from fabricsim.compute.model import Model, load_model
 from fabricsim.compute.ops import Fp4Format
 from fabricsim.compute.shard import Shard
@@ -89,6 +90,8 @@ class Tenants:
         self.scenario, self.workload = scenario, workload
         # Those that the job may use, in the order of its ranks.
         self.gpus = tuple(range(scenario.topology.gpus))
+        # Of each pool's models, kept for a job that starts again.
+        self.kernel_times: dict[tuple[str, Shard], KernelTimes] = {}
         self.model = self._load(workload.model)
         strategies = [strategy for _, strategy in nested(workload.strategy)]
         self.speculation = next((each for each in strategies if isinstance(each, Speculative)), None)

@@ -47,8 +47,9 @@ class ReplicaPool:
         self.pool, self.footprint, self.workload = pool, footprint, workload
         shards = [*footprint.cached, *footprint.verifiers.values()]
         kernels = workload.kernels, workload.calibration, workload.engine
-        costs = (StepCosts(shard, accelerator, *kernels) for shard in shards)
-        self.kernel_times = {each.shard: KernelTimes(each) for each in costs}
+        for shard in (each for each in shards if (name, each) not in tenants.kernel_times):
+            tenants.kernel_times[name, shard] = KernelTimes(StepCosts(shard, accelerator, *kernels))
+        self.kernel_times = {shard: tenants.kernel_times[name, shard] for shard in shards}
         self._tenants, self._seed, self._router, self.warnings = tenants, seed, cache(self._make_router), list[str]()
         self._choose = lru_cache(2**12)(partial(choose, library=workload.library, topology=tenants.scenario.topology))
         self.builder = cache(self._builder)

@@ -99,16 +99,16 @@ class Source:
 
 def _with_first_ends(sources: Sequence[Source], link_groups: LinkGroups) -> list[Source]:
     """Transfers move to the first GPUs, from the cycles' on, that have the same switches and groups of each cycle."""
-    labels = [link_groups.places]
-    for stage in (stage for source in sources if source.kind == "cycle" for stage in source.stages):
-        labels.append(np.zeros_like(labels[0]))
-        for number, each in enumerate(stage, start=1):
-            labels[-1][list(each.gpus)] = number
-    alike = np.zeros_like(labels[0])
-    for label in labels:
-        alike = np.unique(alike * (label.max() + 1) + label, return_inverse=True)[1]
+    alike = link_groups.places
+    cycles = (source for source in sources if source.kind == "cycle")
+    for groups in dict.fromkeys(tuple(each.gpus for each in stage) for cycle in cycles for stage in cycle.stages):
+        alike = alike * (len(groups) + 1)
+        for number, gpus in enumerate(groups, start=1):
+            alike[list(gpus)] += number
+        if alike.max() > 2**40:
+            alike = np.unique(alike, return_inverse=True)[1]
     first = min((min(source.gpus) for source in sources if source.kind == "cycle"), default=0)
-    order, to, taken = np.roll(np.arange(len(alike)), -first), dict[int, int](), Counter[int]()
+    order, to, taken = (np.arange(len(alike)) + first) % len(alike), dict[int, int](), Counter[int]()
     for gpu in dict.fromkeys(gpu for source in sources if source.kind != "cycle" for gpu in source.gpus):
         to[gpu] = int(order[alike[order] == alike[gpu]][taken[alike[gpu]]])
         taken[alike[gpu]] += 1
