@@ -12,7 +12,7 @@ from fabricsim.spec.units import Index
 _RANGE = re.compile(r"\s*(\d{1,6})(?:-(\d{1,6})(?::([1-9]\d{0,5}))?)?\s*")
 
 
-def _parse(noun: str, value: object) -> object:
+def parse_ranks(noun: str, value: object) -> object:
     if type(value) is int:
         return [value]
     if value in ([], ()):
@@ -55,7 +55,7 @@ def format_runs(numbers: tuple[int, ...]) -> str:
 Ranks = Annotated[
     tuple[Index, ...],
     Field(min_length=1, max_length=MAX_GPUS),
-    BeforeValidator(partial(_parse, "rank")),
+    BeforeValidator(partial(parse_ranks, "rank")),
     PlainSerializer(format_ranks),
 ]
-Layers = Annotated[tuple[Index, ...], BeforeValidator(partial(_parse, "layer")), PlainSerializer(format_runs)]
+Layers = Annotated[tuple[Index, ...], BeforeValidator(partial(parse_ranks, "layer")), PlainSerializer(format_runs)]

@@ -188,6 +188,8 @@ def _resolve_workload(source: Source) -> Document:
 def _validated(document: Document, overrides: Overrides, system: System | None) -> Workload:
     if document.data.get("kind") == "mix":
         return load_mix(document, overrides, _resolve_workload, partial(_validated, system=system))
+    if of_job := [key for key in overrides if key.startswith("jobs.")]:
+        raise InputError(f"--set: {of_job[0]}: only a mix has jobs; leave out 'jobs.NAME.'")
     _apply_overrides(document, overrides, system)
     kind = document.data.get("kind")
     if not isinstance(kind, str) or kind not in WORKLOADS:

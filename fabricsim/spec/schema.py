@@ -21,6 +21,7 @@ from fabricsim.spec.framing import Framing
 from fabricsim.spec.library import Library
 from fabricsim.spec.merge import spell_out
 from fabricsim.spec.mix import WORKLOADS
+from fabricsim.spec.ranks import parse_ranks
 from fabricsim.spec.resolve import FORMAT
 from fabricsim.spec.serving import Engine, parse_per_s
 from fabricsim.spec.strategy import resolve_inner
@@ -130,7 +131,10 @@ class _Builder:
                 "additionalProperties": _any_of(self._value("", arguments[1], []), {"type": "null"}),
             }
         if origin in (tuple, list):
-            return {"type": "array", "items": self._value("", arguments[0], [])}
+            items = self._value("", arguments[0], [])
+            is_ranks = any(getattr(getattr(note, "func", None), "func", None) is parse_ranks for note in notes)
+            as_text = [{"type": "string", "examples": ["0-7", "0,4,8", "0-248:8"]}, items] if is_ranks else []
+            return _any_of({"type": "array", "items": items}, *as_text)
         if isinstance(annotation, type) and issubclass(annotation, BaseModel):
             return _any_of(self.model(annotation), *([_name(_KIND_OF[annotation])] if annotation in _KIND_OF else []))
         if example := next(_example_in(notes), None):
