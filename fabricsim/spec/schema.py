@@ -133,8 +133,8 @@ class _Builder:
         if origin in (tuple, list):
             items = self._value("", arguments[0], [])
             is_ranks = any(getattr(getattr(note, "func", None), "func", None) is parse_ranks for note in notes)
-            as_text = [{"type": "string", "examples": ["0-7", "0,4,8", "0-248:8"]}, items] if is_ranks else []
-            return _any_of({"type": "array", "items": items}, *as_text)
+            spelt = [{"type": "string", "examples": ["0-7", "0,4,8", "0-248:8"]}, items] if is_ranks else []
+            return _any_of({"type": "array", "items": items}, *spelt)
         if isinstance(annotation, type) and issubclass(annotation, BaseModel):
             return _any_of(self.model(annotation), *([_name(_KIND_OF[annotation])] if annotation in _KIND_OF else []))
         if example := next(_example_in(notes), None):
