@@ -34,14 +34,14 @@ class Catalogue:
     def class_of(self, operation: Operation) -> str:
         return class_of(operation, self._job_class, self._tables.topology)
 
-    def _point(self, operation: Operation, tokens: Ints | None) -> SamplePoint:
-        """Even traffic of about its size."""
+    def _point(self, operation: Operation, tokens: Ints | None, factor: float = 1.0) -> SamplePoint:
+        """Even traffic of about its size times the factor."""
         size: float = operation.size_bytes
         if routing := operation.routing:
             size = max(1.0, float(np.mean(routing.rank_tokens or routing.tokens if tokens is None else tokens)))
         elif operation.bytes_between is not None:
             size = operation.rough_bytes / len(operation.gpus)
-        return self._tables.even(operation).point(rounded(size))
+        return self._tables.even(operation).point(rounded(max(min(1, size), size * factor)))
 
     def _place(self, point: SamplePoint) -> tuple[Placed, float, float]:
         """With about its time, and the share of its rounds that it keeps."""
@@ -61,20 +61,28 @@ class Catalogue:
         return Source("burst" if gap_ps is None else "cycle", self.job, traffic_class, placed, time_ps, kept_ps)
 
     def of_steps(self, timings: Sequence[FastTiming], length_ps: int) -> Source:
-        """Its main operations in turn, with the rest of a step's time spread evenly between them."""
-        counts, times_ps = Counter[_Stage](), Counter[_Stage]()
-        for timing in timings:
-            stage = tuple(self._point(each, timing.tokens) for each in timing.operations if len(each.gpus) > 1)
-            if stage and timing.loads[0, 0].any():
-                counts[stage] += timing.repeats
-                times_ps[stage] += round(timing.repeats * timing.time_ps)
+        """Its main operations in turn, with the rest of a step's time spread evenly between them.
+
+        They stand for the others too, in number and in bytes: a queue delays each alike, and a cut rate by its size.
+        """
+        like: dict[_Stage, FastTiming] = {}
+        counts, times_ps, sizes_bytes = Counter[_Stage](), Counter[_Stage](), Counter[_Stage]()
+        for timing in (each for each in timings if each.loads[0, 0].any()):
+            like.setdefault(stage := self._stage(timing), timing)
+            counts[stage] += timing.repeats
+            times_ps[stage] += round(timing.repeats * timing.time_ps)
+            sizes_bytes[stage] += round(timing.loads[0, 0].max())
         longest, total_ps = [stage for stage, _ in times_ps.most_common(_MOST_STAGES)], times_ps.total()
         major = [stage for stage in longest if times_ps[stage] >= _MAJOR_TIME * total_ps] or longest[:1]
         commonest = max(counts[stage] for stage in major)
         major = [stage for stage in counts if stage in major and counts[stage] >= _MAJOR_COUNT * commonest]
-        # The others are taken as more of the same.
-        operations = sum(counts[stage] for stage in major) * total_ps / max(1, sum(times_ps[each] for each in major))
-        return self._cycle(tuple(major), rounded(max(0, length_ps - total_ps) / max(1.0, operations)))
+        mean_bytes = np.mean([sizes_bytes[stage] / counts[stage] for stage in major])
+        factor = sizes_bytes.total() / counts.total() / max(1.0, float(mean_bytes))
+        stages = tuple(self._stage(like[stage], factor) for stage in major)
+        return self._cycle(stages, rounded(max(0, length_ps - total_ps) / counts.total()))
+
+    def _stage(self, timing: FastTiming, factor: float = 1.0) -> _Stage:
+        return tuple(self._point(each, timing.tokens, factor) for each in timing.operations if len(each.gpus) > 1)
 
     def of_single(self, operation: Operation, silence_ps: int | None) -> Source:
         return self._cycle(((self._point(operation, None),),), None if silence_ps is None else rounded(silence_ps))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,9 +23,21 @@ _LEAST_CYCLES, _LEAST_FLOWS = 12, 32
 # Where deep queues let fewer cycles than this through, an episode is run again, so many times as long.
 _ENOUGH_CYCLES, _LONGER = 48, 8
 _EVENTS_PER_HOP = 20
-_ALIKE = 0.15
+_MOST_SOURCES = 32
+# Bins whose speeds are within this share of each other count as one. So do all of a transfer shorter than this.
+_ALIKE, _BINNED_PS = 0.15, 2_000_000_000
+# The bins that stand for the middle of a transfer longer than its episode, and for a meeting with no transfer.
+_STEADY, SETTLED = (BINS // 2, BINS * 3 // 4), (BINS // 4, BINS, math.inf)
 # Of the delay that an episode gives, the part that may be wrong; and if it was cut short, or rests on a few ECMP paths.
 _DOUBT, _ROUGH_DOUBT = 0.05, 0.4
+
+
+class Scene(NamedTuple):
+    """The transfers and loads of a meeting, as `Courses.of` takes them."""
+
+    sources: tuple[Source, ...]
+    life_ps: int
+    crowding: int
 
 
 class Course:
@@ -35,7 +48,7 @@ class Course:
 
     def __init__(self, sources: Sequence[Source], setup: Setup, record: Record, alone: Floats, doubt: float) -> None:
         self.span_ps, self.record, self.doubt = setup.span_ps, record, doubt
-        self._scales = setup.scales
+        self._scales, self._cuts_rates = setup.scales, bool(setup.recovery_ps)
         self._kinds = np.array([source.kind for source in sources])
         self._periods_ps, self._wire_ps = alone[:, 0], np.maximum(1, alone[:, 0] - alone[:, 1])
         self.speeds = functools.cache(self._speeds)
@@ -59,6 +72,24 @@ class Course:
             if last == BINS or not np.allclose(self.speeds(last, last + 1), self.speeds(first, last), _ALIKE, 0):
                 found, first = found + [(first, last)] * (last - first), last
         return found
+
+    def bins_at(self, length_ps: int, progress_ps: float) -> tuple[int, int, float]:
+        """The bins that hold when the longest transfer has come so far, and its progress at which others do."""
+        done, spans = progress_ps / length_ps, length_ps / self.span_ps
+        if spans < 0.5 or (length_ps < _BINNED_PS and not self._cuts_rates):
+            return 0, BINS, math.inf
+        # Queues scale with a transfer, but rate cuts take their own time: only the middle of a long one is stretched.
+        if spans <= 2 or not self._cuts_rates:
+            first, last = self.stretches[min(BINS - 1, math.floor(done * BINS + 1e-6))]
+            return first, last, last / BINS * length_ps if last < BINS else math.inf
+        width = 1 / BINS / spans
+        tail = 1 - (BINS - _STEADY[1]) * width
+        if (number := math.floor(done / width + 1e-6)) < _STEADY[1]:
+            return number, number + 1, (number + 1) * width * length_ps
+        if (number := math.floor((done - tail) / width + 1e-6)) < 0:
+            return *_STEADY, tail * length_ps
+        first = min(BINS - 1, _STEADY[1] + number)
+        return first, first + 1, (tail + (number + 1) * width) * length_ps if first + 1 < BINS else math.inf
 
     def falls_behind(self, number: int) -> bool:
         """Whether a load's flows take so much of the episode that its queue would grow on in a longer one."""
@@ -185,6 +216,11 @@ class Courses:
         is_rough |= bool(has_bulk and record.progress[[each.kind == "bulk" for each in sources], -1].max() < 1)
         self._known[key] = Course(sources, setup, record, alone, _ROUGH_DOUBT if is_rough else _DOUBT)
         return self._known[key]
+
+    def beside(self, repeating: Sequence[Source], scene: Scene) -> Course | None:
+        if len(repeating) + len(scene.sources) > _MOST_SOURCES:
+            return None
+        return self.of((*repeating, *scene.sources), scene.life_ps, scene.crowding)
 
     def _of(self, sources: tuple[Source, ...], life_ps: int, crowding: int) -> Course | None:
         """None if no packet run can be afforded.

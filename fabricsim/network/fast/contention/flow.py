@@ -74,6 +74,11 @@ class Flow:
         return self.use if self.demand.kind == "bulk" else self.demand.busy_ps / self.demand.busy_ps.max()
 
     @property
+    def is_long(self) -> bool:
+        """Whether it keeps its links busy without a pause."""
+        return self.demand.kind in ("bulk", "load")
+
+    @property
     def progress_ps(self) -> float:
         return self._progress_ps[-1] + (int(self._env.now) - self.start_ps - self._changes_ps[-1]) * self.rate
 

@@ -32,7 +32,7 @@ class Meetings:
 
     def __init__(self, flows: Sequence[Flow], system: Microbenchmark) -> None:
         self._flows = np.array(flows, dtype=object)
-        self._long = np.array([flow.demand.kind in ("bulk", "load") for flow in flows], dtype=bool)
+        self._long = np.array([flow.is_long for flow in flows], dtype=bool)
         self._meets = np.zeros((len(flows), len(flows)), bool)
         if len(flows) < 2:
             return
