@@ -194,14 +194,16 @@ class FastNetwork:
         if not draws:
             return None
         busy_ps, length_ps = loads[0, 0] * epoch.ps_per_byte, int(ends_ps[0])
+        sources = functools.cache(lambda: self.catalogue.of_steps(own, length_ps))
         demand = Demand(
             "steps",
             busy_ps,
             sum(timing.repeats * timing.time_ps for timing in own),
             self.catalogue.job,
             self.catalogue.class_of(own[0].operations[0]) if own else "",
-            lambda: self.catalogue.of_steps(own, length_ps),
+            lambda: sources()[0],
             lambda share: length_with([timing.slowed(share) for timing in own]) - length_ps,
+            lambda: sources()[1],
         )
         flow = Flow(self.sharing, ends_ps[:draws], demand)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fabricsim.collectives.operation import Operation
-from fabricsim.network.fast.contention.sources import Placed, Source, rounded
+from fabricsim.network.fast.contention.sources import Placed, Rare, Source, rounded
 from fabricsim.network.fast.tables import SamplePoint, Tables
 from fabricsim.network.fast.timing import FastTiming
 from fabricsim.network.interface import class_of
@@ -15,6 +15,8 @@ from fabricsim.topology.plane import Ints
 
 # A cycle has the operations that take this share of the time of all, and come this often beside the commonest.
 _MAJOR_TIME, _MAJOR_COUNT, _MOST_STAGES = 0.1, 0.25, 4
+# Another that takes this share has an episode of its own, in which it comes as seldom as any may.
+_RARE_TIME, _SELDOM_PS = 0.05, 2**50
 _MOST_ROUNDS = 32
 # A longer gap would only make the episode longer: its traffic is a small part of the time either way.
 _LONGEST_GAP_PS, _LONGEST_GAP_SHARE = 200_000_000, 20
@@ -34,14 +36,14 @@ class Catalogue:
     def class_of(self, operation: Operation) -> str:
         return class_of(operation, self._job_class, self._tables.topology)
 
-    def _point(self, operation: Operation, tokens: Ints | None, factor: float = 1.0) -> SamplePoint:
-        """Even traffic of about its size times the factor."""
+    def _point(self, operation: Operation, tokens: Ints | None) -> SamplePoint:
+        """Even traffic of about its size."""
         size: float = operation.size_bytes
         if routing := operation.routing:
             size = max(1.0, float(np.mean(routing.rank_tokens or routing.tokens if tokens is None else tokens)))
         elif operation.bytes_between is not None:
             size = operation.rough_bytes / len(operation.gpus)
-        return self._tables.even(operation).point(rounded(max(min(1, size), size * factor)))
+        return self._tables.even(operation).point(rounded(size))
 
     def _place(self, point: SamplePoint) -> tuple[Placed, float, float]:
         """With about its time, and the share of its rounds that it keeps."""
@@ -60,29 +62,25 @@ class Catalogue:
         traffic_class = self.class_of(stages[0][0].operation)
         return Source("burst" if gap_ps is None else "cycle", self.job, traffic_class, placed, time_ps, kept_ps)
 
-    def of_steps(self, timings: Sequence[FastTiming], length_ps: int) -> Source:
+    def of_steps(self, timings: Sequence[FastTiming], length_ps: int) -> tuple[Source, Rare | None]:
         """Its main operations in turn, with the rest of a step's time spread evenly between them.
 
-        They stand for the others too, in number and in bytes: a queue delays each alike, and a cut rate by its size.
+        They stand for the others too, but for the longest of those, such as the gathering of logits.
         """
-        like: dict[_Stage, FastTiming] = {}
-        counts, times_ps, sizes_bytes = Counter[_Stage](), Counter[_Stage](), Counter[_Stage]()
+        counts, times_ps = Counter[_Stage](), Counter[_Stage]()
         for timing in (each for each in timings if each.loads[0, 0].any()):
-            like.setdefault(stage := self._stage(timing), timing)
+            stage = tuple(self._point(each, timing.tokens) for each in timing.operations if len(each.gpus) > 1)
             counts[stage] += timing.repeats
             times_ps[stage] += round(timing.repeats * timing.time_ps)
-            sizes_bytes[stage] += round(timing.loads[0, 0].max())
-        longest, total_ps = [stage for stage, _ in times_ps.most_common(_MOST_STAGES)], times_ps.total()
-        major = [stage for stage in longest if times_ps[stage] >= _MAJOR_TIME * total_ps] or longest[:1]
+        longest, total_ps = [stage for stage, _ in times_ps.most_common()], times_ps.total()
+        major = [stage for stage in longest[:_MOST_STAGES] if times_ps[stage] >= _MAJOR_TIME * total_ps] or longest[:1]
         commonest = max(counts[stage] for stage in major)
         major = [stage for stage in counts if stage in major and counts[stage] >= _MAJOR_COUNT * commonest]
-        mean_bytes = np.mean([sizes_bytes[stage] / counts[stage] for stage in major])
-        factor = sizes_bytes.total() / counts.total() / max(1.0, float(mean_bytes))
-        stages = tuple(self._stage(like[stage], factor) for stage in major)
-        return self._cycle(stages, rounded(max(0, length_ps - total_ps) / counts.total()))
-
-    def _stage(self, timing: FastTiming, factor: float = 1.0) -> _Stage:
-        return tuple(self._point(each, timing.tokens, factor) for each in timing.operations if len(each.gpus) > 1)
+        cycle = self._cycle(tuple(major), rounded(max(0, length_ps - total_ps) / counts.total()))
+        rare = next((stage for stage in longest if stage not in major), None)
+        if rare is None or times_ps[rare] < _RARE_TIME * total_ps:
+            return cycle, None
+        return cycle, Rare(self._cycle((rare,), _SELDOM_PS), times_ps[rare] / total_ps)
 
     def of_single(self, operation: Operation, silence_ps: int | None) -> Source:
         return self._cycle(((self._point(operation, None),),), None if silence_ps is None else rounded(silence_ps))

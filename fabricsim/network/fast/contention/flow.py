@@ -10,7 +10,7 @@ import numpy as np
 import simpy
 
 from fabricsim.network.fast.contention.overlaps import Shot
-from fabricsim.network.fast.contention.sources import Source
+from fabricsim.network.fast.contention.sources import Rare, Source
 from fabricsim.network.fast.link_groups import LinkGroups
 from fabricsim.topology.plane import Floats, Ints
 
@@ -32,6 +32,7 @@ class Demand:
     source: Callable[[], Source]
     # What its first period gains if its operations take longer by this share. By default, all of that.
     gained_ps: Callable[[float], float] | None = None
+    rare: Callable[[], Rare | None] = lambda: None
     # For one that is worth a packet run of its own, given its start.
     shot: Callable[[int], Shot] | None = None
     # Bare flows have no tables. Their length is their time at line rate, and even alone an episode tells their pace.

@@ -46,6 +46,14 @@ class _Paces(dict[Flow, _Pace]):
             self[flow] = _Pace(speed, doubt)
 
 
+def _bins_of(course: Course, leader: Flow | None) -> tuple[int, int, float]:
+    return course.bins_at(leader.period_ps, leader.progress_ps) if leader else SETTLED
+
+
+def _with_rare(speed: float, rare_speed: float, share: float) -> float:
+    return speed * rare_speed / ((1 - share) * rare_speed + share * speed)
+
+
 def _life_ps(flow: Flow) -> int:
     return int(2 ** round(math.log2(flow.period_ps))) if flow.demand.kind == "bulk" else 0
 
@@ -175,11 +183,12 @@ class Sharing:
         leader = max(bulk, key=lambda flow: (_life_ps(flow), flow.start_ps), default=None)
         crowding = max(1, round(np.sum([flow.use for flow in bulk], axis=0).max())) if bulk else 1
         scene = Scene(tuple(flow.source for flow in long), _life_ps(leader) if leader else 0, crowding)
-        course = self.courses.beside([flow.source for flow in view if not flow.is_long], scene)
+        repeating = [flow.source for flow in view if not flow.is_long]
+        course = self.courses.beside(repeating, scene)
         if course is None:
             speeds, doubt = self._fair(view, view), _FAIR_DOUBT
         else:
-            first, last, review_ps = course.bins_at(leader.period_ps, leader.progress_ps) if leader else SETTLED
+            first, last, review_ps = _bins_of(course, leader)
             speeds, doubt = course.speeds(first, last), course.doubt
             if leader and review_ps < reviews_ps.get(leader, math.inf):
                 reviews_ps[leader] = review_ps
@@ -192,6 +201,9 @@ class Sharing:
             if course and flow.demand.kind == "bulk" and not flow.demand.is_bare:
                 # An episode tells its share of the line rate, of which it may have had less alone too.
                 speed *= flow.period_ps / float(flow.demand.busy_ps.max())
+            if course and speed and (rare := flow.demand.rare()):
+                own = self.courses.beside([*repeating[:number], rare.source, *repeating[number + 1 :]], scene)
+                speed = _with_rare(speed, own.speeds(*_bins_of(own, leader)[:2])[number] if own else speed, rare.share)
             paces.slow(flow, speed, doubt)
             if course and leader and course.memory_ps and not flow.is_long:
                 share = min(1.0, leader.period_ps / course.span_ps)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -95,6 +95,13 @@ class Source:
 
     def moved(self, to: dict[int, int]) -> "Source":
         return replace(self, stages=tuple(tuple(each.moved(to) for each in stage) for stage in self.stages))
+
+
+class Rare(NamedTuple):
+    """An operation that comes too seldom for its step's cycle, with its share of all their time."""
+
+    source: Source
+    share: float
 
 
 def _with_first_ends(sources: Sequence[Source], link_groups: LinkGroups) -> list[Source]:
