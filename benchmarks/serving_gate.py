@@ -19,11 +19,11 @@ SHARE, USERS = 0.05, 32
 # For each kind of row: the most that the median errors of TPOT and TTFT, and TPOT's bias, may be. Each is about
 # 3 points above what was last measured, or 7 for TTFT. Lower them as the model gets better.
 LIMITS = {
-    "generation == 'Hopper' and architecture == 'dense'": (0.12, 0.25, 0.12),
-    "generation == 'Blackwell' and architecture == 'dense'": (0.11, 0.42, 0.06),
-    "generation == 'Hopper' and architecture == 'MoE' and mode == 'aggregated'": (0.09, 0.22, 0.07),
-    "generation == 'Blackwell' and architecture == 'MoE' and mode == 'aggregated'": (0.14, 0.33, 0.11),
-    "mode == 'disaggregated'": (0.08, None, 0.05),
+    "generation == 'Hopper' and architecture == 'dense'": (0.075, 0.22, 0.06),
+    "generation == 'Blackwell' and architecture == 'dense'": (0.09, 0.33, 0.05),
+    "generation == 'Hopper' and architecture == 'MoE' and mode == 'aggregated'": (0.07, 0.25, 0.065),
+    "generation == 'Blackwell' and architecture == 'MoE' and mode == 'aggregated'": (0.12, 0.33, 0.04),
+    "mode == 'disaggregated'": (0.07, None, 0.045),
     "speculative == 'mtp'": (0.20, None, 0.20),
 }
 
