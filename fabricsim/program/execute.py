@@ -70,16 +70,15 @@ class _Rank:
     def spans(self, on_host: Ints) -> dict[str, Spans]:
         """A collective is waiting until its last member has come, then the library's time, then the wire's.
 
-        What it costs a kernel beside it is the library's time too.
+        A transfer waits only for its sender. What either costs a kernel beside it is the library's time too.
         """
         starts_ps, ends_ps = self.times_ps()
         rows = self._ops.collective_rows[[seat is not None for seat in self._seats]]
         instances = [seat[0] for seat in self._seats if seat]
         arrive_ps, finish_ps = starts_ps[rows], ends_ps[rows]
-        library_ps = np.minimum(np.array([each.library_ps for each in instances], np.int64), finish_ps - arrive_ps)
-        all_here_ps = np.minimum(
-            np.array([each.last_arrival_ps for each in instances], np.int64), finish_ps - library_ps
-        )
+        library_ps = np.array([seat[0].library_of_ps(seat[1]) for seat in self._seats if seat], np.int64)
+        library_ps = np.minimum(library_ps, finish_ps - arrive_ps)
+        all_here_ps = np.array([each.ready_ps for each in instances], np.int64).clip(arrive_ps, finish_ps - library_ps)
         kernels, gaps = (self._time_ps > 0) & ~on_host, self._gap_ps > 0
         computed_ps = (starts_ps + self._time_ps)[kernels]
         slowed = ends_ps[kernels] > computed_ps
@@ -116,6 +115,9 @@ class Execution:
 
     def attend(self, instance: Instance, places: tuple[int, ...]) -> _Process:
         instance.last_arrival_ps = int(self.env.now)
+        is_transfer = instance.entrants[0].op.kind != "collective"
+        if 0 in places or not is_transfer:
+            instance.ready_ps = instance.last_arrival_ps
         if (call := instance.call) is None:
             call = instance.call = self._network.open(instance.operation(), instance.first.op.usage)
             instance.first_arrival_ps, self._opened = instance.last_arrival_ps, self._opened + 1
@@ -125,6 +127,8 @@ class Execution:
         yield call.arrive(places[0]) if len(places) == 1 else self.env.all_of(map(call.arrive, places))
         instance.finished += len(places)
         instance.finish_ps, instance.algorithm, instance.library_ps = int(self.env.now), call.algorithm, call.library_ps
+        if is_transfer and 0 in places:
+            instance.send_library_ps = call.library_ps
         if instance.finished == len(instance.ranks):
             instance.call = None
 

@@ -36,11 +36,18 @@ class Instance:
     finished: int = 0
     first_arrival_ps: int = 0
     last_arrival_ps: int = 0
+    # When its data could leave: once all have come, but a send does not wait for its receive.
+    ready_ps: int = 0
     finish_ps: int = 0
     # Held from the first member's arrival until the last has finished.
     call: Call | None = None
     algorithm: str = ""
     library_ps: int = 0
+    # A send's own, which leaves out what its receive spends afterwards.
+    send_library_ps: int | None = None
+
+    def library_of_ps(self, places: tuple[int, ...]) -> int:
+        return self.send_library_ps if self.send_library_ps is not None and 0 in places else self.library_ps
 
     @property
     def first(self) -> Entrant:

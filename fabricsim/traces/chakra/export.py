@@ -20,6 +20,12 @@ ENCODINGS = ("et", "json")
 GROUPS_FILE = "comm_groups.json"
 
 _COMM_TYPES = {op: number for number, op in reversed(proto.COMM_TYPES.items())}
+# ASTRA-sim's Workload.cc simulates all_reduce, all_gather, reduce_scatter and all_to_all.
+_NOT_SIMULATED = {
+    "broadcast": "ASTRA-sim does not simulate broadcast: it takes the recorded time, or none, on every network",
+    "reduce": "ASTRA-sim cannot run reduce, and stops at the first; make each an all_reduce, or a kernel",
+    "barrier": "ASTRA-sim cannot run barrier, and stops at the first; make each a small all_reduce, or a kernel",
+}
 
 # A node's id, name, type, dependencies, whole microseconds and attributes.
 _Node = tuple[int, str, int, list[int], int, dict[str, Any]]
@@ -44,6 +50,8 @@ class _Exporter:
     def _collective(self, op: Collective, rank: int) -> dict[str, Any]:
         members = self._everyone if op.group is None else self._group_of[op.group, rank]
         size_bytes, name = op.bytes, op.op if op.op in _COMM_TYPES else "all_to_all"
+        if name in _NOT_SIMULATED:
+            self.warnings[_NOT_SIMULATED[name]] = None
         if op.bytes_to is not None:
             size_bytes = sum(op.bytes_to)
             self.warnings["Chakra has no uneven exchange, so each becomes an even all_to_all of the same total"] = None
