@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fabricsim.api.runs import told_apart
 from fabricsim.api.views import View
+from fabricsim.files.held import inputs_held
 from fabricsim.report.availability import availability_figures, availability_tables, span
 from fabricsim.report.tables import Table
 from fabricsim.results import availability as result
@@ -64,6 +65,7 @@ def _as_json(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
+@inputs_held()
 def availability(
     topology: Source | Sequence[Source],
     workload: Source,

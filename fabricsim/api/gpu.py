@@ -164,7 +164,7 @@ def capture(
     from fabricsim_kernels.capture.model import capture_step
     from fabricsim_kernels.capture.process import in_fresh_process
 
-    path = check_output(output or f"{Path(shape.name).name}-{phase}.trace.json")
+    path = check_output(output or f"{Path(shape.name).name}-{phase}.trace.json", "trace")
     step = shard, request.as_batch(), request.kernels, request.mode == "graph", dict(use or {}), experts
     trace = in_fresh_process(lambda notes: capture_step(open_gpu(), *step, notes))
     save_trace(trace, path)
@@ -222,6 +222,6 @@ def calibrate(
     if (name := accelerator or gpu.accelerator) is None:
         raise InputError(f"no accelerator preset is {gpu.name}; give its datasheet with --accelerator FILE")
     datasheet = validate(Accelerator, resolve("accelerator", name))
-    path = check_output(output or f"{Path(datasheet.name).name}.calibration.json")
+    path = check_output(output or f"{Path(datasheet.name).name}.calibration.json", "calibration")
     calibration = calibrate_gpu(gpu, datasheet, path, 60 * minutes)
     return Calibrated(calibration, path, score_steps(calibration, datasheet, calibration.steps))

@@ -89,9 +89,11 @@ def calibrate_operators(
     paths = [home_expanded(file) for file in ([files] if isinstance(files, str | Path) else files)]
     if not paths:
         raise InputError("--operators: name the tables, as in --operators gemm.csv moe.csv")
-    if output and check_output(output).resolve() in [path.resolve() for path in paths]:
+    if output and home_expanded(output).resolve() in [path.resolve() for path in paths]:
         raise InputError(f"{output}: is one of the tables; write the calibration somewhere else")
+    if output:
+        check_output(output, "calibration")
     calibration, fitted, warnings = calibrate(paths, accelerator, gpu, credit)
-    path = check_output(output or f"{Path(calibration.datasheet.name).name}.calibration.json")
+    path = check_output(output or f"{Path(calibration.datasheet.name).name}.calibration.json", "calibration")
     save_calibration(calibration, path)
     return OperatorFit(calibration, path, warnings, fitted)

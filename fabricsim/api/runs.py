@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from fabricsim.api.views import Comparison, Result
+from fabricsim.files.held import inputs_held
+from fabricsim.interruption import partial_result
+from fabricsim.results import comparison
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
@@ -28,9 +31,11 @@ def run(
     or "packet", and `audit` checks a fast run's steps and main operations packet by packet. Raises InputError for
     bad input and SimulationError when the simulated system stalls.
     """
-    return Result(**vars(simulate(load_scenario(topology, workload, set), RunOptions(fidelity, seed, audit))))
+    with partial_result(lambda so_far: Result(**vars(so_far))):
+        return Result(**vars(simulate(load_scenario(topology, workload, set), RunOptions(fidelity, seed, audit))))
 
 
+@inputs_held()
 def compare(
     workload: Source,
     topologies: Sequence[Source],
@@ -44,10 +49,14 @@ def compare(
     if isinstance(topologies, str | Mapping) or not isinstance(topologies, Iterable):
         raise InputError("compare takes a workload, then a list of topologies, as in ['sue-256', 'nvlink-256']")
     scenarios = [load_scenario(topology, workload, set) for topology in topologies]
-    found = study.compare(scenarios, RunOptions(fidelity, seed, audit))
     names = told_apart([scenario.topology for scenario in scenarios])
-    runs = [replace(each, topology=name) for each, name in zip(found.runs, names, strict=True)]
-    return Comparison([Result(**vars(each)) for each in runs], found.differences, found.warnings)
+
+    def view(found: comparison.Comparison) -> Comparison:
+        runs = [Result(**vars(replace(each, topology=name))) for each, name in zip(found.runs, names, strict=False)]
+        return Comparison([*runs], found.differences, found.warnings, partial=found.partial)
+
+    with partial_result(view):
+        return view(study.compare(scenarios, RunOptions(fidelity, seed, audit)))
 
 
 def told_apart(topologies: list[Topology]) -> list[str]:

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from fabricsim.api.study_views import BreakEven, Explanation, Frontier, Sensitivity, Sweep
+from fabricsim.files.held import inputs_held
+from fabricsim.interruption import partial_result
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides, Scenario, load_scenario
@@ -32,6 +34,7 @@ def _loader(topology: Source, workload: Source, fixed: Overrides | None) -> Call
     return lambda changes: load_scenario(topology, workload, grid.over(fixed or {}, changes))
 
 
+@inputs_held()
 def sweep(
     topology: Source,
     workload: Source,
@@ -51,9 +54,11 @@ def sweep(
     `workload` vary the files. A point that fails is recorded with its error, and the rest go on.
     """
     options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
-    return Sweep(**vars(grid.sweep(topology, workload, vary, set or {}, options, seeds, batch)))
+    with partial_result(lambda so_far: Sweep(**vars(so_far))):
+        return Sweep(**vars(grid.sweep(topology, workload, vary, set or {}, options, seeds, batch)))
 
 
+@inputs_held()
 def explain(
     workload: Source,
     from_topology: Source,
@@ -73,6 +78,7 @@ def explain(
     return Explanation(**vars(found))
 
 
+@inputs_held()
 def break_even(
     workload: Source,
     topology: Source,
@@ -95,6 +101,7 @@ def break_even(
     return BreakEven(**vars(crossing.break_even(load, reference, vary, parse_share(within), between, metric, options)))
 
 
+@inputs_held()
 def sensitivity(
     workload: Source,
     topology: Source,
@@ -124,6 +131,7 @@ def sensitivity(
     return Sensitivity(**vars(found))
 
 
+@inputs_held()
 def frontier(
     workload: Source,
     topologies: Sequence[Source],

@@ -148,7 +148,7 @@ def import_trace(
         if count is not None and not (isinstance(count, int) and 1 <= count <= MAX_GPUS):
             raise InputError(f"{option}: {count!r} is out of range; give 1 to {MAX_GPUS}")
     supplied = Supplied(dtype and dtype_named(str(dtype)), _sizes(size), ranks, group_size, _experts(experts))
-    return ImportedTrace(**vars(import_files(paths, check_output(output), supplied, host_gaps)))
+    return ImportedTrace(**vars(import_files(paths, check_output(output, "trace"), supplied, host_gaps)))
 
 
 def export_trace(trace: Source, folder: str | Path, *, encoding: str = "et") -> Exported:

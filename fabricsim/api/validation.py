@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from fabricsim.api.collectives import Values, listed, parse_op, within
 from fabricsim.api.views import View
-from fabricsim.files.writing import check_writable
+from fabricsim.files.writing import check_output
 from fabricsim.report.tables import Table
 from fabricsim.report.validation import validation_figures, validation_tables
 from fabricsim.results import validation
@@ -123,7 +123,7 @@ def calibrate_collectives(
     paths, output = _paths(files), Path(output).expanduser()
     if output.resolve() in [path.resolve() for path in paths]:
         raise InputError(f"{output}: is one of the measurements; write the profile somewhere else")
-    check_writable(output.parent)
+    check_output(output, "library")
     cases = Cases(topology, library, set, hints=_hints(op, ranks, nodes, topology))
     cases.read(paths)
     return Validation(**vars(calibrate(cases, output, RunOptions())))

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from fabricsim.files.writing import write_atomically
+from fabricsim.files.paths import home_expanded
 from fabricsim.report.files import as_csv, as_json, as_parquet
+from fabricsim.report.folder import PARTIAL, REPORT, RESULT, TIMELINE, holds_whole_result, save_folder
 from fabricsim.report.tables import Table, comparison_tables, comparison_warnings, run_tables
 from fabricsim.results import comparison, result
-from fabricsim.results.header import FORMAT, stored_fields
+from fabricsim.results.header import stored_fields
 from fabricsim.results.mix import jobs_of
 from fabricsim.spec.errors import InputError, suggest
 
@@ -39,6 +40,9 @@ class View(ABC):
     def _csv_files(self) -> dict[str, result.Columns]:
         return {}
 
+    def _other_files(self) -> dict[str, str]:
+        return {}
+
     def _restore_tables(self, tables: dict[str, result.Columns]) -> None:  # noqa: B027
         """Reattach the saved tables that the JSON does not hold."""
 
@@ -47,19 +51,22 @@ class View(ABC):
         return self.figures()[0]
 
     def save(self, folder: str | Path) -> Path:
-        """Write result.json, report.html and the tables as CSV and Parquet. Returns the report's path."""
+        """Write result.json, report.html, the tables, and for runs timeline.json. Returns the report's path.
+
+        An earlier result in the folder is replaced whole. Any other file in the way raises InputError.
+        """
         from fabricsim.report.html import page
 
-        folder = Path(folder).expanduser()
-        write_atomically(folder / "result.json", as_json(self.to_dict()) + "\n")
-        tables = self._csv_files()
+        folder, data, tables = home_expanded(folder), self.to_dict(), self._csv_files()
+        is_partial = bool(data.get("partial"))
+        if is_partial and holds_whole_result(folder):
+            folder /= PARTIAL
+        texts = {RESULT: as_json(data) + "\n", REPORT: page(self._title(), *self._summary(), self.figures())}
+        files = {name: text.encode() for name, text in (texts | self._other_files()).items()}
         for name, columns in tables.items():
-            write_atomically(folder / f"{name}.csv", as_csv(columns))
-            write_atomically(folder / f"{name}.parquet", as_parquet(columns))
-        # The folder may also hold tables of an earlier result.
-        write_atomically(folder / "tables.json", as_json({"format": FORMAT, "tables": list(tables)}) + "\n")
-        write_atomically(folder / "report.html", page(self._title(), *self._summary(), self.figures()))
-        return folder / "report.html"
+            files |= {f"{name}.csv": as_csv(columns).encode(), f"{name}.parquet": as_parquet(columns)}
+        save_folder(folder, files, list(tables), is_partial)
+        return folder / REPORT
 
     def __repr__(self) -> str:
         from fabricsim.report.terminal import as_text
@@ -93,12 +100,10 @@ class _RunsView(View):
             raise InputError(f"this result has no figure '{name}'; {suggest(name, figures)}")
         return figures[name]()
 
-    def save(self, folder: str | Path) -> Path:
-        """Write result.json, report.html, the tables, and timeline.json for Perfetto. Returns the report's path."""
+    def _other_files(self) -> dict[str, str]:
         from fabricsim.report.timeline import as_trace_events
 
-        write_atomically(Path(folder).expanduser() / "timeline.json", as_trace_events(self._runs()))
-        return super().save(folder)
+        return {TIMELINE: as_trace_events(self._runs())}
 
     def _title(self) -> str:
         return f"{self._runs()[0].workload} on {', '.join(run.topology for run in self._runs())}"
@@ -140,7 +145,8 @@ class Comparison(comparison.Comparison, _RunsView):
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(**stored_fields(cls, data, runs=[Result.from_dict(run) for run in data["runs"]]))
+        runs = [Result.from_dict(run) for run in data["runs"]]
+        return cls(**stored_fields(cls, data, runs=runs, partial=bool(data.get("partial"))))
 
     def _runs(self) -> Sequence[result.Result]:
         return self.runs

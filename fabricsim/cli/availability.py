@@ -39,7 +39,12 @@ def availability(
     from fabricsim.api import availability as api
 
     keys: dict[str, Any] = {"set": parse_settings(settings), "fidelity": fidelity, "seed": seed, "seeds": seeds}
-    deliver(lambda: api.availability(topology, workload, over, against=against or (), **keys), out, as_json)
+    deliver(
+        lambda: api.availability(topology, workload, over, against=against or (), **keys),
+        out,
+        as_json,
+        ["periods", "outages", "goodput"],
+    )
 
 
 COMMANDS = {"availability": availability}

@@ -77,6 +77,7 @@ def collective(
         ),
         out,
         as_json,
+        ["collective"],
     )
 
 

@@ -1,7 +1,8 @@
 """Options that commands share, and how a result leaves the program."""
 
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,17 +38,56 @@ def parse_settings(settings: list[str] | None, option: str = "--set") -> dict[st
     return values
 
 
-def deliver(work: Callable[[], "View"], out: Path | None, as_json: bool) -> None:
-    """Check that `out` can be written, do the work, and print and save its result."""
+def deliver(
+    work: Callable[[], "View"],
+    out: Path | None,
+    as_json: bool,
+    tables: Sequence[str] = (),
+    files: Callable[[], list[str]] = list,
+) -> None:
+    """Check that `out` has room for the `tables` and other `files`, do the work, and print and save its result."""
+    from fabricsim.api.views import View
+    from fabricsim.cli.saving import table_files
+    from fabricsim.files.held import never_reading
+    from fabricsim.files.paths import home_expanded
     from fabricsim.files.writing import check_writable
+    from fabricsim.report.folder import check_names, owned_files
+
+    owned = []
+    if out := out and home_expanded(out):
+        check_writable(out)
+        check_names(out, table_files(*tables) + files(), owned := owned_files(out))
+    try:
+        with never_reading(owned):
+            view = work()
+    except KeyboardInterrupt as stop:
+        if isinstance(so_far := getattr(stop, "result", None), View):
+            print("interrupted: the results so far follow, marked partial", file=sys.stderr)
+            _print_and_save(so_far, out, as_json)
+        else:
+            print("interrupted before there was a result", file=sys.stderr)
+        raise typer.Exit(130) from None
+    _print_and_save(view, out, as_json)
+
+
+def _print_and_save(view: "View", out: Path | None, as_json: bool) -> None:
     from fabricsim.report import files
 
-    if out:
-        check_writable(out)
-    view = work()
     try:
-        print(files.as_json(view.to_dict()) if as_json else repr(view))
+        emit(files.as_json(view.to_dict()) if as_json else repr(view))
     finally:
         # A reader that stops early, as `head` does, must not cost the saved result.
         if out:
             print(f"report: {view.save(out)}", file=sys.stderr)
+
+
+def emit(text: str) -> None:
+    """Print, and fail with a message where standard output is a full disk."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        # Python would try again to write what is left as it ends.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise InputError(f"standard output: cannot be written ({error.strerror}); send it elsewhere") from None

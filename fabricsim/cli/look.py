@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fabricsim.cli.common import JsonOption, SetOption, deliver, parse_settings
+from fabricsim.cli.common import JsonOption, SetOption, deliver, emit, parse_settings
 from fabricsim.spec.errors import InputError, suggest
 
 
@@ -24,9 +24,9 @@ def list_presets(
         raise InputError(f"'{kind}' is not a kind of preset; {suggest(kind, FOLDERS)}")
     if as_json:
         summaries = inspection.preset_summaries()
-        print(files.as_json({"format": 1} | {each: summaries[each] for each in kinds}))
+        emit(files.as_json({"format": 1} | {each: summaries[each] for each in kinds}))
     else:
-        print(terminal.as_text([table for table in inspection.preset_tables() if table.header[0] in kinds]))
+        emit(terminal.as_text([table for table in inspection.preset_tables() if table.header[0] in kinds]))
 
 
 def show(
@@ -37,7 +37,7 @@ def show(
 ) -> None:
     """Show a preset's or file's values with their sources, and what follows from them."""
     from fabricsim.api import loading, look
-    from fabricsim.files.writing import write_atomically
+    from fabricsim.files.writing import write_output
     from fabricsim.report import files, inspection
     from fabricsim.study.inspect import is_result
 
@@ -52,9 +52,9 @@ def show(
             raise InputError(f"--draw: '{name}' is a {found.kind}; only a topology can be drawn")
         tables = inspection.inspection_tables(found)
         figures = [drawing.topology_figure(network) for network in found.wiring.networks]
-        write_atomically(draw, html.page(found.name, tables[1:] + tables[:1], found.warnings, figures))
+        write_output(draw, html.page(found.name, tables[1:] + tables[:1], found.warnings, figures), "page")
         print(f"drawing: {draw}", file=sys.stderr)
-    print(files.as_json(found.to_dict()) if as_json else repr(found))
+    emit(files.as_json(found.to_dict()) if as_json else repr(found))
 
 
 COMMANDS = {"list": list_presets, "show": show}

@@ -38,6 +38,8 @@ def validate(
 ) -> None:
     """Score the simulator against measurements."""
     from fabricsim.api import validation
+    from fabricsim.cli.saving import table_files
+    from fabricsim.study.measured.tables import is_serving_table
 
     changes = parse_settings(settings)
 
@@ -56,7 +58,7 @@ def validate(
             seed=seed,
         )
 
-    deliver(work, out, as_json)
+    deliver(work, out, as_json, files=lambda: table_files("serving" if is_serving_table(files[0]) else "predictions"))
 
 
 COMMANDS = {"validate": validate}

@@ -30,9 +30,15 @@ def run(
 ) -> None:
     """Simulate a workload on a topology."""
     from fabricsim.api import runs
+    from fabricsim.cli import saving
 
     changes = parse_settings(settings)
-    deliver(lambda: runs.run(topology, workload, set=changes, fidelity=fidelity, seed=seed, audit=audit), out, as_json)
+    deliver(
+        lambda: runs.run(topology, workload, set=changes, fidelity=fidelity, seed=seed, audit=audit),
+        out,
+        as_json,
+        files=lambda: saving.run_files(topology, workload, changes),
+    )
 
 
 def compare(
@@ -47,10 +53,14 @@ def compare(
 ) -> None:
     """Run one workload on several topologies, side by side."""
     from fabricsim.api import runs
+    from fabricsim.cli import saving
 
     changes = parse_settings(settings)
     deliver(
-        lambda: runs.compare(workload, topologies, set=changes, fidelity=fidelity, seed=seed, audit=audit), out, as_json
+        lambda: runs.compare(workload, topologies, set=changes, fidelity=fidelity, seed=seed, audit=audit),
+        out,
+        as_json,
+        files=lambda: saving.comparison_files(topologies, workload, changes),
     )
 
 

@@ -72,7 +72,9 @@ def sweep(
     if len(values) < len(vary):
         raise InputError("--vary: a key is given twice; list all its values at once, as in KEY=250ns,500ns")
     shared = _keywords(settings, fidelity=fidelity, seed=seed, jobs=jobs, scheduler=scheduler, out=out)
-    deliver(lambda: studies.sweep(topology, workload, values, seeds=seeds, **shared), out, as_json)
+    deliver(
+        lambda: studies.sweep(topology, workload, values, seeds=seeds, **shared), out, as_json, ["sweep", "summary"]
+    )
 
 
 def explain(
@@ -169,7 +171,7 @@ def frontier(
     shared |= {"price": _per_topology(price, "--price"), "watts": _per_topology(watts, "--watts")}
     shared["layouts"] = [parse_settings(text.split(","), "--layout") for text in layout or ()]
     shared["concurrency"] = split_values(concurrency or "")
-    deliver(lambda: studies.frontier(workload, topologies, **shared), out, as_json)
+    deliver(lambda: studies.frontier(workload, topologies, **shared), out, as_json, ["designs"])
 
 
 COMMANDS = {

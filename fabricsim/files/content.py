@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, cast
 
+from fabricsim.files.held import held
 from fabricsim.spec.errors import InputError
 
 # Real traces shrink 10 to 30 times; gzip can reach 1,030.
@@ -32,7 +33,7 @@ _BYTE_ORDER_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-1
 def _opened(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
     """The file as it is stored, and its content."""
     try:
-        with path.open("rb") as raw:
+        with held(path).open("rb") as raw:
             # Gzip would read far ahead, and hide how much of the file a window came from.
             sips: Any = SimpleNamespace(read=lambda size: raw.read(min(size, 2**13)))
             is_gzip = raw.peek(2)[:2] == _GZIP_MARK
@@ -47,8 +48,8 @@ def _content_bytes(path: Path) -> float:
     """Gzip records its size modulo 4 GiB, and only that of its last part; how its start expands settles the rest."""
     with _opened(path) as (raw, content):
         if content is raw:
-            return path.stat().st_size
-        expected = len(content.read(_WINDOW_BYTES)) / raw.tell() * path.stat().st_size
+            return held(path).stat().st_size
+        expected = len(content.read(_WINDOW_BYTES)) / raw.tell() * held(path).stat().st_size
         raw.seek(-4, io.SEEK_END)
         recorded = int.from_bytes(raw.read(4), "little")
     recorded += max(0, round((expected - recorded) / 2**32)) * 2**32
@@ -58,7 +59,7 @@ def _content_bytes(path: Path) -> float:
 def chunks(path: Path, limit_bytes: int) -> Iterator[bytes]:
     """A file past the limit is refused at once, or if gzipped, within its first window."""
     with _opened(path) as (raw, content):
-        size_bytes, read_bytes, window_start = float(path.stat().st_size), 0, 0
+        size_bytes, read_bytes, window_start = float(held(path).stat().st_size), 0, 0
         while chunk := content.read(_CHUNK_BYTES):
             read_bytes += len(chunk)
             if content is not raw and read_bytes % _WINDOW_BYTES == 0 and raw.seekable():

@@ -168,5 +168,10 @@ class PacketNetwork:
         if self._waiting and len(engine.unfinished_messages()):
             raise engine.stall()
         engine.settle()
+        return self.counted(time_ps)
+
+    def counted(self, time_ps: int) -> tuple[NetworkTotals, dict[str, Columns], list[str]]:
+        """So far, whatever is still in flight."""
+        engine = self.engine
         tables = {"links": link_table(engine.hardware, engine.memory, time_ps)}
         return totals(engine.memory), tables, [*engine.faults.warnings, *filter(None, self.limits)]

@@ -13,7 +13,7 @@ def as_json(data: Any) -> str:
     return json.dumps(data, indent=2, allow_nan=False)
 
 
-def _as_text(cell: Any) -> Any:
+def as_text(cell: Any) -> Any:
     """A spreadsheet would run a cell that starts like a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
@@ -21,8 +21,8 @@ def _as_text(cell: Any) -> Any:
 def as_csv(columns: Columns) -> str:
     output = io.StringIO()
     writer = csv.writer(output, lineterminator="\n")
-    writer.writerow(map(_as_text, columns))
-    cells = [map(_as_text, c.tolist()) if c.dtype.kind in "OU" else c.tolist() for c in columns.values()]
+    writer.writerow(map(as_text, columns))
+    cells = [map(as_text, c.tolist()) if c.dtype.kind in "OU" else c.tolist() for c in columns.values()]
     writer.writerows(zip(*cells, strict=True))
     return output.getvalue()
 

@@ -18,6 +18,8 @@ class Comparison:
     differences: dict[str, list[str]]
     warnings: list[str]
     version: str = field(default_factory=installed_version, kw_only=True)
+    # Whether Ctrl-C cut it short.
+    partial: bool = field(default=False, kw_only=True)
 
     @property
     def ratios(self) -> list[float]:
@@ -37,4 +39,4 @@ class Comparison:
             "runs": [run.to_dict() for run in self.runs],
             "differences": self.differences,
             "warnings": self.warnings,
-        }
+        } | ({"partial": True} if self.partial else {})

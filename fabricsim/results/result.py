@@ -54,6 +54,11 @@ class Result:
     tables: dict[str, Columns] = field(default_factory=dict)
     version: str = field(default_factory=installed_version, kw_only=True)
 
+    @property
+    def partial(self) -> bool:
+        """Whether Ctrl-C cut it short."""
+        return bool(self.sections.get("partial"))
+
     def to_dict(self) -> dict[str, Any]:
         return {
             **header("run", self.version),

@@ -76,6 +76,8 @@ class Sweep:
     points: list[Point]
     warnings: list[str]
     version: str = field(default_factory=installed_version, kw_only=True)
+    # Whether Ctrl-C cut it short.
+    partial: bool = field(default=False, kw_only=True)
 
     @property
     def keys(self) -> list[str]:
@@ -149,8 +151,9 @@ class Sweep:
             "metric": self.metric,
             "summary": [dict(vars(row)) for row in self.estimates(self.metric)],
             "warnings": self.warnings,
-        }
+        } | ({"partial": True} if self.partial else {})
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls([Point(**point) for point in data["points"]], data["warnings"], version=version_of(data))
+        points = [Point(**point) for point in data["points"]]
+        return cls(points, data["warnings"], version=version_of(data), partial=bool(data.get("partial")))

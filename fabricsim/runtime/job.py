@@ -1,14 +1,17 @@
 """A workload starts on a network that it does not own, so that several can share one."""
 
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import simpy
+from simpy.core import StopSimulation
 
+from fabricsim.interruption import Interrupted, on_first_ctrl_c
 from fabricsim.network.cost import CostEstimator
 from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.fidelity import run_on_network
 from fabricsim.network.interface import Network
+from fabricsim.network.packet_network import PacketNetwork
 from fabricsim.packet.forecast import warn_if_long
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Columns, NetworkTotals, Result
@@ -47,6 +50,14 @@ class Started(Protocol):
         """Its `time_s` counts from its start. The times in its tables are on the network's clock."""
 
 
+@runtime_checkable
+class Stoppable(Protocol):
+    """A run that has something to show before its end."""
+
+    def cut_short(self) -> bool:
+        """Make `Started` speak only of what has finished. False if nothing has."""
+
+
 class Job(Protocol):
     """A workload that is ready to start, any number of times."""
 
@@ -72,13 +83,31 @@ class Job(Protocol):
         """Now. `gpus` are those that it may use, in the order of its ranks."""
 
 
+def _run_to_the_end(env: simpy.Environment) -> bool:
+    """False after Ctrl-C, which waits for the present event so that the records are whole."""
+    stop = env.event()
+    stop.callbacks.append(StopSimulation.callback)
+    with on_first_ctrl_c(stop.succeed):
+        env.run()
+    return not stop.triggered
+
+
+def _interrupted(started: Started, network: Network) -> KeyboardInterrupt:
+    if not (isinstance(started, Stoppable) and started.cut_short()):
+        return KeyboardInterrupt()
+    end_ps, busy_ps = started.end_ps, started.busy_ps
+    counted = network.counted(end_ps) if isinstance(network, PacketNetwork) else network.finish(end_ps, busy_ps)
+    return Interrupted(started.result(NetworkReport(*counted)))
+
+
 def run_job(job: Job, hardware: Hardware, options: RunOptions) -> Result:
     """With the fabric to itself."""
     samples: list[Sampled] = []
 
     def run(env: simpy.Environment, network: Network) -> Result:
         started = job.start(env, network, tuple(range(hardware.topology.gpus)))
-        env.run()
+        if not _run_to_the_end(env):
+            raise _interrupted(started, network)
         report = NetworkReport(*network.finish(started.end_ps, started.busy_ps))
         samples[:] = started.samples
         return started.result(report)
@@ -89,4 +118,8 @@ def run_job(job: Job, hardware: Hardware, options: RunOptions) -> Result:
         options = replace(options, tables_only=True)
     schedule = FaultSchedule(hardware, job.library)
     result = run_on_network(schedule, options, CostEstimator(hardware).rough_hops(*job.rough_totals), run)
-    return audited(result, schedule, samples) if options.audit and options.fidelity != "packet" else result
+    try:
+        return audited(result, schedule, samples) if options.audit and options.fidelity != "packet" else result
+    except KeyboardInterrupt:
+        warnings = ["partial: the run is whole, and its audit was interrupted", *result.warnings]
+        raise Interrupted(replace(result, sections=result.sections | {"partial": True}, warnings=warnings)) from None

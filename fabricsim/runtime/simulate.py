@@ -1,8 +1,10 @@
 """A scenario and a seed to a Result."""
 
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 
+from fabricsim.interruption import partial_result
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Result
 from fabricsim.runtime.failures import with_failures
@@ -17,13 +19,18 @@ def simulate(scenario: Scenario, options: RunOptions) -> Result:
 
 def _simulate(scenario: Scenario, options: RunOptions) -> Result:
     """Each kind of workload has a module of its name here, whose `run` reports the `ranks` that it used."""
-    topology = scenario.topology
     # Imported only when it runs: start-up is a large part of a short run.
     runner = import_module(f"fabricsim.runtime.{scenario.workload.kind}")
     # Refusals should not wait for a large system to be wired. What `check` has read goes on to `run`.
     checked = runner.check(scenario, scenario.workload) if hasattr(runner, "check") else None
     hardware = Hardware(scenario.system)
-    result: Result = runner.run(scenario, scenario.workload, hardware, options, **checked or {})
+    with partial_result(partial(_with_caveats, scenario, hardware)):
+        result = runner.run(scenario, scenario.workload, hardware, options, **checked or {})
+    return _with_caveats(scenario, hardware, result)
+
+
+def _with_caveats(scenario: Scenario, hardware: Hardware, result: Result) -> Result:
+    topology = scenario.topology
     warnings = [topology.caveat] if topology.caveat else []
     if library := getattr(scenario.workload, "library", None):
         warnings += stand_in_warnings(library, topology.accelerator)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fabricsim.files.held import held
 from fabricsim.files.writing import check_writable, write_atomically
 from fabricsim.rate_limiter import RateLimiter
 from fabricsim.results.header import FORMAT
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 def _digest(path: Path) -> str:
     try:
-        with path.open("rb") as file:
+        with held(path).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}); check the path") from None
@@ -57,28 +58,40 @@ class Batch:
                 return dict(saved["result"])
         return None
 
-    def run(self, jobs: Sequence[RunJob]) -> list[Outcome]:
+    def run(self, jobs: Sequence[RunJob], so_far: dict[int, Outcome] | None = None) -> list[Outcome]:
+        """After Ctrl-C, `so_far` holds the outcomes of the jobs that had finished, by their place."""
         digest_of = functools.cache(_digest)
         keys = [job.key(digest_of) for job in jobs]
         distinct = dict(zip(keys, jobs, strict=True))
         outcomes: dict[str, Outcome] = {key: run for key in distinct if (run := self._recall(key))}
         if outcomes:
             log.info("resuming: %d of %d runs are already in %s", len(outcomes), len(distinct), self.out)
-        if todo := {key: job for key, job in distinct.items() if key not in outcomes}:
-            finished = run_on_cluster(todo, self.scheduler) if self.scheduler else run_locally(todo, self.processes)
-            started_s, progress_limiter = time.monotonic(), RateLimiter(PROGRESS_PERIOD_S)
-            with closing(finished):
-                for done, (key, outcome) in enumerate(finished, start=1):
-                    outcomes[key] = outcome
-                    if self.out:
-                        saved = {"error": str(outcome)} if isinstance(outcome, Exception) else {"result": outcome}
-                        write_atomically(self.out / "points" / f"{key}.json", json.dumps({"format": FORMAT} | saved))
-                    if done < len(todo) and progress_limiter.due():
-                        left_s = (time.monotonic() - started_s) * (len(todo) / done - 1)
-                        # Printed rather than logged, since a notebook does not show the log.
-                        print(f"{len(outcomes)} of {len(distinct)} runs, about {left_s:.0f} s left", file=sys.stderr)
-            log.info("%d of %d runs done in %.1f s", len(outcomes), len(distinct), time.monotonic() - started_s)
+        try:
+            if todo := {key: job for key, job in distinct.items() if key not in outcomes}:
+                self._finish(todo, outcomes)
+        except KeyboardInterrupt:
+            if so_far is not None:
+                so_far |= {place: outcomes[key] for place, key in enumerate(keys) if key in outcomes}
+            if self.out and outcomes:
+                log.warning("%d of %d runs are kept in %s; a rerun resumes", len(outcomes), len(distinct), self.out)
+            # Part of one run is no result of a study.
+            raise KeyboardInterrupt from None
         return [outcomes[key] for key in keys]
+
+    def _finish(self, todo: dict[str, RunJob], outcomes: dict[str, Outcome]) -> None:
+        finished = run_on_cluster(todo, self.scheduler) if self.scheduler else run_locally(todo, self.processes)
+        started_s, progress_limiter, total = time.monotonic(), RateLimiter(PROGRESS_PERIOD_S), len(todo) + len(outcomes)
+        with closing(finished):
+            for done, (key, outcome) in enumerate(finished, start=1):
+                outcomes[key] = outcome
+                if self.out:
+                    saved = {"error": str(outcome)} if isinstance(outcome, Exception) else {"result": outcome}
+                    write_atomically(self.out / "points" / f"{key}.json", json.dumps({"format": FORMAT} | saved))
+                if done < len(todo) and progress_limiter.due():
+                    left_s = (time.monotonic() - started_s) * (len(todo) / done - 1)
+                    # Printed rather than logged, since a notebook does not show the log.
+                    print(f"{len(outcomes)} of {total} runs, about {left_s:.0f} s left", file=sys.stderr)
+        log.info("%d of %d runs done in %.1f s", len(outcomes), total, time.monotonic() - started_s)
 
 
 def succeeded(outcome: Outcome) -> Run:

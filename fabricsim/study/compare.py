@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fabricsim.interruption import Interrupted
 from fabricsim.results.comparison import Comparison
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.describe import flatten
@@ -54,7 +55,18 @@ def compare(scenarios: Sequence[Scenario], options: RunOptions) -> Comparison:
     if not scenarios:
         raise InputError("nothing to compare; name two or more topologies")
     held = [_held_equal(scenario) for scenario in scenarios]
-    runs = [simulate(scenario, options) for scenario in scenarios]
     unequal = [name for name in held[0] if any(values[name] != held[0][name] for values in held)]
     warnings = [f"not like for like: the topologies differ in {', '.join(unequal)}"] if unequal else []
-    return Comparison(runs, _rows_that_differ([_settings(scenario) for scenario in scenarios]), warnings)
+    settings, runs = [_settings(scenario) for scenario in scenarios], []
+    try:
+        for scenario in scenarios:
+            runs.append(simulate(scenario, options))
+    except KeyboardInterrupt as stop:
+        # Part of a run cannot be held against a whole one, so it is kept only where it is all that there is.
+        whole = len(runs)
+        if not (runs := runs or ([stop.result] if isinstance(stop, Interrupted) else [])):
+            raise
+        note = f"partial: interrupted after {whole} of {len(scenarios)} topologies"
+        differences = _rows_that_differ(settings[: len(runs)])
+        raise Interrupted(Comparison(runs, differences, [note, *warnings], partial=True)) from None
+    return Comparison(runs, _rows_that_differ(settings), warnings)

@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from fabricsim.files.held import Copies, copies_of, held, reading_from
 from fabricsim.packet.native.loader import load_advance
 from fabricsim.spec.errors import InputError, SimulationError
 from fabricsim.study.jobs import Outcome, RunJob
@@ -34,6 +35,11 @@ def _serve(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _run_from(job: RunJob, copies: Copies | None) -> Outcome:
+    with reading_from(copies):
+        return job.run()
+
+
 def run_locally(jobs: dict[str, RunJob], processes: int | None) -> Finished:
     """A pool per process, so that a crash costs only the job that caused it."""
     import loky
@@ -54,7 +60,7 @@ def run_locally(jobs: dict[str, RunJob], processes: int | None) -> Finished:
         while waiting or running:
             while waiting and idle:
                 key, slot = waiting.pop(), idle.pop()
-                running[pools[slot].submit(jobs[key].run)] = key, slot
+                running[pools[slot].submit(_run_from, jobs[key], copies_of(jobs[key].files))] = key, slot
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 key, slot = running.pop(future)
                 idle.append(slot)
@@ -90,7 +96,7 @@ def run_on_cluster(jobs: dict[str, RunJob], scheduler: Any) -> Finished:
         if not client.nthreads():
             print("waiting for a worker; start one with `dask worker`", file=sys.stderr)
         paths = {path for job in jobs.values() for path in job.files}
-        files: dict[Path, Any] = {path: client.submit(bytes, path.read_bytes(), pure=False) for path in paths}
+        files: dict[Path, Any] = {path: client.submit(bytes, held(path).read_bytes(), pure=False) for path in paths}
         release = version("fabricsim")
         keys = {
             client.submit(RunJob.run_elsewhere, job, release, *(files[path] for path in job.files), pure=False): key

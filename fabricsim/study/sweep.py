@@ -4,17 +4,18 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fabricsim.interruption import Interrupted
 from fabricsim.results.sweep import Point, Sweep, as_text
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides, Scenario, load_scenario
 from fabricsim.study.batch import Batch, run_warnings, shortened
-from fabricsim.study.jobs import RunJob
+from fabricsim.study.jobs import Outcome, RunJob
 
 MAX_POINTS = 100_000
 
@@ -84,18 +85,35 @@ def sweep(
     settings = settings_of(vary, seeds)
     scenarios = [_scenario(topology, workload, fixed, setting) for setting in settings]
     each_seed = [replace(options, seed=options.seed + offset) for offset in range(seeds)]
-    ran = iter(
-        batch.run([RunJob(one, seeded) for one in scenarios if isinstance(one, Scenario) for seeded in each_seed])
-    )
+    jobs = [RunJob(one, seeded) for one in scenarios if isinstance(one, Scenario) for seeded in each_seed]
+    ran: dict[int, Outcome] = {}
+
+    def outcomes() -> Iterator[tuple[dict[str, Any], int, Outcome]]:
+        places = itertools.count()
+        for setting, scenario in zip(_storable(settings), scenarios, strict=True):
+            for seeded in each_seed:
+                if (outcome := ran.get(next(places)) if isinstance(scenario, Scenario) else scenario) is not None:
+                    yield setting, seeded.seed, outcome
+
+    try:
+        ran = dict(enumerate(batch.run(jobs, ran)))
+    except KeyboardInterrupt:
+        if all(isinstance(outcome, Exception) for outcome in ran.values()):
+            raise
+        found = _gathered(outcomes())
+        note = f"partial: interrupted after {len(found.points):,} of {len(settings) * seeds:,} points"
+        raise Interrupted(replace(found, warnings=[note, *found.warnings], partial=True)) from None
+    return _gathered(outcomes())
+
+
+def _gathered(outcomes: Iterable[tuple[dict[str, Any], int, Outcome]]) -> Sweep:
     points, errors = [], []
-    for setting, scenario in zip(_storable(settings), scenarios, strict=True):
-        for seeded in each_seed:
-            outcome = next(ran) if isinstance(scenario, Scenario) else scenario
-            if isinstance(outcome, Exception):
-                points.append(Point(setting, seeded.seed, None, str(outcome)))
-                errors.append(outcome)
-            else:
-                points.append(Point(setting, seeded.seed, outcome))
+    for setting, seed, outcome in outcomes:
+        if isinstance(outcome, Exception):
+            points.append(Point(setting, seed, None, str(outcome)))
+            errors.append(outcome)
+        else:
+            points.append(Point(setting, seed, outcome))
     if len(errors) == len(points):
         raise errors[0]
     if errors:

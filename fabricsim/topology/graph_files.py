@@ -11,6 +11,7 @@ from xml.etree.ElementTree import ParseError
 
 import networkx as nx
 
+from fabricsim.files.held import held
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.layout import Graph
@@ -62,7 +63,7 @@ def read_graph(layout: Graph) -> nx.MultiGraph:
 
 def typical_path(layout: Graph, link_Bps: float) -> tuple[float, float, float]:
     """From the first GPU to the others: the links of a path, and its rates to all of them and to one, in links."""
-    return _typical_path(layout, link_Bps, layout.file and layout.file.stat().st_mtime_ns)
+    return _typical_path(layout, link_Bps, layout.file and held(layout.file).stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=16)

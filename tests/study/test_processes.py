@@ -106,6 +106,8 @@ def test_a_stopped_sweep_leaves_no_process_and_resumes_without_repeats(start, sw
 
 def test_a_crash_costs_only_its_own_job():
     class Crash(RunJob):
+        files = ()
+
         def run(self):
             return os._exit(9) if self.scenario == "crash" else {"time_s": 1}
 

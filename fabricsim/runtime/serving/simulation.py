@@ -168,6 +168,7 @@ class ServingRun:
 
     def __init__(self, job: ServingJob, env: simpy.Environment, network: Network, gpus: tuple[int, ...]) -> None:
         self._job, self._network, self._start_ps = job, network, int(env.now)
+        self._is_cut_short = False
         job.load.start()
         footprints = [job.tenants.checked_footprint(key, layout) for key, layout in job.layouts.items()]
         gpus, store = split_store(job.scenario, job.workload, job.ranks, gpus)
@@ -191,6 +192,12 @@ class ServingRun:
         if recovery:
             self.done.callbacks.append(recovery.end)
 
+    def cut_short(self) -> bool:
+        load = self._job.load
+        load.requests = [request for request in load.requests if request.finish_ps is not None]
+        self._is_cut_short = True
+        return not all(request.is_over for request in load.requests)
+
     @property
     def end_ps(self) -> int:
         finishes_ps = (request.finish_ps or 0 for request in self._job.load.requests)
@@ -210,9 +217,10 @@ class ServingRun:
     def result(self, report: NetworkReport) -> Result:
         job, ledger, pools, network = self._job, self._ledger, self.pools, self._network
         topology, workload, load = job.scenario.topology, job.workload, job.load
-        if recovery := self._recovery:
+        if (recovery := self._recovery) and not self._is_cut_short:
             recovery.check(any(each.finish_ps is None for each in load.requests), self._start_ps, self.end_ps)
-        _check_finished(load, pools)
+        if not self._is_cut_short:
+            _check_finished(load, pools)
         time_ps = self.end_ps - self._start_ps
         table = summary.request_table(load.requests, workload)
         tables = report.tables | {
@@ -240,6 +248,9 @@ class ServingRun:
             if recovery.outages:
                 warnings.append(summary.outage_warning(recovery.outages, figures, recovery.restarts))
             warnings += recovery.warnings(risks)
+        if self._is_cut_short:
+            sections["partial"] = True
+            warnings.insert(0, summary.partial_warning(len(load.requests), ledger.progress.requests, time_ps))
         return Result(
             topology=topology.name,
             workload=workload.name,

@@ -76,6 +76,13 @@ def outage_warning(outages: Sequence[Outage], figures: dict[str, Any], restarts:
     )
 
 
+def partial_warning(finished: int, requests: int, time_ps: int) -> str:
+    return (
+        f"partial: interrupted at {time_ps / PS_PER_S:.3g} s, with {finished:,} of {requests:,} requests finished; "
+        "those under way are left out, so rates are too low and latencies favour short requests"
+    )
+
+
 def serving_section(table: Columns, workload: Serving, ledger: Ledger, time_s: float, gpus: int) -> dict[str, Any]:
     completed = table["status"] == "completed"
     timed = {name: table[name][workload.requests.warmup :] for name in ("ttft_s", "tpot_s", "latency_s", "queue_s")}

@@ -8,10 +8,10 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from fabricsim.files.writing import write_atomically
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.units import ceil_div
 from fabricsim.traces.chakra import proto
+from fabricsim.traces.chakra.folder import write_export
 from fabricsim.traces.format import Collective, Kernel, Op, Program, Trace
 
 # The limit counts ops over all ranks, since each rank has a file of its own.
@@ -126,10 +126,12 @@ def export_chakra(trace: Trace, folder: Path, name: str, encoding: str) -> Expor
     exporter, encode = _Exporter(trace), _as_protobuf if encoding == "et" else _as_json
     metadata = {"ngpus": trace.ranks} | trace.source.model_dump(include={"gpu", "accelerator"}, exclude_none=True)
     programs = {rank: program for program in trace.programs for rank in program.ranks}
-    files = [folder / f"{name}.{rank}.{encoding}" for rank in range(trace.ranks)]
-    for rank, path in enumerate(files):
-        write_atomically(path, encode(metadata, exporter.nodes(programs[rank], rank)))
-    if exporter.groups:
-        files.append(folder / GROUPS_FILE)
-        write_atomically(files[-1], json.dumps({number: key[2] for key, number in exporter.groups.items()}) + "\n")
+
+    def contents() -> Iterator[tuple[str, bytes | Iterator[bytes]]]:
+        for rank in range(trace.ranks):
+            yield f"{name}.{rank}.{encoding}", encode(metadata, exporter.nodes(programs[rank], rank))
+        if exporter.groups:
+            yield GROUPS_FILE, (json.dumps({number: key[2] for key, number in exporter.groups.items()}) + "\n").encode()
+
+    files = write_export(folder, name, contents(), folder / GROUPS_FILE)
     return Exported(files, trace.ranks, list(exporter.warnings))

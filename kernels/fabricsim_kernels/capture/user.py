@@ -93,7 +93,7 @@ class _Collectives(TorchDispatchMode):  # type: ignore[misc]
 @contextmanager
 def record(path: str | Path) -> Iterator[None]:
     """Writes the kernels and collectives that run inside as a trace: one stream, back to back, as in a CUDA graph."""
-    path, gpu = check_output(path), Gpu()
+    path, gpu = check_output(path, "trace"), Gpu()
     ranks = dist.get_world_size() if dist.is_initialized() else 1
     collectives = _Collectives(gpu)
     with gpu.profile() as pieces, collectives:
