@@ -89,6 +89,15 @@ def test_ctrl_c_keeps_the_requests_that_finished(cli, write, tmp_path, before_ca
     assert list(saved.table("requests")["status"]) == ["completed"] * 3
 
 
+def test_a_step_under_way_is_not_idle_time(before_call):
+    before_call(Task, "answer", 8, ctrl_c)
+    with pytest.raises(KeyboardInterrupt) as stop:
+        fs.run("hgx-h100", CHAT, set={"requests.concurrency": 4, "parallel.replicas": 3})
+    so_far = stop.value.result
+    assert sum(so_far.breakdown_s.values()) == pytest.approx(so_far.time_s)
+    assert so_far.breakdown_s["idle"] < 0.05 * so_far.time_s
+
+
 def test_ctrl_c_before_any_result_says_so(cli, write, tmp_path, before_call):
     before_call(Task, "answer", 1, ctrl_c)
     status, out, err = cli("run", "hgx-h100", write("w.yaml", CHAT), "--out", tmp_path / "out")

@@ -168,7 +168,7 @@ class ServingRun:
 
     def __init__(self, job: ServingJob, env: simpy.Environment, network: Network, gpus: tuple[int, ...]) -> None:
         self._job, self._network, self._start_ps = job, network, int(env.now)
-        self._is_cut_short = False
+        self._cut_ps: int | None = None
         job.load.start()
         footprints = [job.tenants.checked_footprint(key, layout) for key, layout in job.layouts.items()]
         gpus, store = split_store(job.scenario, job.workload, job.ranks, gpus)
@@ -195,19 +195,20 @@ class ServingRun:
     def cut_short(self) -> bool:
         load = self._job.load
         load.requests = [request for request in load.requests if request.finish_ps is not None]
-        self._is_cut_short = True
+        self._cut_ps = int(self._service.env.now)
         return not all(request.is_over for request in load.requests)
 
     @property
     def end_ps(self) -> int:
         finishes_ps = (request.finish_ps or 0 for request in self._job.load.requests)
-        return max(self._start_ps, self._ledger.end_ps, *finishes_ps)
+        return max(self._cut_ps or self._start_ps, self._ledger.end_ps, *finishes_ps)
 
     @property
     def busy_ps(self) -> Ints:
         occupied_ps = np.zeros(self._job.scenario.topology.gpus, np.int64)
         for replica in (replica for pool in self.pools for replica in pool.all_replicas):
-            occupied_ps[np.ravel(replica.stages)] += replica.pipeline.occupied_ps
+            under_way_ps = self._cut_ps if self._cut_ps and replica.pipeline.in_flight else 0
+            occupied_ps[np.ravel(replica.stages)] += replica.pipeline.occupied_ps + under_way_ps
         return occupied_ps
 
     @property
@@ -217,9 +218,9 @@ class ServingRun:
     def result(self, report: NetworkReport) -> Result:
         job, ledger, pools, network = self._job, self._ledger, self.pools, self._network
         topology, workload, load = job.scenario.topology, job.workload, job.load
-        if (recovery := self._recovery) and not self._is_cut_short:
+        if (recovery := self._recovery) and self._cut_ps is None:
             recovery.check(any(each.finish_ps is None for each in load.requests), self._start_ps, self.end_ps)
-        if not self._is_cut_short:
+        if self._cut_ps is None:
             _check_finished(load, pools)
         time_ps = self.end_ps - self._start_ps
         table = summary.request_table(load.requests, workload)
@@ -248,7 +249,7 @@ class ServingRun:
             if recovery.outages:
                 warnings.append(summary.outage_warning(recovery.outages, figures, recovery.restarts))
             warnings += recovery.warnings(risks)
-        if self._is_cut_short:
+        if self._cut_ps is not None:
             sections["partial"] = True
             warnings.insert(0, summary.partial_warning(len(load.requests), ledger.progress.requests, time_ps))
         return Result(
