@@ -92,7 +92,7 @@ def test_ctrl_c_keeps_the_requests_that_finished(cli, write, tmp_path, before_ca
 def test_a_step_under_way_is_not_idle_time(before_call):
     before_call(Task, "answer", 8, ctrl_c)
     with pytest.raises(KeyboardInterrupt) as stop:
-        fs.run("hgx-h100", CHAT, set={"requests.concurrency": 4, "parallel.replicas": 3})
+        fs.run("hgx-h100", CHAT, set={"requests.concurrency": 4, "parallel.replicas": 3, "engine": "ideal"})
     so_far = stop.value.result
     assert sum(so_far.breakdown_s.values()) == pytest.approx(so_far.time_s)
     assert so_far.breakdown_s["idle"] < 0.05 * so_far.time_s
