@@ -10,6 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, cast
 
+import chardet
+
 from fabricsim.files.held import held
 from fabricsim.spec.errors import InputError
 
@@ -25,8 +27,7 @@ _CHUNK_BYTES = 2**16
 # How far gzip expands is judged over this much content at a time.
 _WINDOW_BYTES = 2**25
 _GZIP_MARK = b"\x1f\x8b"
-_BYTE_ORDER_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_BYTE_ORDER_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 @contextmanager
@@ -77,10 +78,9 @@ def chunks(path: Path, limit_bytes: int) -> Iterator[bytes]:
             yield chunk
 
 
-def encoding_of(start: bytes) -> str:
-    """From a byte order mark, or else from the zero bytes that UTF-16 puts beside ASCII."""
-    unmarked = "utf-16-be" if start[:1] == b"\0" else "utf-16-le" if start[1:2] == b"\0" else "utf-8-sig"
-    return next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), unmarked)
+def encoding_of(content: bytes) -> str:
+    """Bytes that are not text have none, and their reader says what it expected."""
+    return chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=len(content) + 1)["encoding"] or "utf-8"
 
 
 def _decoded(path: Path, limit_bytes: int) -> Iterator[tuple[int, str]]:

@@ -18,11 +18,7 @@ def read_text(path: Path, limit_bytes: int, max_rows: int | None = None) -> str:
     if max_rows is not None and is_file(path) and _has_more_rows(path, limit_bytes, max_rows):
         raise InputError(f"{path}: holds more than the limit of {max_rows:,} rows; give a part of it")
     raw = b"".join(chunks(path, limit_bytes))
-    try:
-        text = raw.decode(encoding_of(raw))
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return raw.decode(encoding_of(raw), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _has_more_rows(path: Path, limit_bytes: int, most: int) -> bool:
