@@ -75,6 +75,11 @@ _LOG = """# Collective test starting: all_reduce_perf
   1000000   250000  float    sum    -1   20.00  50.00  50.00      0   20.00  50.00  50.00      0
   4000000  1000000  float    sum    -1   40.00 100.00 100.00      0   40.00 100.00 100.00      0
 """
+_CALL = {"t": 0.5, "in": 128, "out": 8, "hash_ids": [1, 2], "api_time": 1.5, "think_time": 1}
+_AGENT = {"id": "a", "block_size": 64, "requests": [_CALL, {"t": 2, "requests": [_CALL]}, _CALL | {"t": 9}]}
+_BENCH = {"model_id": "meta-llama/Llama-3.1-8B", "completed": 2, "total_input_tokens": 90, "total_output_tokens": 9}
+_BENCH |= {"input_lens": [40, 50], "output_lens": [4, 5], "start_times": [7.0, 8.5], "request_rate": 1.0}
+_BENCH |= {"burstiness": 1.0, "max_concurrency": None, "mean_tpot_ms": 7.0, "mean_ttft_ms": 20.0}
 _GRAPHML = """<graphml xmlns="http://graphml.graphdrawing.org/xmlns">
 <key id="r" for="edge" attr.name="rate" attr.type="string"/><key id="w" for="edge" attr.name="w" attr.type="int"/>
 <graph edgedefault="undirected"><node id="gpu0"/><node id="gpu1"/>
@@ -101,6 +106,13 @@ READERS = {
         read_requests,
         '{"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [0, 1]}\n' * 2,
     ),
+    "turns.jsonl": (
+        read_requests,
+        '{"session_id": "a", "timestamp": 0, "input_length": 50, "output_length": 5}\n'
+        '{"session_id": "a", "delay": 900, "input_length": 9, "output_length": 5}\n',
+    ),
+    "agent.json": (read_requests, json.dumps(_AGENT)),
+    "bench.json": (read_requests, json.dumps(_BENCH)),
     "config.json": (load_model, json.dumps(_CONFIG)),
     "nccl.log": (lambda path: read_log(str(path), read_text(path, 2**20), Hints(), []), _LOG),
     "measured.csv": (

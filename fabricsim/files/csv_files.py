@@ -4,12 +4,14 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from pathlib import PurePath
 from typing import TypeVar
 
+from fabricsim.files.columns import Account, Choice, ColumnOf, Titles, plain_title, some
 from fabricsim.spec.errors import InputError
 
 Value = TypeVar("Value")
@@ -20,14 +22,13 @@ _DELIMITERS = ",;\t|"
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 # A comment, or the fence round a pasted table. A spreadsheet's #N/A or #DIV/0! is a cell, to be refused.
 _REMARK = re.compile(r"```|#(?!N/A$|[A-Z/0]+[!?]$)")
+_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|gesamt(summe|ergebnis)?|summe|合计|总计", re.IGNORECASE)
+_STATISTIC = re.compile(
+    r"(sum|all|overall|mean|average|avg|median|min|max|count|std|stdev|p\d\d|\d\d%):?", re.IGNORECASE
+)
 _DIGITS = re.compile(r"[-+]?[\d.,]*\d")
 _GROUP_SPACE = re.compile(r"(?<=\d)[ \u00a0\u2009\u202f'\u2019](?=\d{3}(?!\d))")
 _GROUPED = {".": re.compile(r"[-+]?\d{1,3}(,\d{3})+(\.\d+)?"), ",": re.compile(r"[-+]?\d{1,3}(\.\d{3})+(,\d+)?")}
-
-
-def plain_title(title: str) -> str:
-    """'Context Tokens', 'context_tokens' and 'ContextTokens' are all 'contexttokens'."""
-    return "".join(filter(str.isalnum, title.lower()))
 
 
 def _decimal_mark(cells: Iterable[str]) -> str | None:
@@ -47,13 +48,33 @@ class CsvFile:
 
     label: str
     delimiter: str
-    # Each column's title as the file spells it, which may name a unit.
+    # Each column's title, which may name a unit: the file's, or the one that the user mapped it to.
     titles: dict[str, str]
     cells: dict[str, list[str]]
     lines: list[int] = field(default_factory=list)
+    # The file's own title of each column, and its titles that gave none.
+    spelled: dict[str, str] = field(default_factory=dict)
+    unused: list[str] = field(default_factory=list)
+    # Lines that look like rows and were not taken, by the reason.
+    skipped: dict[str, list[int]] = field(default_factory=dict)
+    advice: str = ""
+
+    def title(self, column: str) -> str:
+        return self.spelled.get(column) or self.titles.get(column, column)
 
     def error(self, row: int, column: str, message: str) -> InputError:
-        return InputError(f"{self.label}:{self.lines[row]}: {self.titles.get(column, column)}: {message}")
+        return InputError(f"{self.label}:{self.lines[row]}: {self.title(column)}: {message}")
+
+    def account(self, units: Mapping[str, str] | None = None, ignored: Collection[str] = ()) -> Account:
+        """`units` is what the reader took some columns to be in, and `ignored` those that it had no use for."""
+        name, taken = PurePath(self.label).name, []
+        for column in (each for each in self.cells if each not in ignored):
+            meaning = "" if plain_title(self.title(column)) == plain_title(column) else f" as {column}"
+            taken.append(self.title(column) + meaning + (f" ({units[column]})" if units and column in units else ""))
+        warnings = [f"{name}: left out line {some(lines)}: {reason}" for reason, lines in self.skipped.items()]
+        if unused := [*self.unused, *(self.title(column) for column in self.cells if column in ignored)]:
+            warnings.append(f"{name}: columns not used: {some(unused)}; {self.advice}")
+        return Account([f"{name}: {len(self.lines):,} rows; {', '.join(taken)}"], warnings)
 
     def parse(self, column: str, parser: Callable[[str], Value]) -> list[Value]:
         """A ValueError from `parser` becomes a message with the line. An absent column is all empty cells."""
@@ -122,50 +143,72 @@ def _count(text: str) -> int:
     return int(value)
 
 
-def read_csv(
-    label: str, text: str, required: Collection[str], column_of: Callable[[str], str | None] = plain_title
-) -> CsvFile:
-    """The table under the first line whose titles give every `required` column. Take `text` from `read_text`.
-
-    `column_of` turns a title into the caller's name for that column, or None for one that it does not want.
-    """
-    stream, nearest = io.StringIO(text), (0, 1, list(required))
+def read_csv(label: str, text: str, required: Collection[str], known: Titles | ColumnOf = plain_title) -> CsvFile:
+    """The table under the first line whose titles give every `required` column. Take `text` from `read_text`."""
+    known = known if isinstance(known, Titles) else Titles(known, option="")
+    stream, nearest = io.StringIO(text), (0, 1, list(required), list[str]())
     for number, line in enumerate(islice(stream, _HEADER_WITHIN_LINES), start=1):
         for delimiter in _DELIMITERS:
             try:
-                titles = next(csv.reader([line.lstrip("#")], delimiter=delimiter, skipinitialspace=True), [])
+                cells = next(csv.reader([line.lstrip("#")], delimiter=delimiter, skipinitialspace=True), [])
             except csv.Error:
                 continue
-            names = [column_of(title.strip()) if title.strip() else None for title in titles]
-            missing = [name for name in required if name not in names]
+            titles = [cell.strip() for cell in cells]
+            choices = known.choose(label, titles)
+            missing = [name for name in required if name not in (each.column for each in choices if each)]
             if not missing:
-                return _read_rows(label, stream, number, delimiter, [title.strip() for title in titles], names)
-            nearest = max(nearest, (len(required) - len(missing), number, missing), key=lambda found: found[0])
+                known.check_found(label, titles)
+                table = CsvFile(label, delimiter, {}, {}, advice=known.advice)
+                return _read_rows(table, stream, number, titles, choices)
+            nearest = max(nearest, (len(required) - len(missing), number, missing, titles), key=lambda each: each[0])
+    if nearest[0]:
+        known.check_found(label, nearest[3])
     problem = f"no column '{nearest[2][0]}'" if nearest[0] else "no header found"
-    raise InputError(f"{label}:{nearest[1]}: {problem}; name the columns '{','.join(required)}'")
+    fix = f"name the columns '{','.join(required)}'" + (f", or {known.advice}" if known.option else "")
+    raise InputError(f"{label}:{nearest[1]}: {problem}; {fix}")
+
+
+def _sums_up(row: list[str], first: list[str]) -> bool:
+    """Whether its first cell labels it a total. Words such as `mean` do only in a column of numbers."""
+    place, cell = next((place, cell) for place, cell in enumerate(row) if cell)
+    if cell[-1].isdigit() and cell[0].isdigit():
+        return False
+    above = first[place] if place < len(first) else ""
+    if _TOTAL.fullmatch(cell):
+        return not _TOTAL.fullmatch(above)
+    return above[:1].isdigit() and not above.endswith("%") and bool(_STATISTIC.fullmatch(cell))
 
 
 def _read_rows(
-    label: str, stream: Iterable[str], header: int, delimiter: str, titles: list[str], names: list[str | None]
+    table: CsvFile, stream: Iterable[str], header: int, titles: list[str], choices: list[Choice | None]
 ) -> CsvFile:
-    places: dict[str, int] = {}
-    for place, name in enumerate(names):
-        if name and places.setdefault(name, place) != place:
-            raise InputError(
-                f"{label}:{header}: '{titles[places[name]]}' and '{titles[place]}' are one column; keep one"
-            )
-    table = CsvFile(label, delimiter, {name: titles[place] for name, place in places.items()}, {n: [] for n in places})
-    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
+    label, places = table.label, dict[str, int]()
+    for place, choice in enumerate(choices):
+        if not choice:
+            continue
+        if (other := places.setdefault(choice.column, place)) != place:
+            raise InputError(f"{label}:{header}: '{titles[other]}' and '{titles[place]}' are one column; keep one")
+        table.titles[choice.column], table.spelled[choice.column] = choice.title, titles[place]
+        table.cells[choice.column] = []
+    table.unused = [title for title, choice in zip(titles, choices, strict=True) if title and not choice]
+    reader, first = csv.reader(stream, delimiter=table.delimiter, skipinitialspace=True), list[str]()
     try:
         for row in reader:
-            row = [cell.strip() for cell in row]
+            row, line = [cell.strip() for cell in row], header + reader.line_num
             # Files that were joined end to end repeat their header.
-            if not any(row) or _REMARK.match(row[0]) or row == titles:
+            if not any(row) or row == titles:
+                continue
+            if _REMARK.match(row[0]):
+                if len(row) == len(titles) > 1 and any(cell[:1].isdigit() for cell in row):
+                    table.skipped.setdefault("a row that starts with # is a comment", []).append(line)
+                continue
+            if first and _sums_up(row, first):
+                table.skipped.setdefault("it sums up other rows", []).append(line)
                 continue
             if any(row[len(titles) :]):
-                problem = "has more cells than the header; remove any thousands separators"
-                raise InputError(f"{label}:{header + reader.line_num}: {problem}")
-            table.lines.append(header + reader.line_num)
+                raise InputError(f"{label}:{line}: has more cells than the header; remove any thousands separators")
+            first = first or row
+            table.lines.append(line)
             for name, place in places.items():
                 table.cells[name].append(row[place] if place < len(row) else "")
     except csv.Error as error:

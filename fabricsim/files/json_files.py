@@ -1,12 +1,14 @@
-"""The one reader of whole JSON files: results, traces, calibrations and model configs."""
+"""JSON files: whole ones, such as results and model configs, and the records that other tools write."""
 
 import json
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from pydantic import BaseModel, ValidationError
 
 from fabricsim.files.content import text_chunks
 from fabricsim.files.paths import is_file
@@ -14,8 +16,12 @@ from fabricsim.files.text import read_text
 from fabricsim.files.versions import check_format
 from fabricsim.spec.errors import InputError
 
+Model = TypeVar("Model", bound=BaseModel)
+
 MAX_DEPTH = 100
 
+_START = re.compile(r"\s*(?:#.*\n\s*)*(?:\[\s*)?\{")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff]|#.*)*")
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])
@@ -85,3 +91,30 @@ def read_stored(path: Path, limit_bytes: int, readable: int, expected: str) -> d
         raise InputError(f"{path}: format: missing, so fabricsim did not write this; give {expected}")
     check_format(path, data["format"], readable)
     return data | {"format": readable}
+
+
+def starts_as_json(text: str) -> bool:
+    return bool(_START.match(text))
+
+
+def json_objects(path: Path, text: str, fix: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Objects one after another, or a list of them, each with its first line."""
+    decoder, end, start, line = json.JSONDecoder(), 0, 0, 1
+    while (match := _BETWEEN_OBJECTS.match(text, end)) and match.end() < len(text):
+        line, start = line + text.count("\n", start, match.end()), match.end()
+        try:
+            record, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise InputError(f"{path}:{line}: not a whole JSON object; {fix}")
+        yield line, record
+
+
+def parse_record(model: type[Model], place: str, record: dict[str, Any], fix: str) -> Model:
+    try:
+        return model.model_validate(record)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = [place, ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ").lower()]
+        raise InputError(f"{': '.join(filter(None, where))}; {fix}") from None

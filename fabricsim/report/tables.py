@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from textwrap import wrap
 from typing import Any
 
 from fabricsim.report.gaps import leading_gaps
@@ -172,6 +173,11 @@ def jobs_table(jobs: dict[str, list[Result]]) -> Table:
     return Table("Jobs", [*header, "GPUs", "start", "time", "judged by", "here", "alone", "slowdown"], rows)
 
 
+def read_as_table(notes: Sequence[str]) -> Table:
+    """What the readers took the user's files to mean."""
+    return Table("Files", ["read as"], [[line] for note in notes for line in wrap(note, 110)], numeric=False)
+
+
 def _own_tables(runs: Sequence[Result]) -> tuple[list[Table], list[Table]]:
     """Those that come first, and those that come last."""
     serving = [serving_table(runs), gaps_table(runs), outages_table(runs)] if "serving" in runs[0].sections else []
@@ -181,7 +187,7 @@ def _own_tables(runs: Sequence[Result]) -> tuple[list[Table], list[Table]]:
         if "audit" in run.sections
         for table_of in (audit_steps_table, audit_table)
     ]
-    return serving, audits
+    return serving, [*audits, read_as_table(runs[0].sections.get("read_as", []))]
 
 
 def run_tables(runs: Sequence[Result], ratios: Sequence[float] = ()) -> list[Table]:

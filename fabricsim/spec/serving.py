@@ -201,6 +201,11 @@ class Requests(Spec):
     # The start of every prompt, such as a system prompt.
     shared_tokens: Index = Field(default=0, le=MAX_TOKENS)
     file: Path | None = None
+    # What the file leaves open: its own title for any of ours, the tokens that one of its `hash_ids` names, and
+    # whether a turn's length has the conversation so far included, or is added to it.
+    columns: dict[str, str] = Field(default_factory=dict, max_length=64)
+    block_tokens: Count | None = Field(default=None, le=MAX_TOKENS)
+    history: Literal["included", "added"] | None = None
     # A closed loop: this many users, each asking again when answered.
     concurrency: Count | None = None
     rate: Annotated[float, BeforeValidator(parse_per_s)] | None = None
@@ -218,6 +223,9 @@ class Requests(Spec):
         for key in () if self.file else ("count", "prompt_tokens", "output_tokens"):
             if getattr(self, key) is None:
                 raise KeyProblem(key, "missing; add this key, or a `file` of requests")
+        for key in () if self.file else ("columns", "block_tokens", "history"):
+            if getattr(self, key):
+                raise KeyProblem(key, "goes with a `file` of requests; add one, or remove this")
         if self.concurrency and self.rate:
             raise KeyProblem("rate", "give `concurrency` or `rate`, not both")
         return self

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fabricsim.compute.model import load_model
-from fabricsim.files.csv_files import plain_title, read_csv
+from fabricsim.files.columns import plain_title
+from fabricsim.files.csv_files import read_csv
 from fabricsim.files.paths import is_file
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from fabricsim.files.csv_files import CsvFile, parse_number, plain_title, read_csv
+from fabricsim.files.columns import plain_title
+from fabricsim.files.csv_files import CsvFile, parse_number, read_csv
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.units import PS_PER_S, parse_long_time_ps

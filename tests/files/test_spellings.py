@@ -6,6 +6,7 @@ import pytest
 from readers import READERS
 
 import fabricsim as fs
+from fabricsim.files.text import read_text
 from fabricsim.spec.scenario import load_system
 
 SAVED = [
@@ -26,6 +27,14 @@ def test_encodings_and_line_ends(name, tmp_path):
         found.append(repr(read(tmp_path / name)))
     assert found[0] != "None"
     assert set(found) == {found[0]}
+
+
+@pytest.mark.parametrize("line", ["0.25 µs", "“Größe” \u2013 €5", "\x1b[31m# size count\x1b[0m", "1\u00a0000;É"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_odd_characters_early_or_late(line, encoding, tmp_path):
+    for text in (f"{line}\ngpus: 8\n", "1,2\n" * 60_000 + line):
+        (tmp_path / "a").write_bytes(text.encode(encoding))
+        assert read_text(tmp_path / "a", 2**20) == text
 
 
 def fabric(write, text):

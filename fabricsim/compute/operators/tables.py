@@ -7,7 +7,8 @@ from typing import NamedTuple
 from fabricsim.compute.operators.loads import busiest_load
 from fabricsim.compute.operators.terms import FORMATS
 from fabricsim.compute.ops import Op, activations
-from fabricsim.files.csv_files import CsvFile, plain_title, read_csv
+from fabricsim.files.columns import plain_title
+from fabricsim.files.csv_files import CsvFile, read_csv
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.units import ceil_div

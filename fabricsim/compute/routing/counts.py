@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fabricsim.files.csv_files import plain_title, read_csv
+from fabricsim.files.columns import plain_title
+from fabricsim.files.csv_files import read_csv
 from fabricsim.files.json_files import read_json
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError

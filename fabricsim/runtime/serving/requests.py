@@ -1,12 +1,14 @@
 """The requests of a run: their lengths, their arrivals and the prefixes that they share."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 
 from fabricsim.runtime.serving.cache import Context, Ints
-from fabricsim.runtime.serving.request_files import HASH_BLOCK_TOKENS, Rows, read_requests
+from fabricsim.runtime.serving.request_files import Rows, read_requests
 from fabricsim.spec.document import Document
 from fabricsim.spec.serving import Lengths, Requests
 from fabricsim.spec.strategy import MAX_TOKENS
@@ -99,11 +101,13 @@ class RequestLoad:
         # A stream each, so that changing one key leaves the other draws as they were.
         prompts, outputs, gaps = np.random.default_rng(seed).spawn(3)
         if spec.file:
-            rows = read_requests(spec.file)
+            rows = read_requests(spec.file, spec.columns, spec.block_tokens, spec.history)
         else:
             assert spec.count and spec.prompt_tokens and spec.output_tokens
             rows = Rows(_draw(spec.prompt_tokens, spec.count, prompts), _draw(spec.output_tokens, spec.count, outputs))
-        self.warnings = list(rows.warnings)
+        self.notes, self.warnings = list(rows.account.notes), list(rows.account.warnings)
+        if rows.turns:
+            rows = replace(rows, prompt_tokens=rows.turns.prompt_tokens)
         count = min(spec.count or len(rows.prompt_tokens), len(rows.prompt_tokens))
         if count < (spec.count or 0):
             self.warnings.append(f"requests.count is {spec.count:,}, but the file holds only {count:,} requests")
@@ -113,12 +117,21 @@ class RequestLoad:
             )
         if spec.warmup >= count:
             raise document.error("requests.warmup", f"leaves none of the {count:,} requests; lower it")
+        if rows.arrival_s is not None and (spec.concurrency or spec.rate):
+            self.notes.append(f"requests.{'rate' if spec.rate else 'concurrency'} replaces the file's times")
+        if spec.file and count < len(rows.prompt_tokens):
+            self.notes.append(f"requests.count keeps the first {count:,} of {len(rows.prompt_tokens):,} requests")
+        self._is_first = rows.turns.after[:count] < 0 if rows.turns else np.ones(count, bool)
         if spec.concurrency:
             rows = replace(rows, arrival_s=None)
-        elif spec.rate:
-            rows = replace(rows, arrival_s=_arrivals_s(spec.rate, spec.burstiness, count, gaps))
+        elif pace := (spec.rate, spec.burstiness) if spec.rate else rows.pace:
+            # Conversations start at this rate.
+            starts_s = _arrivals_s(*pace, int(self._is_first.sum()), gaps)
+            rows = replace(rows, arrival_s=starts_s[np.cumsum(self._is_first) - 1] * self._is_first)
+        if spec.rate_scale != 1 and rows.arrival_s is None:
+            self.warnings.append("requests.rate_scale is not used, as the requests have no times and no rate")
         arrival_s = np.zeros(count) if rows.arrival_s is None else rows.arrival_s[:count] / spec.rate_scale
-        if arrival_s[-1] > MAX_SPAN_S:
+        if arrival_s.max() > MAX_SPAN_S:
             raise document.error("requests", "arrivals span more than 60 days; raise `rate_scale` or lower `count`")
         arrival_ps = np.rint(arrival_s * PS_PER_S).astype(np.int64).tolist()
         lengths = rows.prompt_tokens[:count].tolist(), rows.output_tokens[:count].tolist()
@@ -129,7 +142,17 @@ class RequestLoad:
             rows.hashes,
         )
         self._shared = Context(spec.shared_tokens) if spec.shared_tokens else None
-        self._blocks: dict[tuple[Context | None, int], Context] = {}
+        self._blocks: dict[tuple[Context | None, Hashable], Context] = {}
+        self._block_tokens, self._turns = rows.block_tokens, rows.turns
+        self._next: dict[int, list[tuple[int, int]]] = {}
+        if turns := rows.turns:
+            waited_s = arrival_s.copy()
+            for index in np.flatnonzero(~self._is_first).tolist():
+                before, delay_s = int(turns.after[index]), turns.delay_s[index]
+                self._next.setdefault(before, []).append((index, round(delay_s * PS_PER_S)))
+                waited_s[index] = max(waited_s[index], waited_s[before] + delay_s)
+            if waited_s.max() > MAX_SPAN_S:
+                raise document.error("requests", "a conversation's waits span more than 60 days; check their unit")
 
     def start(self) -> None:
         """Clear the records, for a run that may start again at another fidelity."""
@@ -138,11 +161,23 @@ class RequestLoad:
             for each, arrival_ps in zip(self.requests, self._arrivals_ps, strict=True)
         ]
 
-    def prompt(self, request: Request) -> Context:
+    def first_turns(self) -> list[Request]:
+        """The requests that wait for no other."""
+        return list(compress(self.requests, self._is_first))
+
+    def next_turns(self, request: Request) -> list[tuple[Request, int]]:
+        """Those that wait for this one, each with the picoseconds from its end."""
+        return [(self.requests[index], delay_ps) for index, delay_ps in self._next.get(request.index, ())]
+
+    def prompt(self, request: Request, *before: Context) -> Context:
+        """`before` is the turn before with its answer, and without, for when a strategy answered at greater length."""
         tokens = request.prompt_tokens
+        for context in before if self._turns and self._turns.continues[request.index] else ():
+            if context.tokens <= tokens:
+                return context.extend(tokens - context.tokens)
         prefix = self._shared if self._shared and self._shared.tokens <= tokens else None
         for number, name in enumerate(self._hashes[request.index] if self._hashes else (), start=1):
-            end = number * HASH_BLOCK_TOKENS
+            end = number * self._block_tokens
             if (prefix.tokens if prefix else 0) < end <= tokens:
                 prefix = self._blocks.setdefault((prefix, name), Context(end, prefix))
         return prefix.extend(tokens - prefix.tokens) if prefix else Context(tokens)

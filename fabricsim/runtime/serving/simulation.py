@@ -14,6 +14,8 @@ from fabricsim.results.result import Columns, Result
 from fabricsim.runtime.audit import Sampled
 from fabricsim.runtime.job import NetworkReport, run_job
 from fabricsim.runtime.serving import summary
+from fabricsim.runtime.serving.cache import Context
+from fabricsim.runtime.serving.conversations import converse
 from fabricsim.runtime.serving.ledger import Ledger
 from fabricsim.runtime.serving.memory import Tenants
 from fabricsim.runtime.serving.offload import Offloading
@@ -44,26 +46,29 @@ def _offer(service: Service, load: RequestLoad, workload: Serving, progress: Pro
     env, strategies = service.env, answerers(workload.strategy)
     start_ps, done = int(env.now), env.event()
 
-    def serve(request: Request) -> _Process:
+    def answer(request: Request, prompt: Context) -> Generator[simpy.Event, Any, Context]:
         request.arrival_ps = int(env.now)
-        yield Task(service, request, strategies).answer(load.prompt(request), request.answer_tokens)
+        answered: Context = yield Task(service, request, strategies).answer(prompt, request.answer_tokens)
         request.finish_ps = int(env.now)
         progress.finished += 1
         if progress.finished == len(load.requests):
             done.succeed()
+        return answered
+
+    serve = converse(env, load, answer)
 
     def user(requests: Iterator[Request]) -> _Process:
         for request in requests:
             yield from serve(request)
 
     def arrivals() -> _Process:
-        for request in load.requests:
+        for request in load.first_turns():
             if start_ps + request.arrival_ps > env.now:
                 yield env.timeout(start_ps + request.arrival_ps - env.now)
             env.process(serve(request))
 
     if workload.requests.concurrency:
-        requests = iter(load.requests)
+        requests = iter(load.first_turns())
         for _ in range(min(workload.requests.concurrency, len(load.requests))):
             env.process(user(requests))
     else:
@@ -243,6 +248,7 @@ class ServingRun:
             notes = (note for times in pool.kernel_times.values() for note in times.costs.warnings)
             warnings += [*pool.warnings, *notes]
         sections = {"ranks": job.ranks, "library": workload.library.name, "serving": figures} | network.sections()
+        sections |= {"read_as": load.notes} if load.notes else {}
         if recovery:
             sections["outages"] = summary.outage_rows(recovery.outages)
             sections["risks"] = risks = recovery.risks(self._start_ps, self.end_ps)

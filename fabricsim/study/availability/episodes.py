@@ -125,7 +125,7 @@ class Episodes:
         self.job = ServingJob(scenario, workload, options.seed)
         self._count = len(requests := self.job.load.requests)
         counted = workload.model_copy(update={"requests": workload.requests.model_copy(update={"count": self._count})})
-        self.users = users_of(counted, requests[-1].arrival_ps or bool(workload.requests.rate))
+        self.users = users_of(counted, max(each.arrival_ps for each in requests) or bool(workload.requests.rate))
         self.run = functools.cache(self._run)
 
     def _run(self, replicas: tuple[int, ...], load: float) -> Episode:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from fabricsim.collectives.experts import PAYLOADS
 from fabricsim.collectives.operation import ExpertRouting
-from fabricsim.files.csv_files import CsvFile, plain_title, read_csv
+from fabricsim.files.columns import plain_title
+from fabricsim.files.csv_files import CsvFile, read_csv
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.library import ALGORITHMS

@@ -1,0 +1,119 @@
+"""The times in a file of requests: dates, or numbers whose unit a title or the numbers themselves show."""
+
+import re
+import warnings
+from pathlib import PurePath
+
+import numpy as np
+
+from fabricsim.files.columns import Account, plain_title
+from fabricsim.files.csv_files import CsvFile, parse_number
+
+UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+
+_SPELLINGS = {"sec": "s", "secs": "s", "seconds": "s", "millis": "ms", "milliseconds": "ms", "µs": "us", "μs": "us"}
+_SPELLINGS |= {"microseconds": "us", "nanoseconds": "ns"}
+_UNIT = "|".join([*UNITS_S, *_SPELLINGS, ""])
+_CLEAR = re.compile(r"(?:timestamp|arrivedat|arrivaltime|arrival|time)(?:|s|sec|seconds|ms|us|ns)")
+_TITLES = {
+    "arrival": "timestamps?|arrivedat|arrivaltimes?|arrival|time|starttimes?|startedat|start|t|ts|createdat|datetime"
+    "|(?:request|send|submit)time|(?:arrival|request|start)timestamp",
+    # Before a turn, from the end of the one before; and after one, until the next.
+    "delay": "delay|thinktime",
+    "pause": "pause|toolduration",
+}
+_PATTERNS = {column: re.compile(rf"(?:{titles})({_UNIT})") for column, titles in _TITLES.items()}
+_LOCAL_DATE = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2\d{4}\b")
+_DATE = re.compile(rf"\d{{4}}[./-]\d\d?[./-]\d|{_LOCAL_DATE.pattern}|(\d\d?[ -])?[A-Za-z]{{3,9}}[ -](\d\d?,? )?\d{{4}}")
+# A load outside these mean gaps is rare enough to doubt a unit that no title gives.
+_USUAL_GAPS_S = (0.005, 100)
+
+
+def time_column(title: str, *, clear: bool) -> str | None:
+    plain = plain_title(title)
+    if clear:
+        return "arrival" if _CLEAR.fullmatch(plain) else None
+    return next((column for column, pattern in _PATTERNS.items() if pattern.fullmatch(plain)), None)
+
+
+def _titled_unit(table: CsvFile, column: str) -> str:
+    plain = plain_title(table.titles[column])
+    # The plural that ends `timestamps` is not seconds, though that of `timestamp_s` is.
+    is_plural = table.titles[column].lower().endswith(("timestamps", "times"))
+    if not is_plural and plain.endswith(("timestamps", "times")):
+        return "s"
+    unit = match[1] if not is_plural and (match := _PATTERNS[column].fullmatch(plain)) else ""
+    return _SPELLINGS.get(unit, unit)
+
+
+def waits_s(table: CsvFile, column: str, account: Account) -> tuple[np.ndarray, str]:
+    """A column of delays or pauses, with its unit. AIPerf's `delay` is in milliseconds."""
+    waits = np.array(table.quantities(column, lambda cell: parse_number(cell or "0")))
+    if not (unit := _titled_unit(table, column)):
+        unit = "ms" if plain_title(table.titles[column]) == "delay" else "s"
+        if waits.any() and not 0.05 <= (usual_s := np.median(waits[waits > 0]) * UNITS_S[unit]) <= 1000:
+            account.warnings.append(_doubt(table, column, unit, f"a wait is about {usual_s:.3g} s"))
+    return waits * UNITS_S[unit], unit
+
+
+def _doubt(table: CsvFile, column: str, unit: str, outcome: str) -> str:
+    other, title = "s" if unit == "ms" else "ms", table.title(column)
+    fix = f"--set requests.columns.{column}_{other}={title}, or {column}_{unit} to confirm it"
+    return f"{PurePath(table.label).name}: {title} names no unit and was read in {unit}, so {outcome}; if not, {fix}"
+
+
+def arrivals_s(table: CsvFile, is_json: bool, account: Account) -> tuple[np.ndarray, str]:
+    """Each row's time, and the unit that the column was taken to be in."""
+    if _DATE.match(table.cells["arrival"][0]):
+        return _dates_s(table)
+    times, titled = np.array(table.numbers("arrival")), _titled_unit(table, "arrival")
+    # A count from 1970 shows its unit by its size.
+    counted = next((unit for unit, unit_s in UNITS_S.items() if 1e9 <= times.min() * unit_s < 1e10), "")
+    if titled and counted and titled != counted and 1.5e9 < times.min() * UNITS_S[counted] < 2.1e9:
+        problem = f"{table.title('arrival')} was read in {titled}, though it looks like {counted} since 1970"
+        account.warnings.append(f"{PurePath(table.label).name}: {problem}; check its title")
+    unit = titled or counted or _bare_unit(table, times, is_json, account)
+    return (times - times.min()) * UNITS_S[unit], unit
+
+
+def _bare_unit(table: CsvFile, times: np.ndarray, is_json: bool, account: Account) -> str:
+    # Spreadsheets count days from 1900. As seconds, these would be under a minute of requests, 10 to 20 hours in.
+    if not is_json and 36_526 < times.min() < times.max() < min(73_050, times.min() + 60):
+        fix = "format the column as dates, or title it arrival_s if it holds seconds"
+        raise table.error(0, "arrival", f"looks like a spreadsheet's day number; {fix}")
+    span = float(np.ptp(times))
+    gap, unit, is_guess = span / max(1, len(times) - 1), "s", False
+    # Mooncake's `timestamp` is in whole milliseconds. Qwen's traces have the same title in seconds.
+    is_mooncakes = plain_title(table.titles["arrival"]) == "timestamp" and (is_json or "hashes" in table.cells)
+    if is_mooncakes and plain_title(table.title("parent")) != "parentchatid":
+        is_guess = any(not cell.isdigit() for cell in table.cells["arrival"])
+        unit = "s" if is_guess and (gap < 1 or (gap < 100 and span < 10_000)) else "ms"
+    gap_s = gap * UNITS_S[unit]
+    if span and (is_guess or not _USUAL_GAPS_S[0] <= gap_s <= _USUAL_GAPS_S[1]):
+        outcome = f"{len(times):,} requests arrive over {span * UNITS_S[unit]:,.4g} s"
+        account.warnings.append(_doubt(table, "arrival", unit, outcome))
+    return unit
+
+
+def _dates_s(table: CsvFile) -> tuple[np.ndarray, str]:
+    import pandas as pd
+
+    cells = table.cells["arrival"]
+    dates = {match.groups() for cell in cells if (match := _LOCAL_DATE.match(cell))}
+    day_first = bool(dates) and all(int(second) <= 12 for _, _, second in dates)
+    # Within one day, the order changes no gap between arrivals.
+    if day_first and len(dates) > 1 and not any(int(first) > 12 or mark == "." for first, mark, _ in dates):
+        raise table.error(0, "arrival", "day and month cannot be told apart; write dates as in 2024-02-01 18:15:46")
+    # pandas would take `now` for a time, and swap a day and month that cannot be in the file's order.
+    usable = [cell if _DATE.match(cell) and _is_in_order(cell, dates, day_first) else "" for cell in cells]
+    with warnings.catch_warnings(action="ignore"):
+        moments = pd.to_datetime(usable, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
+    for row in np.flatnonzero(moments.isna())[:1]:
+        raise table.error(row, "arrival", f"'{cells[row][:40]}' is not a time; write it as in 2024-02-01 18:15:46.68")
+    unit = "dates" + (", day first" if day_first else ", month first" if dates else "")
+    return np.array((moments - moments[0]).total_seconds()), unit
+
+
+def _is_in_order(cell: str, local_dates: set[tuple[str, ...]], day_first: bool) -> bool:
+    match = _LOCAL_DATE.match(cell) if local_dates else None
+    return not match or day_first or int(match[1]) <= 12
