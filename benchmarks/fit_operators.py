@@ -92,9 +92,9 @@ def main(folder: str) -> None:
             annotated(path.stem, pd.read_csv(Path(folder) / path.name)).to_csv(path, index=False)
         for name, (gpu, credit) in CALIBRATIONS.items():
             base = "h100-sxm" if gpu == "H100" else "h200-sxm"
-            calibration, fitted, warnings = calibrate(tables, None, gpu, credit, base)
+            calibration, fitted, account = calibrate(tables, None, gpu, credit, base)
             save_calibration(calibration, FOLDER / f"{name}.json")
-            print(*(f"{gpu}: {warning}\n" for warning in warnings), sep="", end="")
+            print(*(f"{gpu}: {warning}\n" for warning in account.warnings), sep="", end="")
             for each in fitted:
                 errors += [{"gpu": gpu, "op": each.fit.op, "error": abs(error)} for error in each.errors]
         print(f"The H100 rows over our own kernels, at the median:\n{control(tables)}")

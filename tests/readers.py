@@ -9,11 +9,14 @@ from profiler_traces import NCCL_SEND_RECV, layer
 from fabricsim.api.traces import export_trace, import_trace
 from fabricsim.compute.calibration import load_calibration
 from fabricsim.compute.model import load_model
+from fabricsim.files.columns import Account
 from fabricsim.files.text import read_text
 from fabricsim.runtime.serving.request_files import read_requests
 from fabricsim.runtime.traffic.flows import read_flows
 from fabricsim.spec.layout import Graph
 from fabricsim.spec.scenario import load_system, load_workload
+from fabricsim.study.measured.benchmarks import read_benchmarks
+from fabricsim.study.measured.json_logs import read_json_log
 from fabricsim.study.measured.logs import read_log
 from fabricsim.study.measured.series import Hints
 from fabricsim.study.measured.tables import read_table
@@ -80,6 +83,10 @@ _AGENT = {"id": "a", "block_size": 64, "requests": [_CALL, {"t": 2, "requests": 
 _BENCH = {"model_id": "meta-llama/Llama-3.1-8B", "completed": 2, "total_input_tokens": 90, "total_output_tokens": 9}
 _BENCH |= {"input_lens": [40, 50], "output_lens": [4, 5], "start_times": [7.0, 8.5], "request_rate": 1.0}
 _BENCH |= {"burstiness": 1.0, "max_concurrency": None, "mean_tpot_ms": 7.0, "mean_ttft_ms": 20.0}
+_RESULT = {"size": 1000000, "count": 250000, "type": "float", "redop": "sum", "root": "    -1"}
+_RESULT |= {"out_of_place": {"time": 20.0, "alg_bw": 50.0, "bus_bw": 50.0, "nwrong": 0.0}}
+_DEVICE = {"rank": 0, "group": 0, "hostname": "node01", "device_info": "NVIDIA H100 80GB HBM3"}
+_REPORT = {"args": ["./all_reduce_perf"], "config": {"ngpus": 2, "devices": [_DEVICE]}, "results": [_RESULT]}
 _GRAPHML = """<graphml xmlns="http://graphml.graphdrawing.org/xmlns">
 <key id="r" for="edge" attr.name="rate" attr.type="string"/><key id="w" for="edge" attr.name="w" attr.type="int"/>
 <graph edgedefault="undirected"><node id="gpu0"/><node id="gpu1"/>
@@ -114,9 +121,14 @@ READERS = {
     "agent.json": (read_requests, json.dumps(_AGENT)),
     "bench.json": (read_requests, json.dumps(_BENCH)),
     "config.json": (load_model, json.dumps(_CONFIG)),
-    "nccl.log": (lambda path: read_log(str(path), read_text(path, 2**20), Hints(), []), _LOG),
+    "nccl.log": (lambda path: read_log(str(path), read_text(path, 2**20), Hints(), Account()), _LOG),
+    "nccl.json": (lambda path: read_json_log(path, read_text(path, 2**20), Hints(), Account()), json.dumps(_REPORT)),
+    "measured.json": (
+        lambda path: list(read_benchmarks(path, read_text(path, 2**20), "hgx-h100", Account())),
+        json.dumps(_BENCH),
+    ),
     "measured.csv": (
-        lambda path: read_table(path, read_text(path, 2**20), Hints()),
+        lambda path: read_table(path, read_text(path, 2**20), Hints(), Account()),
         "system,nodes,ranks,library,op,bytes,time_us\nhgx-h100,1,8,nccl,all_reduce,1024,7.5\n",
     ),
     "calibration.json": (load_calibration, (STORED / "calibration.json").read_text()),

@@ -1,6 +1,6 @@
 """Fitting a calibration to tables of operator timings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from fabricsim.compute.operators.calibrate import calibrate
 from fabricsim.compute.operators.fit import Fitted
 from fabricsim.files.paths import home_expanded
 from fabricsim.files.writing import check_output
-from fabricsim.report.tables import Table
+from fabricsim.report.tables import Table, read_as_table
 from fabricsim.results.header import header
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.resolve import Source
@@ -38,6 +38,7 @@ class OperatorFit(View):
     path: Path
     warnings: list[str]
     _fitted: list[Fitted]
+    read_as: Sequence[str] = ()
 
     def to_dict(self) -> dict[str, Any]:
         errors = np.concatenate([each.errors for each in self._fitted])
@@ -51,6 +52,7 @@ class OperatorFit(View):
             "p90_error": worse,
             "fits": [fit.model_dump(mode="json") for fit in self.calibration.fits],
             "warnings": self.warnings,
+            "read_as": list(self.read_as),
         }
 
     def figures(self) -> "list[go.Figure]":
@@ -71,7 +73,10 @@ class OperatorFit(View):
             [name, f"{each['shapes']:,}", _percent(each["median_error"]), _percent(each["p90_error"])]
             for name, each in [*zip(map(_label, self.calibration.fits), whole["fits"], strict=True), ("all", whole)]
         ]
-        return [Table(self._title(), ["kernel", "shapes", "median", "90th percentile"], rows)], self.warnings
+        return [
+            Table(self._title(), ["kernel", "shapes", "median", "90th percentile"], rows),
+            read_as_table(self.read_as),
+        ], self.warnings
 
 
 def calibrate_operators(
@@ -81,10 +86,12 @@ def calibrate_operators(
     accelerator: Source | None = None,
     gpu: str | None = None,
     credit: str | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> OperatorFit:
     """Fit kernel times to CSV tables of operator timings, and write the calibration to `output`.
 
     `accelerator` is the card's datasheet, and `gpu` its name in the tables. Either is enough for a preset.
+    `columns` gives the tables' own title for any that is read.
     """
     paths = [home_expanded(file) for file in ([files] if isinstance(files, str | Path) else files)]
     if not paths:
@@ -93,7 +100,7 @@ def calibrate_operators(
         raise InputError(f"{output}: is one of the tables; write the calibration somewhere else")
     if output:
         check_output(output, "calibration")
-    calibration, fitted, warnings = calibrate(paths, accelerator, gpu, credit)
+    calibration, fitted, account = calibrate(paths, accelerator, gpu, credit, columns=columns)
     path = check_output(output or f"{Path(calibration.datasheet.name).name}.calibration.json", "calibration")
     save_calibration(calibration, path)
-    return OperatorFit(calibration, path, warnings, fitted)
+    return OperatorFit(calibration, path, account.warnings, fitted, account.notes)

@@ -1,12 +1,12 @@
 """Scoring serving runs against a table of measurements."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabricsim.api.views import View
 from fabricsim.report.serving_score import score_figures, score_table
-from fabricsim.report.tables import Table
+from fabricsim.report.tables import Table, read_as_table
 from fabricsim.results import serving_score
 from fabricsim.results.result import Columns
 from fabricsim.spec.options import RunOptions
@@ -33,7 +33,7 @@ class ServingScore(serving_score.ServingScore, View):
         return f"Serving against {self.file}"
 
     def _summary(self) -> tuple[list[Table], list[str]]:
-        return [score_table(self)], self.warnings
+        return [score_table(self), *([read_as_table(self.read_as)] if self.read_as else [])], self.warnings
 
     def _csv_files(self) -> dict[str, Columns]:
         return {"serving": self.columns()}
@@ -46,6 +46,7 @@ def score_serving(
     fidelity: str | None = None,
     seed: int = 0,
     progress: Callable[[int, int], None] = lambda done, rows: None,
+    columns: Mapping[str, str] | None = None,
 ) -> ServingScore:
     """Repeat each row of a table of serving measurements. Its columns are listed in docs/validation-serving.md."""
-    return ServingScore(**vars(score(Path(file).expanduser(), set, RunOptions(fidelity, seed), progress)))
+    return ServingScore(**vars(score(Path(file).expanduser(), set, RunOptions(fidelity, seed), progress, columns)))

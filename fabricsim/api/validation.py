@@ -1,12 +1,14 @@
 """Scoring the simulator against measurements, and fitting a library to measured collectives."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabricsim.api.collectives import Values, listed, parse_op, within
 from fabricsim.api.views import View
+from fabricsim.files.bench_results import holds_bench_results
+from fabricsim.files.text import read_text
 from fabricsim.files.writing import check_output
 from fabricsim.report.tables import Table
 from fabricsim.report.validation import validation_figures, validation_tables
@@ -20,7 +22,7 @@ from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.study.measured import score
 from fabricsim.study.measured.cases import Cases
 from fabricsim.study.measured.series import Hints
-from fabricsim.study.measured.tables import is_serving_table
+from fabricsim.study.measured.tables import MAX_FILE_BYTES, is_serving_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -60,10 +62,17 @@ def _paths(files: Files) -> list[Path]:
     return [Path(file).expanduser() for file in ([files] if isinstance(files, str | Path) else files)]
 
 
-def _hints(op: str | None, ranks: int | None, nodes: int | None, topology: Source | None) -> Hints:
+def _hints(
+    op: str | None, ranks: int | None, nodes: int | None, topology: Source | None, columns: Mapping[str, str] | None
+) -> Hints:
     for option, count in (("--ranks", ranks), ("--nodes", nodes)):
         within(option, 1 if count is None else count, 1, MAX_GPUS)
-    return Hints(op and parse_op(op), ranks, nodes, topology is not None)
+    return Hints(op and parse_op(op), ranks, nodes, topology is not None, columns or {})
+
+
+def _kind(path: Path, columns: Mapping[str, str]) -> str:
+    text = read_text(path, MAX_FILE_BYTES)
+    return "benchmark" if holds_bench_results(text) else "serving" if is_serving_table(text, columns) else "collectives"
 
 
 def _report(done: int, rows: int) -> None:
@@ -84,24 +93,36 @@ def validate(
     set: Overrides | None = None,
     fidelity: str | None = None,
     seed: int = 0,
+    columns: Mapping[str, str] | None = None,
 ) -> "Validation | ServingScore":
     """Simulate every row of nccl-tests logs, of tables of collectives or expert exchanges, or of one serving table.
 
     `topology` and `library` replace what the files name; `op`, `ranks` and `nodes` fill in what they
     lack. Rank counts in `held_out` are scored apart, and `flagged` includes rows marked unreliable.
+    `columns` gives a table's own title for any that is read. Results of `vllm bench serve` need a `topology`.
     """
     paths = _paths(files)
-    if serving := next(filter(is_serving_table, paths), None):
+    kinds = {path: _kind(path, columns or {}) for path in paths}
+    if "benchmark" in kinds.values():
+        if any(
+            [library, op, ranks, nodes, held_out, flagged, columns, *(kind != "benchmark" for kind in kinds.values())]
+        ):
+            raise InputError("results of `vllm bench serve` go with only --topology and --set; remove the rest")
+        from fabricsim.api.serving_score import ServingScore
+        from fabricsim.study.measured.benchmarks import score_benchmarks
+
+        return ServingScore(**vars(score_benchmarks(paths, topology, set, RunOptions(fidelity, seed))))
+    if serving := next((path for path in paths if kinds[path] == "serving"), None):
         if len(paths) > 1 or any([topology, library, op, ranks, nodes, held_out, flagged]):
             raise InputError(
                 f"{serving}: a serving table is scored alone, and changed only with --set; remove the rest"
             )
         from fabricsim.api.serving_score import score_serving
 
-        return score_serving(serving, set=set, fidelity=fidelity, seed=seed, progress=_report)
+        return score_serving(serving, set=set, fidelity=fidelity, seed=seed, progress=_report, columns=columns)
     options = RunOptions(fidelity, seed)
     counts = listed("--held-out", held_out, MAX_GPUS) if held_out else []
-    cases = Cases(topology, library, set, flagged, _hints(op, ranks, nodes, topology))
+    cases = Cases(topology, library, set, flagged, _hints(op, ranks, nodes, topology, columns))
     cases.read(paths)
     return Validation(**vars(score.validate(cases, counts, options)))
 
@@ -116,6 +137,7 @@ def calibrate_collectives(
     ranks: int | None = None,
     nodes: int | None = None,
     set: Overrides | None = None,
+    columns: Mapping[str, str] | None = None,
 ) -> Validation:
     """Fit a library's values to the files that `validate` reads, and write the profile to `output`."""
     from fabricsim.study.measured.calibrate import calibrate
@@ -124,6 +146,6 @@ def calibrate_collectives(
     if output.resolve() in [path.resolve() for path in paths]:
         raise InputError(f"{output}: is one of the measurements; write the profile somewhere else")
     check_output(output, "library")
-    cases = Cases(topology, library, set, hints=_hints(op, ranks, nodes, topology))
+    cases = Cases(topology, library, set, hints=_hints(op, ranks, nodes, topology, columns))
     cases.read(paths)
     return Validation(**vars(calibrate(cases, output, RunOptions())))

@@ -8,7 +8,15 @@ from typing import Annotated
 import typer
 
 from fabricsim.cli.common import JsonOption, SetOption, deliver, parse_settings
-from fabricsim.cli.measured import LibraryOption, NodesOption, OpOption, RanksOption, TopologyOption
+from fabricsim.cli.measured import (
+    ColumnOption,
+    LibraryOption,
+    NodesOption,
+    OpOption,
+    RanksOption,
+    TopologyOption,
+    parse_columns,
+)
 from fabricsim.spec.errors import InputError
 
 OutputOption = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="The file to write.")]
@@ -80,6 +88,7 @@ def calibrate(
     op: OpOption = None,
     ranks: RanksOption = None,
     nodes: NodesOption = None,
+    columns: ColumnOption = None,
     settings: SetOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -88,9 +97,11 @@ def calibrate(
         from fabricsim.api.operators import calibrate_operators
 
         if any((collectives, topology, library, op, ranks, nodes, settings, plugins)):
-            raise InputError("--operators: goes with only --accelerator, --gpu, --credit and -o; remove the rest")
+            raise InputError(
+                "--operators: goes with only --accelerator, --gpu, --credit, --column and -o; remove the rest"
+            )
         tables = partial(calibrate_operators, accelerator=accelerator, gpu=gpu_name, credit=credit)
-        deliver(lambda: tables(files or [], output), None, as_json)
+        deliver(lambda: tables(files or [], output, columns=parse_columns(columns)), None, as_json)
     elif gpu_name or credit:
         raise InputError("calibrate: --gpu and --credit go with --operators; add it, or remove them")
     elif collectives:
@@ -99,8 +110,9 @@ def calibrate(
         if not files:
             raise InputError("--collectives: name the measurements, as in --collectives all_reduce.log")
         fit = partial(calibrate_collectives, topology=topology, library=library, op=op, ranks=ranks, nodes=nodes)
+        fit = partial(fit, columns=parse_columns(columns))
         deliver(lambda: fit(files, output or "library.yaml", set=parse_settings(settings)), None, as_json)
-    elif any((files, topology, library, op, ranks, nodes, settings)):
+    elif any((files, columns, topology, library, op, ranks, nodes, settings)):
         raise InputError("calibrate: files and their options go with --collectives or --operators; add one, or use -o")
     else:
         from fabricsim.api import gpu

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fabricsim.cli.common import FidelityOption, JsonOption, OutOption, SeedOption, SetOption, deliver, parse_settings
+from fabricsim.spec.errors import InputError
 
 if TYPE_CHECKING:
     from fabricsim.api.views import View
@@ -17,11 +18,21 @@ LibraryOption = Annotated[str | None, typer.Option(metavar="NAME", help="A prese
 OpOption = Annotated[str | None, typer.Option(metavar="NAME", help="The operation, where a file does not say.")]
 RanksOption = Annotated[int | None, typer.Option(metavar="N", help="The number of ranks, where a file does not say.")]
 NodesOption = Annotated[int | None, typer.Option(metavar="N", help="The number of servers, where a file does not say.")]
+ColumnOption = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="OURS=TITLE", help="A table's own title for a column. Repeatable."),
+]
+
+
+def parse_columns(columns: list[str] | None) -> dict[str, str]:
+    if odd := next((each for each in columns or [] if not all(each.partition("="))), None):
+        raise InputError(f"--column {odd}: write OURS=TITLE, as in --column time_us=latency")
+    return parse_settings(columns, "--column")
 
 
 def validate(
     files: Annotated[
-        list[Path], typer.Argument(help="nccl-tests logs, or CSV tables of collectives, experts or serving.")
+        list[Path], typer.Argument(help="nccl-tests logs, `vllm bench serve` results, or CSV tables of measurements.")
     ],
     topology: TopologyOption = None,
     library: LibraryOption = None,
@@ -30,6 +41,7 @@ def validate(
     nodes: NodesOption = None,
     held_out: Annotated[str | None, typer.Option(metavar="LIST", help="Rank counts to score apart.")] = None,
     flagged: Annotated[bool, typer.Option("--flagged", help="Also score rows that are marked unreliable.")] = False,
+    columns: ColumnOption = None,
     settings: SetOption = None,
     fidelity: FidelityOption = None,
     seed: SeedOption = 0,
@@ -56,6 +68,7 @@ def validate(
             set=changes,
             fidelity=fidelity,
             seed=seed,
+            columns=parse_columns(columns),
         )
 
     deliver(work, out, as_json, files=lambda: table_files("serving" if is_serving_table(files[0]) else "predictions"))

@@ -6,10 +6,14 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from fabricsim.files.json_files import parse_record
+from fabricsim.files.json_files import parse_record, starts_as_json
 from fabricsim.spec.errors import InputError
 
 _Count = Annotated[int, Field(ge=0, le=2**53)]
+
+
+def holds_bench_results(text: str) -> bool:
+    return starts_as_json(text) and ('"total_input_tokens"' in text or '"input_lens"' in text)
 
 
 def is_bench_result(record: dict[str, Any]) -> bool:

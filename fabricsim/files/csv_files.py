@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import PurePath
 from typing import TypeVar
 
-from fabricsim.files.columns import Account, Choice, ColumnOf, Titles, plain_title, some
+from fabricsim.files.columns import Account, Choice, Titles, plain_title, some
 from fabricsim.spec.errors import InputError
 
 Value = TypeVar("Value")
@@ -143,9 +143,8 @@ def _count(text: str) -> int:
     return int(value)
 
 
-def read_csv(label: str, text: str, required: Collection[str], known: Titles | ColumnOf = plain_title) -> CsvFile:
+def read_csv(label: str, text: str, required: Collection[str], known: Titles) -> CsvFile:
     """The table under the first line whose titles give every `required` column. Take `text` from `read_text`."""
-    known = known if isinstance(known, Titles) else Titles(known, option="")
     stream, nearest = io.StringIO(text), (0, 1, list(required), list[str]())
     for number, line in enumerate(islice(stream, _HEADER_WITHIN_LINES), start=1):
         for delimiter in _DELIMITERS:

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from fabricsim.report.tables import Table
+from fabricsim.report.tables import Table, read_as_table
 from fabricsim.results.validation import Score, Validation
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def validation_tables(result: Validation) -> list[Table]:
         errors = f"{fitted['median_error_before']:.1%} to {Score.of(result.predictions).median:.1%}"
         values = [[key, *map(str, pair)] for key, pair in fitted["values"].items()]
         tables.append(Table(f"Wrote {fitted['file']}: median error from {errors}", ["", "was", "fitted"], values))
-    return tables
+    return [*tables, read_as_table(result.read_as)] if result.read_as else tables
 
 
 def validation_figures(result: Validation) -> "list[go.Figure]":

@@ -23,6 +23,8 @@ class ServingScore:
     # Each with its line, setting, and `measured_` and `predicted_` of each measure, None where there is none.
     rows: list[dict[str, Any]]
     warnings: list[str]
+    # What the readers took the files to mean.
+    read_as: list[str] = field(default_factory=list, kw_only=True)
     version: str = field(default_factory=installed_version, kw_only=True)
 
     @property
@@ -42,12 +44,12 @@ class ServingScore:
         return {name: column([row[name] for row in self.rows]) for name in self.rows[0]}
 
     def to_dict(self) -> dict[str, Any]:
-        data = {"serving_groups": self.groups, "rows": self.rows, "warnings": self.warnings}
+        data = {"serving_groups": self.groups, "rows": self.rows, "warnings": self.warnings, "read_as": self.read_as}
         return header("validate-serving", self.version) | {"file": self.file} | data
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(**stored_fields(cls, data))
+        return cls(**stored_fields(cls, {"read_as": []} | data))
 
 
 def ratio_of(row: dict[str, Any], measure: str) -> float | None:

@@ -52,6 +52,8 @@ class Validation:
     warnings: list[str]
     # After a fit: the file written, each value's key with what it was and is, and the median error before.
     fitted: dict[str, Any] = field(default_factory=dict)
+    # What the readers took the files to mean.
+    read_as: list[str] = field(default_factory=list, kw_only=True)
     version: str = field(default_factory=installed_version, kw_only=True)
 
     def by(self, key: str) -> dict[str, list[Prediction]]:
@@ -78,7 +80,7 @@ class Validation:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         predictions = [Prediction(**each) for each in data["predictions"]]
-        return cls(**stored_fields(cls, data, predictions=predictions))
+        return cls(**stored_fields(cls, {"read_as": []} | data, predictions=predictions))
 
     def columns(self) -> Columns:
         names = [*(each.name for each in fields(Prediction)), "error"]

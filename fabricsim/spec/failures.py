@@ -15,7 +15,7 @@ NetworkName = Literal["fabric", "scale_out"]
 PartKind = Literal["link", "switch", "gpu"]
 
 _OF_RATES = ("mtbf_ps", "duration_ps", "cv", "medium", "kind", "rate_Bps", "ber", "frame_loss")
-_OF_TRACES = ("servers", "start_ps")
+_OF_TRACES = ("servers", "start_ps", "columns")
 _OF_LINKS = ("network", "medium", "kind", "rate_Bps", "ber", "frame_loss")
 
 
@@ -37,6 +37,8 @@ class Failure(LinkErrors):
     # GPUs that fail as one, as a server's do.
     together: Count | None = None
     file: Path | None = None
+    # The file's own title for any of ours.
+    columns: dict[str, str] | None = Field(default=None, max_length=64)
     # How many the trace covers, with those that never failed.
     servers: Count | None = Field(default=None, le=10**7)
     # The moment of the trace at which the run starts.

@@ -22,6 +22,8 @@ class Traffic(Spec):
     receivers: Count = 1
     size_bytes: Size | None = Field(default=None, le=2**42)
     file: Path | None = None
+    # The file's own title for any of ours.
+    columns: dict[str, str] = Field(default_factory=dict, max_length=64)
     direction: Direction = "push"
     # The pace at which each GPU issues the stores or loads of the flows that it starts together.
     issue_rate_Bps: Rate | None = None
@@ -36,6 +38,8 @@ class Traffic(Spec):
             raise KeyProblem("pattern", "give either a pattern, such as 'incast', or a `file` of flows")
         if self.file and self.size_bytes is not None:
             raise KeyProblem("size", "goes with a `pattern`; a `file` gives each flow's own, so remove this")
+        if self.columns and not self.file:
+            raise KeyProblem("columns", "goes with a `file` of flows; remove it")
         if self.pattern and self.size_bytes is None:
             raise KeyProblem("size", "missing; add the bytes per flow, as in 'size: 1 MiB'")
         if self.receivers > 1 and self.pattern != "incast":

@@ -1,6 +1,6 @@
 """A table of serving measurements, each row as the scenario that repeats it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from math import ceil
@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fabricsim.compute.model import load_model
-from fabricsim.files.columns import plain_title
-from fabricsim.files.csv_files import read_csv
+from fabricsim.files.columns import Titles, plain_title
+from fabricsim.files.csv_files import CsvFile, read_csv
 from fabricsim.files.paths import is_file
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest
@@ -165,9 +165,16 @@ def _scale_out(system: str, network: str) -> dict[str, Any]:
     return {"extends": network, **kept}
 
 
+def read_table(path: Path, columns: Mapping[str, str] | None = None) -> CsvFile:
+    titles = Titles(lambda title: _COLUMNS.get(plain_title(title)), mapped=columns or {})
+    return read_csv(str(path), read_text(path, MAX_FILE_BYTES), ("system", "model", "tpot_ms"), titles)
+
+
 def read_rows(path: Path) -> Iterator[Row]:
-    text = read_text(path, MAX_FILE_BYTES)
-    table = read_csv(str(path), text, ("system", "model", "tpot_ms"), lambda title: _COLUMNS.get(plain_title(title)))
+    return rows_of(read_table(path), path)
+
+
+def rows_of(table: CsvFile, path: Path) -> Iterator[Row]:
     texts = {name: table.parse(name, str) for name in _TEXTS}
     texts |= {name: table.parse(name, partial(_choice, choices)) for name, choices in _CHOICES.items()}
     numbers = {name: table.quantities(name, _positive, whole=name in _COUNTS) for name in (*_COUNTS, *_MEASURED)}

@@ -1,7 +1,7 @@
 """Repeating each row of a table of serving measurements."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, Scenario, load_scenario, split_overrides
 from fabricsim.spec.strategy import Speculative
 from fabricsim.study.serving_names import framework_of
-from fabricsim.study.serving_rows import ROUND_WEIGHTS, Row, read_rows
+from fabricsim.study.serving_rows import ROUND_WEIGHTS, Row, read_table, rows_of
 
 _GENERATIONS = {"Hopper": r"h[128]00", "Blackwell": r"b[23]00", "CDNA": r"mi3\d\d"}
 _PERCENTILES = {"median": 50, "p99": 99}
@@ -100,10 +100,15 @@ def _guesses(path: Path, rows: list[Row], predicted: list[dict[str, Any]]) -> li
 
 
 def score(
-    path: Path, overrides: Overrides | None, options: RunOptions, progress: Callable[[int, int], None]
+    path: Path,
+    overrides: Overrides | None,
+    options: RunOptions,
+    progress: Callable[[int, int], None],
+    columns: Mapping[str, str] | None = None,
 ) -> ServingScore:
     split_overrides(overrides)
-    rows, predicted, skipped = list(read_rows(path)), [], dict[str, list[int]]()
+    account = (table := read_table(path, columns)).account()
+    rows, predicted, skipped = list(rows_of(table, path)), [], dict[str, list[int]]()
     for done, row in enumerate(rows):
         progress(done, len(rows))
         try:
@@ -113,4 +118,6 @@ def score(
     notes = [f"{path.name}:{lines[0]}: {len(lines)} rows left out: {reason}" for reason, lines in skipped.items()]
     if not predicted:
         raise InputError(notes[0])
-    return ServingScore(path.name, predicted, notes + _guesses(path, rows, predicted))
+    return ServingScore(
+        path.name, predicted, notes + _guesses(path, rows, predicted) + account.warnings, read_as=account.notes
+    )

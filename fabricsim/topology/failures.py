@@ -186,7 +186,8 @@ class Failures:
             if not at_rate.parts and not failure.medium:
                 self.warnings.append(f"failures.{number}: {topology.name} has no {failure.of}, so none fails")
             return at_rate
-        trace = read_fault_trace(failure.file)
+        trace = read_fault_trace(failure.file, failure.columns)
+        self.warnings += trace.warnings
         if failure.servers and failure.servers < trace.servers:
             problem = f"{failure.file.name} has servers up to number {trace.servers - 1}; give {trace.servers} or more"
             raise self._wiring.system.document.error(f"failures.{number}.servers", problem)

@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from fabricsim.files.columns import plain_title
+from fabricsim.files.columns import Titles, plain_title
 from fabricsim.files.csv_files import CsvFile, parse_number, read_csv
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest
@@ -38,6 +39,7 @@ class FaultTrace(NamedTuple):
     # One more than the highest number. Servers that have names are numbered in the order of those.
     servers: int
     length_s: float
+    warnings: tuple[str, ...] = ()
 
 
 def _column_of(title: str) -> str | None:
@@ -108,12 +110,14 @@ def _mentioned_part(text: str) -> str:
     return next((part for part, words in _MENTIONS.items() if re.search(words, text, re.IGNORECASE)), "server")
 
 
-def read_fault_trace(path: Path) -> FaultTrace:
-    table = read_csv(str(path), read_text(path, MAX_BYTES, MAX_ROWS), ("server", "start"), _column_of)
+def read_fault_trace(path: Path, columns: Mapping[str, str] | None = None) -> FaultTrace:
+    titles = Titles(_column_of, mapped=columns or {}, option="`columns: {{{}: {}}}`")
+    table = read_csv(str(path), read_text(path, MAX_BYTES, MAX_ROWS), ("server", "start"), titles)
     if not table.lines:
         raise InputError(f"{path}: has no faults; add a row for each, or leave the file out")
     servers, (starts_s, ends_s) = _servers(table), _spans_s(table)
     words = zip(table.parse("of", _named_part), table.parse("class", str), table.parse("description", str), strict=True)
     parts = [named or _mentioned_part(f"{kind} {description}") for named, kind, description in words]
     length_s = max(time_s for time_s in (*starts_s, *ends_s) if time_s < math.inf)
-    return FaultTrace(sorted(map(Row, servers, starts_s, ends_s, parts)), max(servers) + 1, length_s)
+    warnings = table.account(ignored=("duration",) if "end" in table.cells else ()).warnings
+    return FaultTrace(sorted(map(Row, servers, starts_s, ends_s, parts)), max(servers) + 1, length_s, tuple(warnings))

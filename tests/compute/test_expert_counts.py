@@ -65,7 +65,7 @@ def test_drift_comes_on_top_of_a_recording(write):
         ("a.csv", "layer,e0,e1,e2,e7\n0,1,1,1,1\n", r"a.csv:2: no column 'e3'"),
         ("a.csv", "layer,e0,e1,e2,e3\n0,1,1,1,1\n1,1,-1,1,1\n", r"a.csv:3: e1: '-1' is out of range"),
         ("a.csv", "layer,e0,e1,e2,e3\n0,1,1,1\n", r"a.csv:2: e3: empty"),
-        ("a.csv", "layer,e0,e1,e2,e3\n0,1,1,1,1\nTotal,1,1,1,1\n", r"a.csv:3: layer: 'Total' is not a number"),
+        ("a.csv", "layer,e0,e1,e2,e3\n0,1,1,1,1\nlast,1,1,1,1\n", r"a.csv:3: layer: 'last' is not a number"),
         ("a.csv", "layer,e0,e1,e2,e3\n", "no rows"),
         ("a.csv", "1,2,3,4\n", "no header found"),
         ("a.csv", counts_csv([ZEROS]), "every count is 0"),

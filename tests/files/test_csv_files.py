@@ -1,12 +1,13 @@
 import pytest
 
+from fabricsim.files.columns import Titles
 from fabricsim.files.csv_files import read_csv
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.units import parse_bytes
 
 
 def table(text):
-    return read_csv("f.csv", text, ["time", "tokens"])
+    return read_csv("f.csv", text, ["time", "tokens"], Titles())
 
 
 @pytest.mark.parametrize(

@@ -5,34 +5,14 @@ import os
 from pathlib import Path
 
 import pytest
+from nccl_logs import TIMES_US, log, read
 
 from fabricsim.api.collectives import collective
 from fabricsim.api.validation import Validation, calibrate_collectives, validate
+from fabricsim.files.columns import Account
 from fabricsim.spec.errors import InputError
 from fabricsim.study.measured.logs import read_log
 from fabricsim.study.measured.series import Hints
-
-HEADER = "#  size  count  type  redop  root  time  algbw  busbw #wrong  time  algbw  busbw #wrong\n"
-TIMES_US = {2**20: 30.0, 2**24: 120.0, 2**30: 4000.0}
-
-
-def log(ranks=8, name="", listed=True, shards=1, columns="sum -1", factor=None, times_us=TIMES_US):
-    factor = factor or 2 * (ranks - 1) / ranks
-    text = (f"# Collective test starting: {name}_perf\n" if name else "") + "# nThread 1 nGpus 1\n"
-    for rank in range(ranks * listed):
-        text += f"#  Rank {rank} Group 0 Pid 1 on host{rank // 8} device {rank % 8} [0x1b] NVIDIA H100 80GB HBM3\n"
-    text += HEADER
-    for size, time_us in times_us.items():
-        algbw = size / time_us / 1e3
-        figures = f"{time_us:.2f} {algbw:.2f} {algbw * factor:.2f}"
-        text += f"{size} {size // 4 // shards} float {columns} {figures} 0 1.0 1.0 1.0 0\n"
-    return text
-
-
-def read(text, **hints):
-    warnings = []
-    found = read_log("run.log", text, Hints(**hints), warnings)
-    return [(each.op, each.ranks, each.nodes) for each in found], warnings
 
 
 @pytest.mark.parametrize(
@@ -49,7 +29,7 @@ def read(text, **hints):
     ids=["plain", "srun", "mpirun", "debug lines", "old columns", "short times", "cut in a row"],
 )
 def test_a_log_reads_however_it_was_captured(change):
-    (series,) = read_log("run.log", change(log(16)), Hints(), [])
+    (series,) = read_log("run.log", change(log(16)), Hints(), Account())
     assert (series.system, series.op, series.ranks, series.nodes) == ("hgx-h100", "all_reduce", 16, 2)
     assert [point.size_bytes for point in series.points] == list(TIMES_US)
     assert series.times_s == pytest.approx([30e-6, 120e-6, 4e-3])

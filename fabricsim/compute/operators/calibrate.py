@@ -1,13 +1,14 @@
 """From tables of operator timings to one card's calibration."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from fabricsim.compute.calibration import FORMAT, Calibration, Datasheet
 from fabricsim.compute.operators.fit import Fitted, fit_kernels
 from fabricsim.compute.operators.tables import Timing, UnknownTable, read_timings
 from fabricsim.compute.sources import calibration_name, op_times
+from fabricsim.files.columns import Account
 from fabricsim.spec import presets
 from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.base import validate
@@ -22,16 +23,17 @@ def _is_named(gpu: str, accelerator: str) -> bool:
     return gpu.lower() == accelerator.lower() or accelerator.lower().removesuffix("-sxm") in words
 
 
-def _read(paths: Sequence[Path]) -> tuple[list[Timing], list[str]]:
-    timings, notes = [], []
+def _read(paths: Sequence[Path], columns: Mapping[str, str] | None) -> tuple[list[Timing], Account]:
+    timings, notes, account = [], [], Account()
     for path in paths:
         try:
-            timings += read_timings(path)
+            timings += read_timings(path, columns, account)
         except UnknownTable as error:
             notes.append(str(error))
     if not timings:
         raise InputError(notes[0])
-    return timings, [f"left out {note}" for note in notes]
+    account.warnings += [f"left out {note}" for note in notes]
+    return timings, account
 
 
 def _choose_gpu(names: Collection[str], gpu: str | None, accelerator: Accelerator | None) -> str:
@@ -48,11 +50,16 @@ def _choose_gpu(names: Collection[str], gpu: str | None, accelerator: Accelerato
 
 
 def calibrate(
-    paths: Sequence[Path], source: Source | None, gpu: str | None, credit: str | None, base: str | None = None
-) -> tuple[Calibration, list[Fitted], list[str]]:
-    """The calibration, its fits beside their timings, and warnings. `base` is by default the accelerator's own."""
+    paths: Sequence[Path],
+    source: Source | None,
+    gpu: str | None,
+    credit: str | None,
+    base: str | None = None,
+    columns: Mapping[str, str] | None = None,
+) -> tuple[Calibration, list[Fitted], Account]:
+    """The calibration, its fits beside their timings, and the account. `base` is by default the accelerator's own."""
     accelerator = None if source is None else validate(Accelerator, resolve("accelerator", source))
-    timings, notes = _read(paths)
+    timings, account = _read(paths, columns)
     gpu = _choose_gpu({each.gpu for each in timings} - {""}, gpu, accelerator)
     if accelerator is None:
         if not (named := [name for name in presets.preset_names("accelerator") if _is_named(gpu, name)]):
@@ -70,4 +77,5 @@ def calibrate(
     calibration = Calibration(
         format=FORMAT, gpu=gpu or sheet.name, datasheet=sheet, credit=credit, base=base, fits=fits
     )
-    return calibration, fitted, notes + left_out
+    account.warnings += left_out
+    return calibration, fitted, account

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fabricsim.compute.operators.loads import busiest_load
 from fabricsim.compute.operators.terms import FORMATS
 from fabricsim.compute.ops import Op, activations
-from fabricsim.files.columns import plain_title
+from fabricsim.files.columns import Account, Titles, plain_title
 from fabricsim.files.csv_files import CsvFile, read_csv
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest
@@ -174,15 +174,18 @@ def _columns_of_kind(table: CsvFile) -> tuple[str, ...]:
     raise UnknownTable(f"{table.label}: its columns give no kernel's shape; add {missing}")
 
 
-def read_timings(path: Path) -> list[Timing]:
+def read_timings(path: Path, columns: Mapping[str, str] | None = None, account: Account | None = None) -> list[Timing]:
     text = read_text(path, MAX_FILE_BYTES)
-    table = read_csv(str(path), text, ("time_us",), lambda title: _COLUMNS.get(plain_title(title)))
+    titles = Titles(lambda title: _COLUMNS.get(plain_title(title)), mapped=columns or {})
+    table = read_csv(str(path), text, ("time_us",), titles)
     needed = _columns_of_kind(table)
     sizes = {name: table.quantities(name, _size, whole=True) for name in _SIZES}
     texts = {name: table.parse(name, str if name == "gpu" else str.lower) for name in _TEXTS}
     formats = table.parse("kv_dtype" if "kv_dtype" in table.cells else "dtype", _number_format)
     if not table.lines:
         raise InputError(f"{path}: holds no timings; add a row under the header")
+    if account:
+        account.add(table.account())
     timings = []
     for at, time_us in enumerate(table.numbers("time_us")):
         size = {name: column[at] or _DEFAULTS.get(name, 0) for name, column in sizes.items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fabricsim.files.columns import plain_title
+from fabricsim.files.columns import Titles, plain_title
 from fabricsim.files.csv_files import read_csv
 from fabricsim.files.json_files import read_json
 from fabricsim.files.text import read_text
@@ -36,7 +36,8 @@ def _wrong_width(label: str, found: int, experts: int) -> InputError:
 
 
 def _from_csv(path: Path, text: str, experts: int, warnings: list[str]) -> Counts:
-    table = read_csv(str(path), text, ("layer", "e0"), _column_of)
+    table = read_csv(str(path), text, ("layer", "e0"), Titles(_column_of, option=""))
+    warnings += table.account().warnings
     if not table.lines:
         raise InputError(f"{path}: has a header and no rows; add a row of counts for each layer")
     if len(table.titles) - 1 != experts:

@@ -1,13 +1,14 @@
 """The flows of a `traffic` workload: a pattern, a CSV file or an htsim connection matrix."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from fabricsim.files.columns import Titles
 from fabricsim.files.csv_files import CsvFile, read_csv
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError
@@ -21,6 +22,7 @@ MAX_FLOW_BYTES = 2**42
 _COLUMNS = {name: name for name in ("src", "dst", "size", "start", "class")}
 _COLUMNS |= {"source": "src", "from": "src", "destination": "dst", "dest": "dst", "to": "dst"}
 _COLUMNS |= {"bytes": "size", "traffic": "class"}
+_TIME_TITLE = re.compile(r"(?:t|time|timestamp|arrival|send)(?:[\W_]*time)?[\W_]+[mµμunp]?s\W?", re.IGNORECASE)
 _MATRIX_FLOW = re.compile(r"^[ \t]*(\d+) *-> *(\d+)([^#\n]*)", re.MULTILINE)
 
 
@@ -32,6 +34,13 @@ class Flows(NamedTuple):
     # Each flow's place in `classes`.
     traffic_class: Ints
     classes: tuple[str, ...] = ("default",)
+    # What the reader took a file to mean, and what it did not use.
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def sections(self) -> dict[str, list[str]]:
+        return {"read_as": list(self.notes)} if self.notes else {}
 
 
 def pattern_flows(pattern: str, ranks: int, size_bytes: int, seed: int, receivers: int = 1) -> Flows:
@@ -51,12 +60,13 @@ def pattern_flows(pattern: str, ranks: int, size_bytes: int, seed: int, receiver
     return Flows(src, dst, sizes, zeros, zeros)
 
 
-def read_flows(path: Path, ranks: int) -> Flows:
+def read_flows(path: Path, ranks: int, columns: Mapping[str, str] | None = None) -> Flows:
     text = read_text(path, MAX_FILE_BYTES, MAX_FLOWS)
     if _MATRIX_FLOW.search(text[:10_000]):
         table = _read_matrix(path, text)
     else:
-        table = read_csv(str(path), text, ["src", "dst", "size"], lambda title: _column(title)[0])
+        titles = Titles(lambda title: _column(title)[0], _as_start, columns or {}, "--set columns.{}={}")
+        table = read_csv(str(path), text, ["src", "dst", "size"], titles)
     if not table.lines:
         raise InputError(f"{path}: holds no flows; add a line such as '0,1,64 KiB' under 'src,dst,size'")
 
@@ -67,8 +77,11 @@ def read_flows(path: Path, ranks: int) -> Flows:
             raise ValueError(f"'{cell[:40]}' is not a rank; use 0 to {ranks - 1}")
         return int(match[1])
 
+    units = {column: _column(table.titles.get(column, ""))[1] for column in ("size", "start")}
+    units["start"] = units["start"].lower()
+
     def quantities(column: str, parse: Callable[[str], int]) -> Ints:
-        unit = _column(table.titles.get(column, ""))[1]
+        unit = units[column]
         parse_cell = cache(lambda cell: parse(f"{cell} {unit}" if unit and cell[-1:].isdigit() else cell))
         return np.array(table.quantities(column, parse_cell, whole=unit == "B"))
 
@@ -81,7 +94,14 @@ def read_flows(path: Path, ranks: int) -> Flows:
     start_ps = quantities("start", lambda cell: parse_time_ps(cell or 0))
     classes: dict[str, int] = {}
     traffic_class = table.parse("class", lambda cell: classes.setdefault(cell or "default", len(classes)))
-    return Flows(src, dst, size_bytes, start_ps, np.array(traffic_class), tuple(classes))
+    account = table.account({column: f"in {unit}" for column, unit in units.items() if unit})
+    said = tuple(account.notes), tuple(account.warnings)
+    return Flows(src, dst, size_bytes, start_ps, np.array(traffic_class), tuple(classes), *said)
+
+
+def _as_start(title: str) -> str | None:
+    """Such as `time_us` and `arrival (ms)`."""
+    return "start" if _TIME_TITLE.fullmatch(title) else None
 
 
 def _column(title: str) -> tuple[str | None, str]:
@@ -90,14 +110,15 @@ def _column(title: str) -> tuple[str | None, str]:
     unit = next((word for word in reversed(rest) if word.lower() != "time"), "")
     if "bytes" in (name.lower(), unit.lower()):
         unit = "B"
-    column = _COLUMNS.get(name.lower())
-    return column, unit.lower() if column == "start" else unit
+    return _COLUMNS.get(name.lower()), unit
 
 
 def _read_matrix(path: Path, text: str) -> CsvFile:
     """Lines such as `0->5 id 1 start 0 size 1048576`, in which htsim reads `start` as picoseconds."""
     titles = {"src": "src", "dst": "dst", "size": "size (bytes)", "start": "start (ps)"}
-    table = CsvFile(str(path), ",", titles, {name: [] for name in titles})
+    table = CsvFile(
+        str(path), ",", titles, {name: [] for name in titles}, advice="a CSV file can give each flow a class"
+    )
     src, dst, size, start = table.cells.values()
     for number, line in enumerate(text.lower().split("\n"), start=1):
         match = _MATRIX_FLOW.match(line)
@@ -108,6 +129,7 @@ def _read_matrix(path: Path, text: str) -> CsvFile:
         if match is None or "size" not in settings or settings.keys() - {"id", "start", "size", "prio"}:
             fix = "write '0->5 start 0 size 4096'; triggers and failures are not read"
             raise InputError(f"{path}:{number}: '{line[:60]}' is not a plain flow; {fix}")
+        table.unused = ["prio"] if "prio" in settings else table.unused
         table.lines.append(number)
         src.append(match[1])
         dst.append(match[2])

@@ -93,7 +93,7 @@ class _Sending:
             time_s=time_s,
             breakdown_s={"compute": 0.0, "library": 0.0, "wire": time_s, "waiting": 0.0},
             network=report.totals,
-            warnings=report.warnings + placed.flow_warnings(deliveries, job.hardware),
-            sections=sections | self._network.sections(),
+            warnings=[*job.flows.warnings, *report.warnings, *placed.flow_warnings(deliveries, job.hardware)],
+            sections=sections | job.flows.sections | self._network.sections(),
             tables=report.tables | {"messages": table},
         )

@@ -19,7 +19,7 @@ from fabricsim.topology.plane import Ints
 
 def flows_of(workload: Traffic, ranks: int, seed: int) -> Flows:
     if workload.file:
-        return read_flows(workload.file, ranks)
+        return read_flows(workload.file, ranks, workload.columns)
     return pattern_flows(str(workload.pattern), ranks, workload.size_bytes or 0, seed, workload.receivers)
 
 

@@ -112,10 +112,11 @@ def run(scenario: Scenario, workload: Traffic, hardware: Hardware, options: RunO
         time_s=time_s,
         breakdown_s={"compute": 0.0, "library": 0.0, "wire": time_s, "waiting": 0.0},
         network=network,
-        warnings=warnings + placed.flow_warnings(deliveries, hardware),
+        warnings=[*flows.warnings, *warnings, *placed.flow_warnings(deliveries, hardware)],
         sections={
             "ranks": len(np.union1d(flows.src, flows.dst)) if workload.file else ranks,
             "messages": placed.messages_section(deliveries, tables["messages"]),
+            **flows.sections,
         },
         tables=tables,
     )

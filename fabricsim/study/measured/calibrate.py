@@ -20,6 +20,7 @@ from fabricsim.spec.units import format_bytes, format_time
 from fabricsim.study.measured import score
 from fabricsim.study.measured.cases import Cases
 from fabricsim.study.measured.fit import FittedValue, fit, fitted_values_of
+from fabricsim.study.measured.identity import doubts
 
 
 def spell(attribute: str, value: Any) -> Any:
@@ -63,7 +64,10 @@ def calibrate(cases: Cases, output: Path, options: RunOptions) -> Validation:
     parameters = fitted_values_of(start, start.protocols)
     if not parameters:
         raise InputError(f"--library: {start.name} has no values to fit; start from one that has, such as nccl")
-    before = Score.of(score.predict(cases.found, options))
+    predictions = score.predict(cases.found, options)
+    if doubted := doubts(cases, predictions):
+        raise InputError(f"nothing is fitted to a system that is not known. {doubted[0]}")
+    before = Score.of(predictions)
     best = fit(cases.found, start, parameters, lambda tried: [row.predicted_s for row in score.predict(tried, options)])
     values = {each: [spell(each.attribute, each.of(library)) for library in (start, best)] for each in parameters}
     moved = [each for each, (old, new) in values.items() if old != new]

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fabricsim.collectives.operation import Operation
+from fabricsim.files.columns import Account
+from fabricsim.files.json_files import starts_as_json
 from fabricsim.files.text import read_text
 from fabricsim.spec import presets
 from fabricsim.spec.errors import InputError
@@ -16,6 +18,7 @@ from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides, System, load_library, load_system
 from fabricsim.spec.units import ceil_div
 from fabricsim.study.benchmark import OPS, place, split_overrides
+from fabricsim.study.measured.json_logs import read_json_log
 from fabricsim.study.measured.logs import is_log, read_log
 from fabricsim.study.measured.series import Hints, Series
 from fabricsim.study.measured.tables import MAX_FILE_BYTES, read_table
@@ -66,7 +69,7 @@ class Cases:
     flagged: bool = False
     hints: Hints = field(default_factory=Hints)
     found: list[Case] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    account: Account = field(default_factory=Account)
     # Rows that cannot be scored, by the reason.
     left_out: Counter[str] = field(default_factory=Counter)
     _systems: dict[str, System] = field(default_factory=dict)
@@ -78,17 +81,24 @@ class Cases:
 
     def read(self, paths: Sequence[Path]) -> None:
         for path in paths:
-            text = read_text(path, MAX_FILE_BYTES)
-            logged = is_log(text)
-            for series in (
-                read_log(str(path), text, self.hints, self.warnings) if logged else read_table(path, text, self.hints)
-            ):
+            for series in self._series(path):
                 if reason := self._obstacle(series):
                     self.left_out[reason] += len(series.points)
                 else:
                     self.found.append(self._case(series))
         if not self.found:
             raise InputError("nothing can be scored: " + "; ".join(self.left_out or ["give a table or a log"]))
+
+    def _series(self, path: Path) -> list[Series]:
+        text = read_text(path, MAX_FILE_BYTES)
+        # A job's output may start with JSON of its launcher's.
+        if not (is_text := is_log(text)) and not starts_as_json(text):
+            return read_table(path, text, self.hints, self.account)
+        if self.hints.columns:
+            self.account.warnings.append(f"{path}: --column is for tables, and is not used on this log")
+        if is_text:
+            return read_log(str(path), text, self.hints, self.account)
+        return read_json_log(path, text, self.hints, self.account)
 
     def _obstacle(self, series: Series) -> str | None:
         if series.flag and not self.flagged:

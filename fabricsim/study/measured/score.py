@@ -11,6 +11,7 @@ from fabricsim.spec.options import RunOptions
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.study.benchmark import Point
 from fabricsim.study.measured.cases import STAND_INS, Case, Cases, library_word
+from fabricsim.study.measured.identity import doubts
 
 # Networks that no preset describes. InfiniBand stands in for them, and they are scored apart.
 OTHER_NETWORKS = ("efa", "slingshot")
@@ -46,7 +47,8 @@ def predict(cases: Sequence[Case], options: RunOptions) -> list[Prediction]:
 
 
 def validate(cases: Cases, held_out: Collection[int], options: RunOptions) -> Validation:
-    warnings = list(cases.warnings)
+    predictions = predict(cases.found, options)
+    warnings = [*cases.account.warnings, *doubts(cases, predictions)]
     if cases.library is None:
         words = dict.fromkeys(library_word(case.series) for case in cases.found)
         warnings += [f"{word} has no profile and is scored as {STAND_INS[word]}" for word in words if word in STAND_INS]
@@ -56,5 +58,5 @@ def validate(cases: Cases, held_out: Collection[int], options: RunOptions) -> Va
             network = f"{topology.name}'s own scale-out network is assumed; change it with --set scale_out=roce-400"
             warnings.append(f"{case.series.place.rpartition(':')[0]}: {network} or --topology")
     return Validation(
-        predict(cases.found, options), sorted(held_out), dict(cases.left_out), list(dict.fromkeys(warnings))
+        predictions, sorted(held_out), dict(cases.left_out), list(dict.fromkeys(warnings)), read_as=cases.account.notes
     )

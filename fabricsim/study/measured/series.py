@@ -1,5 +1,6 @@
 """Measurements of one operation on one group at several sizes, whichever kind of file they came from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fabricsim.study.benchmark import Point
@@ -13,6 +14,8 @@ class Hints:
     ranks: int | None = None
     nodes: int | None = None
     has_topology: bool = False
+    # A title that we read, to a table's own.
+    columns: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -32,6 +35,9 @@ class Series:
     times_s: list[float] = field(default_factory=list)
     # Why its source does not trust it.
     flag: str = ""
+    # Of a log: the GPUs that it names, and why the places of its ranks are not known.
+    cards: list[str] = field(default_factory=list)
+    doubt: str = ""
 
     @property
     def name(self) -> str:

@@ -1,12 +1,12 @@
 """Tables of measured collectives, or of expert dispatch and combine, as CSV."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fabricsim.collectives.experts import PAYLOADS
 from fabricsim.collectives.operation import ExpertRouting
-from fabricsim.files.columns import plain_title
+from fabricsim.files.columns import Account, Titles, plain_title
 from fabricsim.files.csv_files import CsvFile, read_csv
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest
@@ -21,13 +21,15 @@ _TIME_UNITS_S = {"timens": 1e-9, "timeus": 1e-6, "timeµs": 1e-6, "timeμs": 1e-
 _COLUMNS = {"size": "bytes", "sizeb": "bytes", "sizebytes": "bytes", "phase": "op", "tokensperrank": "tokens"}
 _COLUMNS |= dict.fromkeys(_TIME_UNITS_S, "time_us")
 _IDENTITY = ("system", "fabric", "nodes", "ranks", "library", "op", "source")
+_OF_EXPERTS = ("tokens", "hidden", "topk", "experts")
+_COLUMNS |= {name: name for name in (*_IDENTITY, *_OF_EXPERTS, "bytes", "dtype", "mode", "flags", "note")}
 _DISTRUSTED = re.compile(r"\b(NOISY|SUSPECT)\b")
 # DeepEP's benchmark of its normal kernels keeps a token to this many nodes, as DeepSeek-V3's routing does.
 _NODES_PER_TOKEN = 4
 
 
-def _column_of(title: str) -> str:
-    return _COLUMNS.get(plain_title(title), plain_title(title))
+def _column_of(title: str) -> str | None:
+    return _COLUMNS.get(plain_title(title))
 
 
 def _texts(table: CsvFile, column: str) -> list[str]:
@@ -73,12 +75,13 @@ def _identities(table: CsvFile) -> list[tuple[str, ...]]:
     return list(zip(*([text.lower() for text in _texts(table, column)] for column in _IDENTITY), strict=True))
 
 
-def _series_flags(path: Path) -> dict[tuple[str, ...], str]:
+def _series_flags(path: Path, account: Account) -> dict[tuple[str, ...], str]:
     """From NAME_series.csv beside NAME.csv."""
     beside = path.with_name(f"{path.stem}_series{path.suffix}")
     if not beside.is_file():
         return {}
-    table = read_csv(str(beside), read_text(beside, MAX_FILE_BYTES), ["flags"], _column_of)
+    table = read_csv(str(beside), read_text(beside, MAX_FILE_BYTES), ["flags"], Titles(_column_of))
+    account.notes.append(f"{beside.name}: flags for the series of {path.name}")
     return dict(zip(_identities(table), _texts(table, "flags"), strict=True))
 
 
@@ -101,10 +104,20 @@ def _expert_points(table: CsvFile, nodes: list[int]) -> Callable[[int, str], Poi
     return point
 
 
-def read_table(path: Path, text: str, hints: Hints) -> list[Series]:
-    if "time" not in text.lower():
-        raise InputError(f"{path}: no measurements; give an nccl-tests log, or a CSV table with a column 'time_us'")
-    table = read_csv(str(path), text, ["time_us"], _column_of)
+def _account(table: CsvFile, hints: Hints, of_experts: bool) -> Account:
+    unit = plain_title(table.titles["time_us"]).removeprefix("time")
+    account = table.account({"time_us": f"in {unit}"}, ("bytes",) if of_experts else _OF_EXPERTS)
+    for column, given in (("op", hints.op), ("ranks", hints.ranks), ("nodes", hints.nodes)):
+        if given and all(table.cells.get(column, [""])):
+            account.warnings.append(f"{table.label}: --{column} is not used, as its column {table.title(column)} says")
+    return account
+
+
+def read_table(path: Path, text: str, hints: Hints, account: Account) -> list[Series]:
+    if "time" not in text.lower() and not hints.columns:
+        fix = "give an nccl-tests log, or a CSV table with a column 'time_us', or map one with --column time_us=TITLE"
+        raise InputError(f"{path}: no measurements; {fix}")
+    table = read_csv(str(path), text, ["time_us"], Titles(_column_of, mapped=hints.columns))
     if not table.lines:
         raise InputError(f"{path}: no rows under the header; add measurements")
     unit_s, times = _TIME_UNITS_S[plain_title(table.titles["time_us"])], table.numbers("time_us")
@@ -113,8 +126,9 @@ def read_table(path: Path, text: str, hints: Hints) -> list[Series]:
     nodes = _bounded(table, "nodes", 1, MAX_GPUS, hints.nodes or 0)
     expert_point = _expert_points(table, nodes) if "tokens" in table.cells else None
     sizes = [] if expert_point else _bounded(table, "bytes", 0, MAX_BYTES)
-    flags, own_flags, notes = _series_flags(path), _texts(table, "flags"), _texts(table, "note")
+    flags, own_flags, notes = _series_flags(path, account), _texts(table, "flags"), _texts(table, "note")
     modes, dtypes = _texts(table, "mode"), _texts(table, "dtype")
+    account.add(_account(table, hints, bool(expert_point)))
     found: dict[tuple[object, ...], Series] = {}
     for row, identity in enumerate(_identities(table)):
         if times[row] == 0:
@@ -136,5 +150,5 @@ def read_table(path: Path, text: str, hints: Hints) -> list[Series]:
     return list(found.values())
 
 
-def is_serving_table(path: Path) -> bool:
-    return "tpotms" in plain_title(read_text(path, MAX_FILE_BYTES)[:10_000])
+def is_serving_table(text: str, columns: Mapping[str, str]) -> bool:
+    return "tpotms" in plain_title(text[:10_000] + "".join(columns))

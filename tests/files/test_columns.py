@@ -1,0 +1,59 @@
+"""Each reader of tables names what it did not use, and takes a column under any title."""
+
+import json
+
+import pytest
+
+import fabricsim as fs
+from fabricsim.compute.operators.tables import read_timings
+from fabricsim.compute.routing.counts import read_counts
+from fabricsim.files.columns import Account
+from fabricsim.topology.fault_traces import read_fault_trace
+
+
+def flows(write, title, **keys):
+    path = write("f.csv", f"src,dst,size_bytes,{title}\n0,1,1000,0\n2,1,1000,500\n")
+    return fs.run("sue-72", {"kind": "traffic", "file": str(path), **keys})
+
+
+def test_flows(write):
+    for result in (flows(write, "time_us"), flows(write, "Time (us)"), flows(write, "at", columns={"start_us": "at"})):
+        assert 500e-6 < result.time_s < 502e-6
+        assert "as start (in us)" in result.to_dict()["read_as"][0]
+    assert "columns not used: at;" in flows(write, "at").warnings[0]
+
+
+def test_faults(tmp_path):
+    (path := tmp_path / "f.csv").write_text("server,began,end_h,rack\n0,1,2,a\n")
+    trace = read_fault_trace(path, {"start_h": "began"})
+    assert (trace.rows[0].start_s, trace.rows[0].end_s) == (3600, 7200)
+    assert "not used: rack" in trace.warnings[0]
+
+
+def test_expert_counts(tmp_path):
+    (path := tmp_path / "e.csv").write_text("layer,step,e0,e1\n0,1,1,2\nTotal,1,1,2\n")
+    counts, warnings = read_counts(path, 1, 2, 1)
+    assert counts.tolist() == [[0.5, 1]]
+    assert ["left out line 3" in warnings[0], "not used: step" in warnings[1]] == [True, True]
+
+
+def test_operator_timings(tmp_path):
+    (path := tmp_path / "o.csv").write_text("m,n,k,latency,watts\n1,2,3,4.5,300\n")
+    (timing,) = read_timings(path, {"time_us": "latency"}, account := Account())
+    assert timing.time_ns == 4500
+    assert "not used: watts" in account.warnings[0]
+
+
+def test_collectives(cli, write):
+    path = write("t.csv", "system,ranks,op,bytes,latency,algo\nhgx-h100,2,all_reduce,8,0.02,ring\n")
+    found = json.loads(cli("validate", path, "--column", "time_ms=latency", "--ranks", 4, "--json")[1])
+    assert found["predictions"][0]["measured_s"] == pytest.approx(20e-6)
+    assert ["not used: algo" in found["warnings"][0], "--ranks is not used" in found["warnings"][1]] == [True, True]
+    assert "latency as time_us (in ms)" in found["read_as"][0]
+
+
+def test_serving_measurements(write):
+    path = write("t.csv", "system,model,isl,osl,concurrency,ITL,who\nhgx-h100,llama-3.1-8b,64,4,1,7,me\n")
+    score = fs.validate(path, columns={"tpot_ms": "ITL"})
+    assert score.rows[0]["measured_tpot_s"] == 0.007
+    assert "not used: who" in score.warnings[-1]
