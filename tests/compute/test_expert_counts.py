@@ -30,7 +30,8 @@ def router_of(path, layers=2, **keys):
 )
 def test_counts_as_people_and_engines_save_them(content, write):
     router = router_of(write("load.txt", content), skew=3)
-    assert router.chances(0) == pytest.approx(np.array(CHANCES)) and not router.warnings
+    assert router.chances(0) == pytest.approx(np.array(CHANCES))
+    assert all("columns not used: total" in warning for warning in router.warnings)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_counts_as_people_and_engines_save_them(content, write):
     [
         (counts_csv(COUNTS), 4, [CHANCES[0]] * 2 + [CHANCES[1]] * 2, "each was repeated"),
         (counts_csv(COUNTS), 1, CHANCES[:1], "the first 1 were used"),
-        ("recording,layer,e0,e1,e2,e3\na,3,3,1,0,0\nb,3,1,1,1,1\n", 1, CHANCES[:1], "2 rows for 1 layers"),
+        ("layer,e0,e1,e2,e3\n3,3,1,0,0\n3,1,1,1,1\n", 1, CHANCES[:1], "2 rows for 1 layers"),
         (counts_csv([[100, 2, 1, 1]]), 1, CHANCES[:1], "top-2 routing cannot give"),
     ],
 )

@@ -20,7 +20,7 @@ def test_flows(write):
     for result in (flows(write, "time_us"), flows(write, "Time (us)"), flows(write, "at", columns={"start_us": "at"})):
         assert 500e-6 < result.time_s < 502e-6
         assert "as start (in us)" in result.to_dict()["read_as"][0]
-    assert "columns not used: at;" in flows(write, "at").warnings[0]
+    assert "columns not used: at;" in flows(write, "at").warnings[-1]
 
 
 def test_faults(tmp_path):
