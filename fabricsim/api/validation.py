@@ -70,7 +70,7 @@ def _hints(
     return Hints(op and parse_op(op), ranks, nodes, topology is not None, columns or {})
 
 
-def _kind(path: Path, columns: Mapping[str, str]) -> str:
+def kind_of(path: Path, columns: Mapping[str, str]) -> str:
     text = read_text(path, MAX_FILE_BYTES)
     return "benchmark" if holds_bench_results(text) else "serving" if is_serving_table(text, columns) else "collectives"
 
@@ -102,7 +102,7 @@ def validate(
     `columns` gives a table's own title for any that is read. Results of `vllm bench serve` need a `topology`.
     """
     paths = _paths(files)
-    kinds = {path: _kind(path, columns or {}) for path in paths}
+    kinds = {path: kind_of(path, columns or {}) for path in paths}
     if "benchmark" in kinds.values():
         if any(
             [library, op, ranks, nodes, held_out, flagged, columns, *(kind != "benchmark" for kind in kinds.values())]

@@ -51,9 +51,8 @@ def validate(
     """Score the simulator against measurements."""
     from fabricsim.api import validation
     from fabricsim.cli.saving import table_files
-    from fabricsim.study.measured.tables import is_serving_table
 
-    changes = parse_settings(settings)
+    changes, titles = parse_settings(settings), parse_columns(columns)
 
     def work() -> "View":
         return validation.validate(
@@ -68,10 +67,13 @@ def validate(
             set=changes,
             fidelity=fidelity,
             seed=seed,
-            columns=parse_columns(columns),
+            columns=titles,
         )
 
-    deliver(work, out, as_json, files=lambda: table_files("serving" if is_serving_table(files[0]) else "predictions"))
+    def table() -> str:
+        return "predictions" if validation.kind_of(files[0], titles) == "collectives" else "serving"
+
+    deliver(work, out, as_json, files=lambda: table_files(table()))
 
 
 COMMANDS = {"validate": validate}

@@ -32,6 +32,15 @@ def test_results_with_totals_and_metadata(write):
     assert "mean lengths" in score.warnings[0]
 
 
+def test_it_is_saved_and_loaded(cli, write, tmp_path):
+    assert (
+        cli("validate", write("b.json", json.dumps(DETAILED)), "--topology", "hgx-h100", "--out", tmp_path / "o")[0]
+        == 0
+    )
+    score = fs.load(tmp_path / "o")
+    assert (score.rows[0]["measured_tpot_s"], "mean_tpot_ms" in score.read_as[0]) == (0.007, True)
+
+
 def test_what_it_does_not_say_is_asked_for(write):
     path = write("b.json", json.dumps(DETAILED))
     with pytest.raises(fs.InputError, match="TPOT of 7 ms, does not name its system; give --topology"):
