@@ -59,3 +59,21 @@ def layer(rank=0, world_size=4, ranks=None, gemm_us=100):
     profile.op("nccl:all_reduce", 1005, 10, [[2**20]], ["c10::BFloat16"])
     profile.kernel(NCCL_ALL_REDUCE, 1000 + gemm_us, 500, stream=20, launch=1008, args=facts)
     return profile.runtime("cudaStreamWaitEvent", 1030).kernel("norm", 1502 + gemm_us, 10, launch=1035)
+
+
+def graph(*kernels, rank=0, world_size=4, start=1000):
+    """One launch of a CUDA graph. Each kernel is a name, a duration and perhaps its arguments."""
+    profile = Profile(rank, world_size).runtime("cudaGraphLaunch", start - 20)
+    for name, duration, *args in kernels:
+        ids = {"device": 0, "stream": 7, "correlation": 1}
+        profile.event("kernel", name, start, duration, 7, ids | (args[0] if args else {}))
+        start += duration
+    return profile
+
+
+def found(summary):
+    return [(each["op"], each["bytes"], each["ranks"]) for each in summary.collectives]
+
+
+def warned(summary, *words):
+    return any(all(word in warning for word in words) for warning in summary.warnings)

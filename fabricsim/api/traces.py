@@ -23,7 +23,9 @@ from fabricsim.spec.workload import Replay
 from fabricsim.traces.chakra.export import Exported, export_chakra
 from fabricsim.traces.files import load_trace
 from fabricsim.traces.format import MAX_BYTES, CollectiveName, Experts
-from fabricsim.traces.importing import Imported, import_files, number_order
+from fabricsim.traces.importing import Imported, import_files
+from fabricsim.traces.kernel_names import COMPUTE, RECV, SEND, KernelNames, Role
+from fabricsim.traces.reading import number_order
 from fabricsim.traces.recording import DTYPE_BYTES, Supplied, dtype_named
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ class ImportedTrace(Imported, View):
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(Path(data["trace"]), **stored_fields(cls, data, skip=("path",)))
+        return cls(Path(data["trace"]), **stored_fields(cls, {"taken": []} | data, skip=("path",)))
 
     def figures(self) -> "list[go.Figure]":
         import plotly.graph_objects as go
@@ -81,7 +83,8 @@ class ImportedTrace(Imported, View):
         title = f"{self.path}: {self.ranks} rank{'s' if self.ranks > 1 else ''}"
         if self.gpu:
             title += f" of {self.gpu}"
-        return [Table(title, ["lowest rank", "count", "ranks", "size", "recorded time"], rows)], self.warnings
+        tables = [Table(title, ["lowest rank", "count", "ranks", "size", "recorded time"], rows)]
+        return tables + [Table("", ["took"], [[line] for line in self.taken])] * bool(self.taken), self.warnings
 
 
 def _paths(files: str | Path | Iterable[str | Path]) -> list[Path]:
@@ -124,6 +127,22 @@ def _experts(experts: Sequence[int | str] | None) -> Experts | None:
     return validate(Experts, Document("--experts", values | {"token_bytes": 0}))
 
 
+def _kernels(kernels: Mapping[str, str] | None) -> KernelNames:
+    choices, roles = (*get_args(CollectiveName), COMPUTE), {}
+    if not isinstance(kernels, Mapping | None):
+        raise InputError("kernels: give each name with its operation, as in {'my_kernel': 'all_reduce'}")
+    for text, given in (kernels or {}).items():
+        op, _, phase = str(given).strip().lower().replace("-", "_").partition(":")
+        if not str(text).strip():
+            raise InputError("--kernel: give a part of the kernel's name and its operation, as in my_kernel=all_reduce")
+        if op not in choices:
+            raise InputError(f"--kernel: '{op}' is not an operation; {suggest(op, choices)}")
+        if phase not in ("", SEND, RECV):
+            raise InputError(f"--kernel: '{phase}' is not one of two launches; give {op}:{SEND} or {op}:{RECV}")
+        roles[str(text).strip()] = Role(op, phase or None)
+    return KernelNames(roles)
+
+
 def import_trace(
     files: str | Path | Iterable[str | Path],
     output: str | Path,
@@ -134,12 +153,15 @@ def import_trace(
     group_size: int | None = None,
     experts: Sequence[int | str] | None = None,
     host_gaps: bool = True,
+    kernels: Mapping[str, str] | None = None,
+    launches: int | None = None,
 ) -> ImportedTrace:
-    """Convert PyTorch profiler or Chakra traces (files or folders, a file per rank) to one trace at `output`.
+    """Convert PyTorch, Nsight Systems or rocprof profiles or Chakra traces (files or folders) to a trace at `output`.
 
     The options supply what the files do not record: `size` is one size, or sizes by operation;
     `experts` is tokens per rank, experts per token and experts in all, and optionally the groups of experts and how
-    many a token may use. Raises InputError.
+    many a token may use. `kernels` gives the operation of kernels by a part of their names, and `launches` the number
+    that each low-latency dispatch or combine takes. Raises InputError.
     """
     paths = _paths(files)
     if dtype is not None and dtype_named(str(dtype)) is None:
@@ -147,7 +169,10 @@ def import_trace(
     for option, count in (("--ranks", ranks), ("--group-size", group_size)):
         if count is not None and not (isinstance(count, int) and 1 <= count <= MAX_GPUS):
             raise InputError(f"{option}: {count!r} is out of range; give 1 to {MAX_GPUS}")
-    supplied = Supplied(dtype and dtype_named(str(dtype)), _sizes(size), ranks, group_size, _experts(experts))
+    if launches not in (None, 1, 2):
+        raise InputError(f"--launches: {launches!r} is out of range; give 1 or 2")
+    dtype = dtype and dtype_named(str(dtype))
+    supplied = Supplied(dtype, _sizes(size), ranks, group_size, _experts(experts), _kernels(kernels), launches)
     return ImportedTrace(**vars(import_files(paths, check_output(output, "trace"), supplied, host_gaps)))
 
 

@@ -9,7 +9,9 @@ from fabricsim.cli.common import JsonOption, deliver
 
 
 def import_(
-    files: Annotated[list[Path], typer.Argument(help="PyTorch profiler or Chakra traces, or folders: one per rank.")],
+    files: Annotated[
+        list[Path], typer.Argument(help="PyTorch, Nsight or rocprof profiles, Chakra traces, or folders.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="TRACE", help="The trace to write.")],
     dtype: Annotated[str | None, typer.Option(metavar="bf16", help="Type of collectives that record none.")] = None,
     size: Annotated[
@@ -21,8 +23,17 @@ def import_(
         str | None,
         typer.Option(
             metavar="TOKENS,TOP_K,COUNT",
-            help="Routing of DeepEP's dispatch and combine; add ,GROUPS,TOP_GROUPS if it is limited.",
+            help="Routing of the experts' dispatch and combine; add ,GROUPS,TOP_GROUPS if it is limited.",
         ),
+    ] = None,
+    kernel: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=OP", help="Kernels whose names hold NAME are this collective, or compute. Repeatable."
+        ),
+    ] = None,
+    launches: Annotated[
+        int | None, typer.Option(metavar="1|2", help="Launches that each low-latency dispatch or combine takes.")
     ] = None,
     host_gaps: Annotated[bool, typer.Option(help="Keep the time that the GPU waited for the host.")] = True,
     as_json: JsonOption = False,
@@ -32,6 +43,7 @@ def import_(
 
     sizes: dict[Any, str] = {op.strip() or None: text for op, _, text in (each.rpartition("=") for each in size or [])}
     options: dict[str, Any] = {"dtype": dtype, "ranks": ranks, "group_size": group_size, "host_gaps": host_gaps}
+    options |= {"kernels": dict(each.rpartition("=")[::2] for each in kernel or []), "launches": launches}
     deliver(lambda: import_trace(files, output, size=sizes, experts=experts, **options), None, as_json)
 
 

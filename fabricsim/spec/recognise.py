@@ -13,7 +13,7 @@ NEEDS_IMPORT = "this is a profiler or Chakra trace; convert it with `fabricsim i
 # The first kind with a key that the file has.
 _KEYS = {
     "trace": "programs",
-    "profile": "traceEvents|workload_graph",
+    "profile": "traceEvents|workload_graph|rocprofiler-sdk-tool",
     "calibration": "measurements|datasheet",
     "model": "num_hidden_layers|num_attention_heads",
     "result": "breakdown_s|runs|points|rows|shares|probes|designs|inputs|predictions|serving_groups|copy_time_s",
@@ -27,7 +27,7 @@ def recognise(path: Path) -> str | None:
         return next(found, "profile" if any(path.glob("*.et")) or any(path.glob("*.json.gz")) else None)
     if not is_file(path):
         return None
-    if ".et" in path.suffixes:
+    if {".et", ".sqlite", ".nsys-rep"}.intersection(path.suffixes):
         return "profile"
     try:
         start = "".join(islice(text_chunks(path, 2**62), 16))

@@ -1,8 +1,6 @@
-"""`fabricsim import`: recognise each file by its content, read it, and write one trace of all ranks."""
+"""`fabricsim import`: read the files, and write one trace of all ranks."""
 
 import hashlib
-import logging
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,22 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
-from fabricsim.files.content import text_chunks
-from fabricsim.files.paths import is_folder
 from fabricsim.results.header import installed_version
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.ranks import format_ranks
-from fabricsim.traces.chakra import proto as chakra_proto
-from fabricsim.traces.chakra import reader as chakra
-from fabricsim.traces.chakra.export import GROUPS_FILE
+from fabricsim.traces.clocks import offset_starts
 from fabricsim.traces.files import write_trace
+from fabricsim.traces.findings import assumptions, taken, unused_options
 from fabricsim.traces.format import FORMAT
 from fabricsim.traces.job import RecordedJob
 from fabricsim.traces.limits import MAX_FILE_BYTES, too_long_to_replay
-from fabricsim.traces.profiler.reader import read_profiler_trace
 from fabricsim.traces.ranks import Disagreement, assemble, peer_of
+from fabricsim.traces.reading import read_all
 from fabricsim.traces.recording import (
     COMMUNICATION,
     COPY,
@@ -37,15 +31,8 @@ from fabricsim.traces.recording import (
     Recording,
     Supplied,
 )
-from fabricsim.traces.streams import MAX_STREAM_BYTES, JsonStream
-
-log = logging.getLogger(__name__)
 
 _OP_OF_KIND = {COPY: "copy", HOST: "host"}
-
-
-class NotATrace(InputError):
-    """Such a file is passed over in a folder, and refused when it is named."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,72 +51,9 @@ class Imported:
     # Each has `op`, `bytes`, `ranks` and `recorded_time_s`.
     collectives: list[dict[str, Any]]
     warnings: list[str]
+    # What the files, the ranks in them and their communication kernels were taken to be.
+    taken: list[str] = field(default_factory=list, kw_only=True)
     version: str = field(default_factory=installed_version, kw_only=True)
-
-
-def _starts_as_chakra(path: Path) -> bool:
-    try:
-        messages = chakra_proto.read_messages(path)
-        metadata, node = next(messages, None), next(messages, None)
-    except (DecodeError, UnicodeDecodeError):
-        return False
-    return bool(metadata and node and (metadata.version or metadata.attr or node.name or node.type))
-
-
-def read_recording(path: Path) -> Recording:
-    if _starts_as_chakra(path):
-        return chakra.read_protobuf(path)
-    if next(text_chunks(path, MAX_STREAM_BYTES), "").lstrip().startswith(("{", "[")):
-        file = JsonStream(path)
-        header, key = file.head()
-        if key == "nodes":
-            raise NotATrace(
-                f"{path}: a PyTorch host execution trace, which has no times or kernels; give the profiler trace of "
-                "the same run, or the .et that chakra_trace_link and chakra_converter make of the two"
-            )
-        if key == "programs":
-            raise NotATrace(f"{path}: is a fabricsim trace already; give it to `fabricsim run` as the workload")
-        if key == "workload_graph":
-            return chakra.read_json(file, header, "workload_graph.item")
-        first = next(file.items("item"), None) if key == "" else header
-        if key == "traceEvents" or (key == "" and isinstance(first, dict) and "ph" in first):
-            return read_profiler_trace(file, header, key or "")
-        if isinstance(first, dict) and first.keys() & {"attr", "version", "Id", "id"}:
-            return chakra.read_json(file, {}, "item" if key == "" else "")
-    damaged = ", or it is damaged" if ".et" in path.suffixes else ""
-    raise NotATrace(f"{path}: neither a PyTorch profiler trace nor a Chakra trace{damaged}; give one of those")
-
-
-def number_order(path: Path) -> str:
-    """A sort key that puts rank 2 before rank 10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
-
-
-def _read_folder(folder: Path, skipped: list[str]) -> list[Recording]:
-    files = [path for path in folder.iterdir() if path.is_file() and path.name[0] != "." and path.name != GROUPS_FILE]
-    recordings, refusals = [], {}
-    for path in sorted(files, key=number_order):
-        try:
-            recordings.append(read_recording(path))
-            log.info("read %s", path)
-        except NotATrace as refusal:
-            if ".et" in path.suffixes:
-                raise
-            refusals[path.name] = refusal
-    if not recordings:
-        raise next(iter(refusals.values()), InputError(f"{folder}: holds no files; name the one with the traces"))
-    skipped += [f"{name} is not a trace to import, and is passed over" for name in list(refusals)[:5]]
-    return recordings
-
-
-def _read_all(paths: Sequence[Path], output: Path, skipped: list[str]) -> list[Recording]:
-    recordings = []
-    # The groups that `export` lists for ASTRA-sim follow from the ranks' own files.
-    for path in [path for path in paths if path.name != GROUPS_FILE] or paths:
-        recordings += _read_folder(path, skipped) if is_folder(path) else [read_recording(path)]
-    if output.resolve() in (recording.path.resolve() for recording in recordings):
-        raise InputError(f"{output}: is also an input, and would be lost; choose another name")
-    return recordings
 
 
 def _assemble(recordings: list[Recording], supplied: Supplied) -> RecordedJob:
@@ -140,8 +64,10 @@ def _assemble(recordings: list[Recording], supplied: Supplied) -> RecordedJob:
         if len(recordings) >= (lowest.world_size or supplied.ranks or 0):
             raise
     # A sample of a job's ranks is going to be copied anyway.
-    job = assemble([read_recording(lowest.path)], supplied)
-    job.notes[f"the files' collectives come in different orders, so only {lowest.path.name} is used"] = 1
+    job = assemble([each for each in read_all(lowest.paths, supplied)[0] if each.label == lowest.label], supplied)
+    job.notes[
+        f"the files' collectives come in different orders, so only {lowest.label or lowest.path.name} is used"
+    ] = 1
     return job
 
 
@@ -207,18 +133,6 @@ def _programs(job: RecordedJob, supplied: Supplied, host_gaps: bool) -> list[dic
     ]
 
 
-def _warnings(job: RecordedJob, host_gaps: bool) -> list[str]:
-    """A note that several ranks share is given once, with the lowest one's count."""
-    notes = dict(job.notes)
-    for recording in job.recordings.values():
-        notes |= {note: count for note, count in recording.notes.items() if note not in notes}
-    lowest = next(iter(job.recordings.values()))
-    if host_gaps and lowest.span_ns and lowest.communications and sum(lowest.times_ns) < lowest.span_ns / 2:
-        idle = f"the GPU is idle for {1 - sum(lowest.times_ns) / lowest.span_ns:.0%} of the recording"
-        notes[f"{idle}, and replay adds the fabric's time to those host gaps; --no-host-gaps leaves them out"] = 1
-    return [f"{note} ({count} times)" if count > 1 else note for note, count in notes.items()]
-
-
 def _beyond_replay(job: RecordedJob, output: Path) -> list[str]:
     """Warn if the trace is too large to replay, which a replay would learn only after minutes of loading."""
     sizes = [(len(job.copies[rank]), recording) for rank, recording in job.recordings.items()]
@@ -231,10 +145,13 @@ def _beyond_replay(job: RecordedJob, output: Path) -> list[str]:
 
 
 def import_files(paths: Sequence[Path], output: Path, supplied: Supplied, host_gaps: bool) -> Imported:
-    skipped: list[str] = []
-    recordings = _read_all(paths, output, skipped)
+    recordings, skipped = read_all(paths, supplied)
+    inputs = [*paths, *(path for recording in recordings for path in recording.paths)]
+    if output.resolve() in map(Path.resolve, inputs):
+        raise InputError(f"{output}: is also an input, and would be lost; choose another name")
     job = _assemble(recordings, supplied)
-    lowest, warnings = next(iter(job.recordings.values())), _warnings(job, host_gaps)
+    offset_starts(job, host_gaps)
+    lowest, warnings = next(iter(job.recordings.values())), assumptions(job, supplied, host_gaps)
     source = {key: value for key, value in lowest.source.items() if value}
     source["details"] = {"imported_from": lowest.path.name, "files": len(job.recordings), "assumed": warnings}
     if lowest.span_ns is not None:
@@ -263,5 +180,6 @@ def import_files(paths: Sequence[Path], output: Path, supplied: Supplied, host_g
             }
             for place, facts in lowest.communications.items()
         ],
-        warnings=[*skipped, *warnings, *_beyond_replay(job, output)],
+        warnings=[*skipped, *warnings, *unused_options(job, supplied), *_beyond_replay(job, output)],
+        taken=taken(job),
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from fabricsim.spec.errors import InputError
 from fabricsim.traces.format import MAX_BYTES
-from fabricsim.traces.recording import DTYPE_BYTES, EXPERT_OPS, TRANSFERS, Communication, Recording, Supplied
+from fabricsim.traces.recording import CARRIERS, DTYPE_BYTES, EXPERT_OPS, TRANSFERS, Communication, Recording, Supplied
 
 Group = tuple[int, ...]
 
@@ -22,6 +22,7 @@ class RecordedJob:
     groups: dict[str, list[Group]] = field(default_factory=dict)
     group_names: dict[Group, str | None] = field(default_factory=dict)
     notes: Counter[str] = field(default_factory=Counter)
+    used_options: set[str] = field(default_factory=set)
 
 
 def _settle_group(
@@ -41,6 +42,7 @@ def _settle_group(
     candidates = {group for group in listed | {everyone} if len(group) > 1 and len(set(group)) == len(group)}
     if not size and facts.op not in TRANSFERS:
         size = supplied.group_size or 0
+        job.used_options.add("--group-size")
     if not size:
         if len(candidates) > 1 or (not listed and job.ranks > 2 and "mode" in recording.source):
             note = f"the group of {facts.op} is not recorded, so it is taken as all {job.ranks} ranks"
@@ -72,7 +74,7 @@ def _name_group(job: RecordedJob, members: Group) -> None:
         job.groups[name] = tiles
 
 
-def _settle_size(recording: Recording, place: int, supplied: Supplied) -> None:
+def _settle_size(job: RecordedJob, recording: Recording, place: int, supplied: Supplied) -> None:
     facts, name = recording.communications[place], recording.names[place][:50]
     ranks = len(facts.members or ())
     elements = facts.whole if facts.whole is not None or facts.shard is None else facts.shard * ranks
@@ -88,20 +90,28 @@ def _settle_size(recording: Recording, place: int, supplied: Supplied) -> None:
     if elements is None:
         if given is None:
             fix = f"give it, as in --size {facts.op}=1MiB"
-            if "mode" in recording.source:
+            if "PyTorch" in recording.form:
                 fix += ", or profile without CUDA graphs and with record_shapes=True"
             raise InputError(f"{recording.path}: the size of '{name}' is not in the file; {fix}")
         facts.size_bytes = given
+        job.used_options.add(f"--size {facts.op if facts.op in supplied.sizes_bytes else None}")
         recording.notes[f"the size of {facts.op} is not recorded, and is taken from --size"] += 1
         return
     if facts.dtype is None:
         if supplied.dtype is None:
             raise InputError(f"{recording.path}: the type of '{name}' is not in the file; give it, as in --dtype bf16")
         facts.dtype = supplied.dtype
+        job.used_options.add("--dtype")
         recording.notes[f"the type of {facts.op} is not recorded, and is taken as {facts.dtype} from --dtype"] += 1
     facts.size_bytes = elements * DTYPE_BYTES[facts.dtype]
     if facts.size_bytes > MAX_BYTES:
         raise InputError(f"{recording.path}: '{name}' passes the limit of {MAX_BYTES:,} bytes; check the file")
+
+
+def _is_beyond_knowing(facts: Communication, supplied: Supplied) -> bool:
+    if not facts.missed_launch or facts.op in ("barrier", *EXPERT_OPS) or (facts.whole, facts.shard) != (None, None):
+        return False
+    return not supplied.sizes_bytes.keys() & {None, "all_to_all" if facts.op in CARRIERS else facts.op}
 
 
 def settle(job: RecordedJob, rank: int, supplied: Supplied, users: dict[str, Group]) -> None:
@@ -109,7 +119,11 @@ def settle(job: RecordedJob, rank: int, supplied: Supplied, users: dict[str, Gro
     recording = job.recordings[rank]
     groups: dict[Hashable, Group] = {}
     for place, facts in list(recording.communications.items()):
-        if facts.op in (None, "sendrecv", "coalesced"):
+        if _is_beyond_knowing(facts, supplied):
+            facts.op = facts.op if facts.op not in CARRIERS else None
+            recording.keep_recorded_time(place, "it was launched before the recording began, and its size is lost")
+            continue
+        if facts.op in CARRIERS:
             facts.op = "all_to_all"
             recording.notes[f"'{recording.names[place][:30]}' does not name its operation; taken as all_to_all"] += 1
         if facts.op in ("gather", "scatter"):
@@ -126,7 +140,7 @@ def settle(job: RecordedJob, rank: int, supplied: Supplied, users: dict[str, Gro
             if members not in job.group_names:
                 _name_group(job, members)
             facts.peer = facts.peer if facts.op in ("broadcast", "reduce") and (facts.peer or 0) < len(members) else 0
-        _settle_size(recording, place, supplied)
+        _settle_size(job, recording, place, supplied)
         if facts.op == "all_to_all" and not (facts.splits and len(facts.splits) == len(members)):
             facts.splits = None
             recording.notes["the splits of all_to_all are not recorded, so they are taken as even"] += 1

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.topology import MAX_GPUS
+from fabricsim.traces.clocks import unshared_heads
 from fabricsim.traces.job import Group, RecordedJob, settle
 from fabricsim.traces.recording import TRANSFERS, Communication, Recording, Supplied
 
@@ -16,14 +17,26 @@ class Disagreement(InputError):
     """Two ranks of a group reach different collectives."""
 
 
-def _rank_in_name(path: Path) -> int | None:
-    match = re.search(r"rank[-_]?(\d{1,6})", path.name.lower()) or re.search(r"(?<!\d)(\d{1,6})(\.[a-z]+)*$", path.name)
-    return int(match[1]) if match else None
+def rank_in_name(path: Path) -> int | None:
+    patterns = (r"rank[-_]?(\d{1,6})", r"\btp-(\d{1,6})", r"(?<!\d)(\d{1,6})(\.[a-z]+)*$")
+    return next((int(match[1]) for pattern in patterns if (match := re.search(pattern, path.name.lower()))), None)
+
+
+def _one_file_per_rank(recording: Recording, other: Recording) -> InputError:
+    """The first word of one name that the other lacks picks out one replica, stage or run."""
+    words, others = (
+        re.findall(r"[A-Za-z]+-?\d+|[A-Za-z]+|\d+(?:\.\d+)?", each.path.name) for each in (other, recording)
+    )
+    word = next((word for word, its in zip(words, others, strict=False) if word != its), None)
+    pattern = f", with a pattern such as '*{word}*'" if word and word not in recording.path.name else ""
+    return InputError(
+        f"{recording.path}: is rank {recording.rank}, as {other.path} is; give one file per rank{pattern}"
+    )
 
 
 def _by_rank(recordings: list[Recording], supplied: Supplied) -> dict[int, Recording]:
     """A file's rank is the one it states, else the number in its name, else its place among the files."""
-    named = [_rank_in_name(recording.path) for recording in recordings]
+    named = [rank_in_name(recording.path) for recording in recordings]
     limit = supplied.ranks or max(len(recordings), *(recording.world_size or 0 for recording in recordings))
     usable = len(set(named)) == len(named) and all(rank is not None and rank < limit for rank in named)
     by_rank: dict[int, Recording] = {}
@@ -31,9 +44,12 @@ def _by_rank(recordings: list[Recording], supplied: Supplied) -> dict[int, Recor
         if recording.rank is None:
             recording.rank = (named[place] or 0) if usable else place
             if not usable and len(recordings) > 1:
-                recording.notes["the files do not state their ranks, so they are ranks 0, 1, ... in order of name"] = 1
+                order = "name and device" if recording.label else "name"
+                recording.notes[
+                    f"the files do not state their ranks, so they are ranks 0, 1, ... in order of {order}"
+                ] = 1
         if other := by_rank.get(recording.rank):
-            raise InputError(f"{recording.path}: is rank {recording.rank}, as {other.path} is; give one file per rank")
+            raise _one_file_per_rank(recording, other)
         by_rank[recording.rank] = recording
     return dict(sorted(by_rank.items()))
 
@@ -53,14 +69,14 @@ def _count_ranks(by_rank: dict[int, Recording], supplied: Supplied, notes: Count
     if not least <= ranks <= MAX_GPUS:
         problem = f"the limit is {MAX_GPUS}" if ranks > MAX_GPUS else f"its ranks and groups need {least}"
         raise InputError(f"{path}: a job of {ranks} ranks, but {problem}; check the files and --ranks")
-    if communications and not stated and not supplied.ranks and len(by_rank) == 1:
+    if communications and not stated and not supplied.ranks and len({each.path for each in by_rank.values()}) == 1:
         alone = ", where collectives cost nothing" if ranks == 1 else ""
         notes[f"the job's size is not recorded, so it is taken as {ranks}{alone}; set it with --ranks"] = 1
     return ranks
 
 
 def _match_collectives(job: RecordedJob) -> None:
-    """Every member of a group must reach the same collectives. Profilers stop at different points, so cut the tails."""
+    """Every member of a group must reach the same collectives. Profilers start and stop at different points."""
     source_of = {rank: source for source, ranks in job.copies.items() for rank in ranks}
     queues: dict[tuple[str | None, int | None], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, recording in job.recordings.items():
@@ -75,6 +91,12 @@ def _match_collectives(job: RecordedJob) -> None:
                 problem = f"its groups follow no pattern, so rank {stray[0]} cannot copy it"
                 raise InputError(f"{job.recordings[source].path}: {problem}; give every rank's file")
         source_groups = {tuple(sorted({source_of[rank] for rank in group})) for group in groups}
+        for sources in sorted(each for each in source_groups if len(each) > 1):
+            heads = unshared_heads([[job.recordings[r].communications[at] for at in places[r]] for r in sources])
+            for rank, count in zip(sources, heads, strict=True):
+                for place in places[rank][:count]:
+                    job.recordings[rank].keep_recorded_time(place, "another rank's file begins after it")
+                del places[rank][:count]
         # Cutting one rank's tail can shorten another group that it is in.
         while uneven := [each for each in sorted(source_groups) if len({len(places[rank]) for rank in each}) > 1]:
             shortest = min(len(places[rank]) for rank in uneven[0])

@@ -12,6 +12,7 @@ from typing import Any
 
 from fabricsim.spec.errors import InputError
 from fabricsim.traces.format import MAX_TIME_NS, Experts
+from fabricsim.traces.kernel_names import KernelNames
 from fabricsim.traces.limits import MAX_OPS
 
 MAX_NAME_LENGTH = 160
@@ -19,10 +20,8 @@ MAX_NAME_LENGTH = 160
 KERNEL, COPY, HOST, COMMUNICATION = range(4)
 TRANSFERS = ("send", "recv")
 EXPERT_OPS = ("dispatch", "combine")
-
-_OPS = {"allreduce": "all_reduce", "allgather": "all_gather", "reducescatter": "reduce_scatter"}
-_OPS |= {"alltoall": "all_to_all", "sendrecv": "sendrecv"}
-_OPS |= {name: name for name in ("broadcast", "barrier", "reduce", "gather", "scatter", "send", "recv", "coalesced")}
+# The ops of kernels that may carry any operation, or several.
+CARRIERS = (None, "sendrecv", "coalesced")
 
 _DTYPES = {
     ("fp64", 8): "double float64 f64",
@@ -41,13 +40,6 @@ _DTYPES = {
 }
 DTYPE_BYTES = dict(_DTYPES.keys())
 _DTYPE_SPELLINGS = {word: name for (name, _), words in _DTYPES.items() for word in [name, *words.split()]}
-
-
-@lru_cache(maxsize=4096)
-def op_named(text: str) -> str | None:
-    """The operation in a name such as `c10d::_allgather_base_` or `ncclDevKernel_AllReduce_Sum`."""
-    letters = re.sub(r"[^a-z]", "", text.lower())
-    return next((op for word, op in _OPS.items() if word in letters), None)
 
 
 @lru_cache(maxsize=4096)
@@ -81,6 +73,14 @@ def mapped(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
+class NotATrace(InputError):
+    """Such a file is passed over in a folder, and refused when it is named."""
+
+
+class NoGpuWork(NotATrace):
+    """Such as a profile of an engine's front end. It is passed over beside any other."""
+
+
 @dataclass(frozen=True)
 class Supplied:
     """What the user gives where a file is silent. It never replaces what was recorded."""
@@ -91,6 +91,9 @@ class Supplied:
     ranks: int | None = None
     group_size: int | None = None
     experts: Experts | None = None
+    kernels: KernelNames = field(default_factory=lambda: KernelNames({}))
+    # Of each low-latency exchange.
+    launches: int | None = None
 
 
 @dataclass(slots=True)
@@ -110,6 +113,12 @@ class Communication:
     # The root, or the other end of a transfer: a place in the group.
     peer: int | None = None
     tag: int | None = None
+    # Which of a collective's launches its kernel is.
+    phase: str | None = None
+    # Its start and end by the file's clock.
+    span_ns: tuple[int, int] | None = None
+    # Its kernel was launched before the recording began.
+    missed_launch: bool = False
     # Set once the group and the type are settled.
     size_bytes: int = 0
 
@@ -122,6 +131,11 @@ class Communication:
 @dataclass(eq=False)
 class Recording:
     path: Path
+    # What the file was taken to be, and this rank's name in it if it holds several.
+    form: str = ""
+    label: str = ""
+    # The files of the stages that follow `path`.
+    later_paths: list[Path] = field(default_factory=list)
     rank: int | None = None
     world_size: int | None = None
     # The members of each process group that the file lists.
@@ -130,7 +144,10 @@ class Recording:
     source: dict[str, Any] = field(default_factory=dict)
     # From the first op's start to the last one's end, where the file has a clock.
     span_ns: int | None = None
+    start_ns: int | None = None
     notes: Counter[str] = field(default_factory=Counter)
+    # The communication kernels that a note says keep their recorded time.
+    kept: set[str] = field(default_factory=set)
 
     names: list[str] = field(default_factory=list)
     kinds: bytearray = field(default_factory=bytearray)
@@ -139,6 +156,10 @@ class Recording:
     gaps_ns: "array[int]" = field(default_factory=lambda: array("q"))
     after: dict[int, tuple[int, ...]] = field(default_factory=dict)
     communications: dict[int, Communication] = field(default_factory=dict)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.path, *self.later_paths]
 
     def add(self, name: str, kind: int, stream: int, time_ns: int, gap_ns: int, after: list[int]) -> int:
         """Append an op that waits for the ops at the places `after`. Returns its own place."""
@@ -157,6 +178,24 @@ class Recording:
 
     def keep_recorded_time(self, place: int, reason: str) -> None:
         """Replay a communication as a kernel, when the fabric cannot supply its time."""
-        op = self.communications.pop(place).op
         self.kinds[place] = KERNEL
-        self.notes[f"{op} keeps its recorded time on every fabric, since {reason}"] += 1
+        self.keeps(self.communications.pop(place).op, self.names[place], reason)
+
+    def keeps(self, op: str | None, name: str, reason: str) -> None:
+        self.kept.add(name)
+        self.notes[f"{op or 'a collective'} keeps its recorded time on every fabric, since {reason}"] += 1
+
+    def extend(self, later: "Recording") -> None:
+        """Append a recording that starts when all of this one is over."""
+        first, lasts = len(self.names), list({stream: at for at, stream in enumerate(self.streams)}.values())
+        started = set()
+        for place, stream in enumerate(later.streams):
+            after = [first + each for each in later.after.get(place, ())] + ([] if stream in started else lasts)
+            self.add(later.names[place], later.kinds[place], stream, later.times_ns[place], later.gaps_ns[place], after)
+            started.add(stream)
+        self.communications |= {first + place: facts for place, facts in later.communications.items()}
+        self.span_ns = (self.span_ns or 0) + (later.span_ns or 0)
+        self.process_groups = later.process_groups | self.process_groups
+        self.later_paths += later.paths
+        self.notes |= later.notes
+        self.kept |= later.kept

@@ -1,7 +1,7 @@
 """Streaming JSON of any size, within limits on nesting and on the size of one value."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +14,7 @@ from fabricsim.spec.errors import InputError
 
 MAX_STREAM_BYTES = 8 * 2**30
 MAX_ITEM_BYTES = 8 * 2**20
+ROCPROF_KEY = "rocprofiler-sdk-tool"
 
 # The profiler writes these bare where it divides by zero, though JSON has no such numbers.
 _NOT_FINITE = re.compile(rb'": ?-?(?:inf|nan|Infinity|NaN)(?=\s*[,}])')
@@ -26,11 +27,12 @@ class JsonStream:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._unused_bytes = 0
-        self._mentioned: dict[str, bool] = {}
+        # For each watched key, the text from its last mention on.
+        self._mentioned: dict[str, bytes] = {}
 
     def items(self, prefix: str, watch: tuple[str, ...] = ()) -> Iterator[Any]:
         """The values at an ijson prefix. `top_level` then spares a second pass for the keys in `watch`."""
-        self._mentioned |= dict.fromkeys(watch, False)
+        self._mentioned |= dict.fromkeys(watch, b"")
         for item in self._parse(ijson.items, prefix):
             self._unused_bytes = 0
             yield item
@@ -41,6 +43,8 @@ class JsonStream:
         for prefix, event, value in self._parse(ijson.parse):
             if event == "start_array" and prefix in ("", "traceEvents", "workload_graph", "nodes", "programs"):
                 return builder.value if prefix else {}, prefix
+            if (prefix, value) == ("", ROCPROF_KEY):
+                return {}, ROCPROF_KEY
             builder.event(event, value)
             if not prefix and event not in ("map_key", "start_map"):
                 break
@@ -50,6 +54,26 @@ class JsonStream:
     def top_level(self, key: str) -> Any:
         """A key that may come after the long list."""
         return next(self._parse(ijson.items, key, skips=True), None) if self._mentioned[key] else None
+
+    def last_number(self, key: str) -> int | None:
+        """The whole number that a watched key last had, without another pass."""
+        match = re.match(rb'\w+"\s*:\s*"?(\d+)', self._mentioned[key])
+        return int(match[1]) if match else None
+
+    def picked(self, prefixes: Container[str], counted: str) -> Iterator[tuple[int, str, Any]]:
+        """The objects at any of these prefixes, in one pass, each after how many at `counted` have ended before it."""
+        ended, inside, builder = 0, None, ijson.ObjectBuilder()
+        for prefix, event, value in self._parse(ijson.parse):
+            if inside is None:
+                self._unused_bytes = 0
+                if event != "start_map" or prefix not in prefixes:
+                    ended += event == "end_map" and prefix == counted
+                    continue
+                inside, builder = prefix, ijson.ObjectBuilder()
+            builder.event(event, value)
+            if event == "end_map" and prefix == inside:
+                yield ended, prefix, builder.value
+                inside = None
 
     def _parse(self, parser: Any, *arguments: str, skips: bool = False) -> Iterator[Any]:
         pieces = self._pieces()
@@ -92,8 +116,9 @@ class JsonStream:
         # Python refuses to read so long a number, and ijson then crashes.
         if _LONGEST_NUMBER in piece.translate(_DIGITS_ALIKE):
             raise InputError(f"{self.path}: holds a number of {len(_LONGEST_NUMBER)} digits or more, as no trace does")
-        for key, seen in self._mentioned.items():
-            self._mentioned[key] = seen or key.encode() in piece
+        for key in self._mentioned:
+            if (at := piece.rfind(key.encode())) >= 0:
+                self._mentioned[key] = piece[at : at + 100]
         # The pattern is slow, and few pieces need it.
         is_suspect = any(word in piece for word in (b"inf", b"nan", b"Infinity", b"NaN"))
         return _NOT_FINITE.sub(b'": null', piece) if is_suspect else piece

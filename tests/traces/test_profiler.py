@@ -2,16 +2,12 @@ import gzip
 import json
 
 import pytest
-from profiler_traces import NCCL_ALL_REDUCE, NCCL_SEND_RECV, Profile, layer, record
+from profiler_traces import NCCL_ALL_REDUCE, NCCL_SEND_RECV, Profile, found, layer, record
 
 import fabricsim as fs
 from fabricsim.api.traces import import_trace
 
 BF16 = "c10::BFloat16"
-
-
-def found(summary):
-    return [(each["op"], each["bytes"], each["ranks"]) for each in summary.collectives]
 
 
 def waits(ops):

@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from fabricsim.files.content import count_word, holds_more
 from fabricsim.spec.errors import InputError
 from fabricsim.traces.chakra import proto
+from fabricsim.traces.kernel_names import op_named
 from fabricsim.traces.recording import (
     COMMUNICATION,
     COPY,
@@ -25,7 +26,6 @@ from fabricsim.traces.recording import (
     Recording,
     listed,
     mapped,
-    op_named,
     whole_number,
     whole_numbers,
 )

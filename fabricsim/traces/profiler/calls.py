@@ -8,17 +8,13 @@ from functools import lru_cache
 from typing import Any
 
 from fabricsim.spec.topology import MAX_GPUS
-from fabricsim.traces.recording import Communication, dtype_named, listed, op_named, whole_number, whole_numbers
+from fabricsim.traces.kernel_names import COLLECTIVE, Role, function_of, op_named
+from fabricsim.traces.recording import Communication, dtype_named, listed, whole_number, whole_numbers
 
 # From the most telling to the least: the backend's record, the c10d op, `nccl:...`, and a framework's own op.
 RECORD, C10D, ANNOTATION, FRAMEWORK, GLOO, WAIT = range(6)
 
-_COLLECTIVE = r"all_?reduce|all_?gather|reduce_?scatter|all_?to_?all"
-_FRAMEWORK_OP = re.compile(rf"(?!aten)\w+::(?!\w*(matmul|gemm))\w*({_COLLECTIVE})\w*|_?c10d_functional\w*::broadcast_?")
-_LIBRARY_KERNEL = re.compile(r"(nccl|rccl|msccl)(Dev|Sym\w*|pp)?_?Kernel", re.IGNORECASE)
-# Inductor names its kernels after their neighbours, collectives among them.
-_OWN_KERNEL = re.compile(rf"(?!triton_)(?!.*(matmul|gemm)).*({_COLLECTIVE}|cross_device_reduce)", re.IGNORECASE)
-_EXPERT_KERNEL = re.compile(r"(?:deep_ep|dpsk::ep)::\w+::(dispatch|combine|\w*notify\w*)$")
+_FRAMEWORK_OP = re.compile(rf"(?!aten)\w+::(?!\w*(matmul|gemm))\w*({COLLECTIVE})\w*|_?c10d_functional\w*::broadcast_?")
 _KERNEL_DTYPE = re.compile(r"(?<![a-z])(bfloat16|bf16|half|f16|float|f32|double|f64)(?![a-z\d])")
 
 
@@ -51,30 +47,19 @@ def call_level(name: str) -> int | None:
     return FRAMEWORK if _FRAMEWORK_OP.fullmatch(name[:200]) else None
 
 
-def _function(kernel_name: str) -> str:
-    return re.split(r"[<(]", kernel_name[:1000].replace("(anonymous namespace)", ""), maxsplit=1)[0]
-
-
-def is_communication_kernel(name: str) -> bool:
-    function = _function(name)
-    return bool(_LIBRARY_KERNEL.search(function) or _OWN_KERNEL.match(function) or _EXPERT_KERNEL.search(function))
-
-
 @lru_cache(maxsize=4096)
-def _read_kernel_name(name: str) -> tuple[str | None, str | None]:
-    function = _function(name)
-    if expert := _EXPERT_KERNEL.search(function):
-        return "notify" if "notify" in expert[1] else expert[1], None
-    op = "all_reduce" if "cross_device_reduce" in function else op_named(function)
-    # Only a reduction's kernel is compiled for its type; the others move bytes.
+def _dtype_in(name: str) -> str | None:
     typed = _KERNEL_DTYPE.search(name.lower().replace("(anonymous", "").partition("(")[0])
-    return op, dtype_named(typed[1]) if typed and op in ("all_reduce", "reduce_scatter", "reduce") else None
+    return dtype_named(typed[1]) if typed else None
 
 
-def describe_kernel(name: str, args: dict[str, Any]) -> Communication:
+def describe_kernel(name: str, role: Role | None, args: dict[str, Any]) -> Communication:
     facts = _from_record(args) or Communication()
-    op, dtype = _read_kernel_name(name)
-    facts.op, facts.dtype = facts.op or op, facts.dtype or dtype
+    op, facts.phase = role or Role(op_named(function_of(name)))
+    facts.op = facts.op or op
+    # Only a reduction's kernel is compiled for its type; the others move bytes.
+    if op in ("all_reduce", "reduce_scatter", "reduce"):
+        facts.dtype = facts.dtype or _dtype_in(name)
     return facts
 
 

@@ -5,11 +5,9 @@ from collections import defaultdict, deque
 
 from fabricsim.traces.profiler.calls import FRAMEWORK, GLOO, WAIT, HostCall, outermost
 from fabricsim.traces.profiler.events import UNKNOWN
+from fabricsim.traces.profiler.exchanges import join_launches
 from fabricsim.traces.profiler.gpu import Gpu
-from fabricsim.traces.recording import COMMUNICATION, EXPERT_OPS, KERNEL, TRANSFERS, Communication
-
-# Kernels that may carry any operation, or several.
-_CARRIERS = (None, "sendrecv", "coalesced")
+from fabricsim.traces.recording import CARRIERS, COMMUNICATION, KERNEL, TRANSFERS, Communication, Supplied
 
 
 def _issued(gpu: Gpu, backend: str) -> list[HostCall]:
@@ -63,7 +61,7 @@ def _join_kernels(gpu: Gpu, calls: list[HostCall]) -> list[HostCall]:
             gpu.batches[first] = [call.facts]
             gpu.claimed.add(first)
         for op in call.kernels[1:]:
-            _absorb(gpu, op, into=first)
+            gpu.absorb(op, into=first)
     return without
 
 
@@ -82,37 +80,13 @@ def _join_leftovers(gpu: Gpu, without: list[HostCall]) -> list[HostCall]:
             # Its launch was not recorded, but such kernels run in the order of their calls.
             batch = [earlier.popleft()]
         else:
-            batch = [call for call in just_before[op] if kernel.op in (*_CARRIERS, call.facts.op)]
+            batch = [call for call in just_before[op] if kernel.op in (*CARRIERS, call.facts.op)]
         if batch := [call for call in batch if call not in taken]:
             taken.update(batch)
             for call in batch:
                 call.facts.fill_from(kernel if kernel.op == call.facts.op else Communication(dtype=kernel.dtype))
             gpu.batches[op] = [call.facts for call in batch]
     return [call for call in without if call not in taken]
-
-
-def _join_handshakes(gpu: Gpu) -> None:
-    """DeepEP's ranks meet in a kernel of its own before each exchange."""
-    handshakes: dict[int, list[int]] = defaultdict(list)
-    for op in sorted(gpu.batches, key=gpu.timeline.starts_ns.__getitem__):
-        kind, stream = gpu.batches[op][0].op, gpu.timeline.streams[op]
-        if kind == "notify":
-            handshakes[stream].append(op)
-        for handshake in handshakes.pop(stream, ()) if kind in EXPERT_OPS else ():
-            _absorb(gpu, handshake, into=op)
-    for op in (op for ops in handshakes.values() for op in ops):
-        del gpu.batches[op]
-        gpu.timeline.kinds[op] = KERNEL
-
-
-def _absorb(gpu: Gpu, op: int, into: int) -> None:
-    """Merge a collective's second kernel into it, adding that kernel's time."""
-    timeline = gpu.timeline
-    timeline.starts_ns[into] = min(timeline.starts_ns[into], timeline.starts_ns[op])
-    timeline.ends_ns[into] = max(timeline.ends_ns[into], timeline.ends_ns[op])
-    timeline.launches_ns[into] = min(timeline.launches_ns[into], timeline.launches_ns[op])
-    gpu.used[op] = False
-    gpu.batches.pop(op, None)
 
 
 def _add_without_kernels(gpu: Gpu, calls: list[HostCall]) -> None:
@@ -159,8 +133,8 @@ def _when_needed(calls: list[HostCall], all_calls: list[HostCall]) -> dict[HostC
     return needed_ns
 
 
-def find_collectives(gpu: Gpu, backend: str) -> None:
+def find_collectives(gpu: Gpu, backend: str, supplied: Supplied) -> None:
     without = _join_leftovers(gpu, _join_kernels(gpu, _issued(gpu, backend)))
-    _join_handshakes(gpu)
+    join_launches(gpu, supplied)
     # A group of one launches nothing, since it has nothing to do.
     _add_without_kernels(gpu, [call for call in without if 1 not in (call.facts.group_size, gpu.recording.world_size)])

@@ -1,22 +1,22 @@
 """One pass over a PyTorch profiler (Kineto) trace, keeping only what a replay needs."""
 
-import re
 from array import array
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, cast
 
-from fabricsim.files.content import count_word, holds_more, text_chunks
 from fabricsim.spec.errors import InputError
+from fabricsim.traces.kernel_names import COMPUTE, KernelNames, Role
 from fabricsim.traces.limits import MAX_OPS
 from fabricsim.traces.profiler.calls import (
     HostCall,
     call_level,
     describe_call,
     describe_kernel,
-    is_communication_kernel,
 )
 from fabricsim.traces.recording import (
     COMMUNICATION,
@@ -27,10 +27,10 @@ from fabricsim.traces.recording import (
     mapped,
     whole_number,
 )
-from fabricsim.traces.streams import MAX_STREAM_BYTES, JsonStream
 
-HEADER_KEYS = ("distributedInfo", "deviceProperties")
 UNKNOWN = -1
+# Processes and GPUs in one file.
+MAX_PIDS = 2048
 
 # PyTorch 1.x spelt the categories with capitals and without `gpu_`.
 _GPU_KINDS = {"kernel": KERNEL, "gpu_memcpy": COPY, "gpu_memset": COPY, "memcpy": COPY, "memset": COPY}
@@ -43,7 +43,7 @@ def _column() -> "array[int]":
     return array("q")
 
 
-@dataclass
+@dataclass(eq=False)
 class Events:
     """What ran on the GPUs, in the file's order, and what the host did to launch it."""
 
@@ -60,6 +60,12 @@ class Events:
     stream_waits: list[tuple[int, ...]] = field(default_factory=list)
     calls: list[HostCall] = field(default_factory=list)
     graph_launches: int = 0
+
+    def extend(self, other: "Events") -> None:
+        self.communications |= {len(self.names) + op: facts for op, facts in other.communications.items()}
+        self.graph_launches += other.graph_launches
+        for column in ("names", "gpu", "launches", "waits", "stream_waits", "calls"):
+            getattr(self, column).extend(getattr(other, column))
 
 
 @lru_cache(maxsize=4096)
@@ -89,16 +95,25 @@ def _id(value: object) -> int:
     return UNKNOWN if number is None else number
 
 
-def read_events(file: JsonStream, prefix: str) -> Events:
-    events = Events()
-    too_many = InputError(f"{file.path}: holds more than the limit of {MAX_OPS:,} kernels; record fewer steps")
-    spelling = re.search(r'"cat"\s*:\s*', next(text_chunks(file.path, MAX_STREAM_BYTES)))
-    mark = (spelling[0] if spelling else '"cat": ') + '"kernel"'
-    if holds_more(file.path, MAX_OPS, count_word(file.path, MAX_STREAM_BYTES, mark)):
-        raise too_many
-    names: dict[str, tuple[str, bool]] = {}
+def too_many_kernels(path: Path) -> InputError:
+    return InputError(f"{path}: holds more than the limit of {MAX_OPS:,} kernels; record fewer steps")
+
+
+def event_of(path: Path, where: str, start: object, end: object) -> dict[str, Any]:
+    """The times of an event, from another profiler's record in nanoseconds."""
+    start_ns, end_ns = (int(each) if type(each) is int else whole_number(each) for each in (start, end))
+    if start_ns is None or end_ns is None or not -(2**61) < start_ns <= end_ns < 2**61:
+        problem = f"'{str(start)[:30]}' to '{str(end)[:30]}' is not a span of nanoseconds"
+        raise InputError(f"{path}: {where}: {problem}; record it again")
+    return {"ph": "X", "ts": start_ns / _THOUSAND, "dur": (end_ns - start_ns) / _THOUSAND}
+
+
+def read_events(path: Path, items: Iterable[Any], kernels: KernelNames) -> dict[str, Events]:
+    """By `pid`, which is a process for the host's events and a device for a GPU's."""
+    by_pid, count = defaultdict[str, Events](Events), 0
+    names: dict[str, tuple[str, Role | None]] = {}
     threads: dict[str, int] = defaultdict(lambda: len(threads))
-    for number, event in enumerate(file.items(prefix, HEADER_KEYS)):
+    for number, event in enumerate(items):
         if not isinstance(event, dict) or event.get("ph") not in ("X", "x"):
             continue
         category, name = str(event.get("cat")).lower(), str(event.get("name", ""))
@@ -117,8 +132,10 @@ def read_events(file: JsonStream, prefix: str) -> Events:
                 raise ValueError
         except (ValueError, TypeError, ArithmeticError):
             problem = "`ts` and `dur` must be microseconds, and `dur` not negative"
-            raise InputError(f"{file.path}: event {number} ('{name[:40]}'): {problem}; record it again") from None
-        args = mapped(event.get("args"))
+            raise InputError(f"{path}: event {number} ('{name[:40]}'): {problem}; record it again") from None
+        args, events = mapped(event.get("args")), by_pid[str(event.get("pid"))]
+        if len(by_pid) > MAX_PIDS:
+            raise InputError(f"{path}: passes the limit of {MAX_PIDS:,} processes and GPUs; give a file for each rank")
         correlation = _id(args.get("correlation"))
         if category in _RUNTIME:
             role = _runtime_role(name)
@@ -139,14 +156,14 @@ def read_events(file: JsonStream, prefix: str) -> Events:
                 events.stream_waits.append((stream, correlation, *wait))
             continue
         if name not in names:
-            names[name] = (name[:MAX_NAME_LENGTH], is_communication_kernel(name))
-        short_name, communicates = names[name]
+            names[name] = (name[:MAX_NAME_LENGTH], kernels.role(name))
+        short_name, named = names[name]
         kind = _GPU_KINDS[category]
-        if kind == KERNEL and (communicates or "Collective name" in args):
-            kind, events.communications[len(events.names)] = COMMUNICATION, describe_kernel(name, args)
+        if kind == KERNEL and (named.op != COMPUTE if named else "Collective name" in args):
+            kind, events.communications[len(events.names)] = COMMUNICATION, describe_kernel(name, named, args)
         device = _id(args.get("device", event.get("pid")))
         events.names.append(short_name)
         events.gpu.extend((kind, device, stream, start_ns, start_ns + time_ns, correlation, external))
-        if len(events.names) > MAX_OPS:
-            raise too_many
-    return events
+        if (count := count + 1) > MAX_OPS:
+            raise too_many_kernels(path)
+    return dict(by_pid)

@@ -12,10 +12,14 @@ from fabricsim.traces.profiler.streams import Timeline, schedule
 from fabricsim.traces.recording import (
     COMMUNICATION,
     HOST,
+    KERNEL,
     Recording,
 )
 
 Ints = NDArray[np.int64]
+
+# Exchanges in two launches take this many streams by turns. DeepEP has buffers for two.
+_MOST_UNDER_WAY = 2
 
 
 def _column(values: Any) -> "array[int]":
@@ -61,6 +65,10 @@ class Gpu:
             rows = _launch_rows(launches, self.correlations, starts_ns)
             found = (launches[rows, 0] == self.correlations) & (self.correlations != UNKNOWN)
             launches_ns[found], threads[found] = launches[rows[found], 1], launches[rows[found], 2]
+            first_id, first_ns = launches[:, :2].min(axis=0).tolist()
+            for op, facts in events.communications.items():
+                is_early = starts_ns[op] < first_ns or UNKNOWN < self.correlations[op] < first_id
+                facts.missed_launch = bool(is_early and not found[op])
         del events.launches, launches
         columns = (kinds, streams.clip(min=0), starts_ns, ends_ns, launches_ns, threads, np.zeros_like(threads))
         self.timeline = Timeline(len(events.waits) > 0, *map(_column, columns))
@@ -74,6 +82,21 @@ class Gpu:
         self.batches = {op: [facts] for op, facts in events.communications.items()}
         events.communications.clear()
         self.claimed: set[int] = set()
+        # For a launch that only sends, the one that receives.
+        self.received_at: dict[int, int] = {}
+
+    def absorb(self, op: int, into: int) -> None:
+        """Merge a collective's second kernel into it, adding that kernel's time."""
+        timeline = self.timeline
+        timeline.starts_ns[into] = min(timeline.starts_ns[into], timeline.starts_ns[op])
+        timeline.ends_ns[into] = max(timeline.ends_ns[into], timeline.ends_ns[op])
+        timeline.launches_ns[into] = min(timeline.launches_ns[into], timeline.launches_ns[op])
+        self.used[op] = False
+        self.batches.pop(op, None)
+
+    def make_kernel(self, op: int) -> None:
+        del self.batches[op]
+        self.timeline.kinds[op] = KERNEL
 
     def mark_waits(self) -> None:
         """A wait that the trace resolves is certain. Any other is taken to be for the thread's next launch."""
@@ -99,21 +122,40 @@ class Gpu:
         at = bisect_left(self.launched_ns, time_ns)
         return self.launched[at] if at < len(self.launched) else None
 
-    def record(self) -> None:
+    def record(self, epoch_ns: int) -> None:
+        """The file's times count from `epoch_ns`."""
         timeline, recording = self.timeline, self.recording
         ops = np.concatenate([np.flatnonzero(self.used), np.arange(len(self.used), len(timeline.kinds))])
         if not len(ops):
             return
         starts_ns, launches_ns = np.asarray(timeline.starts_ns)[ops], np.asarray(timeline.launches_ns)[ops]
         recording.span_ns = int(np.asarray(timeline.ends_ns)[ops].max() - starts_ns.min())
+        recording.start_ns = epoch_ns + int(starts_ns.min())
         order = _column(ops[np.lexsort((launches_ns, starts_ns))])
         del ops, starts_ns, launches_ns, self.launched, self.launched_ns, self.correlations, self.external_ids
         places = array("q", [0]) * len(timeline.kinds)
         latest: dict[int, int] = {}
+        # For a launch that receives, the place of its collective.
+        under_way, sends = dict[int, int](), 0
         for op, after, gap_ns in schedule(timeline, order):
             name, stream, after = self.events.names[op], timeline.streams[op], list(map(places.__getitem__, after))
             time_ns, batch = timeline.ends_ns[op] - timeline.starts_ns[op], self.batches.get(op, ())
-            if len(batch) <= 1:
+            for facts in batch:
+                facts.span_ns = (
+                    epoch_ns + timeline.starts_ns[op],
+                    epoch_ns + timeline.ends_ns[self.received_at.get(op, op)],
+                )
+            if op in under_way:
+                place = recording.add("receive", HOST, stream, 0, gap_ns, [*after, under_way.pop(op)])
+            elif batch and op in self.received_at:
+                # The collective runs beside the kernels between its two launches, and takes the time of both.
+                place, receive = recording.add("send", HOST, stream, 0, gap_ns, after), self.received_at[op]
+                time_ns = timeline.ends_ns[receive] - timeline.starts_ns[op]
+                beside = self.spare_stream + 1 + sends % _MOST_UNDER_WAY
+                sends += 1
+                under_way[receive] = recording.add(name, COMMUNICATION, beside, time_ns, 0, [place])
+                recording.communications[under_way[receive]] = batch[0]
+            elif len(batch) <= 1:
                 place = recording.add(name, timeline.kinds[op], stream, time_ns, gap_ns, after)
                 if batch:
                     recording.communications[place] = batch[0]

@@ -1,20 +1,22 @@
 """PyTorch profiler traces, CUDA or ROCm: kernels keep their times, and each collective is found once."""
 
 import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
-from fabricsim.spec.errors import InputError
+from fabricsim.files.content import count_word, holds_more, text_chunks
+from fabricsim.traces.limits import MAX_OPS
 from fabricsim.traces.profiler.collectives import find_collectives
-from fabricsim.traces.profiler.events import HEADER_KEYS, Events, read_events
+from fabricsim.traces.profiler.events import Events, read_events, too_many_kernels
 from fabricsim.traces.profiler.gpu import Gpu
-from fabricsim.traces.recording import (
-    Recording,
-    listed,
-    mapped,
-    whole_number,
-    whole_numbers,
-)
-from fabricsim.traces.streams import JsonStream
+from fabricsim.traces.profiler.merged import split_ranks
+from fabricsim.traces.recording import NoGpuWork, Recording, Supplied, listed, mapped, whole_number, whole_numbers
+from fabricsim.traces.streams import MAX_STREAM_BYTES, JsonStream
+
+_HEADER_KEYS = ("distributedInfo", "deviceProperties")
+_EPOCH = "baseTimeNanoseconds"
 
 _ACCELERATORS = {"gb200": "gb200", "b200": "b200", "h200": "h200-sxm", "h100 80gb hbm3": "h100-sxm"}
 _ACCELERATORS |= {"h100 sxm": "h100-sxm", "a100-sxm": "a100-sxm", "mi300x": "mi300x"}
@@ -39,17 +41,49 @@ def _describe(recording: Recording, header: dict[str, Any], device: int, events:
     }
 
 
-def read_profiler_trace(file: JsonStream, header: dict[str, Any], key: str) -> Recording:
-    events = read_events(file, f"{key}.item" if key else "item")
-    header |= {name: file.top_level(name) for name in HEADER_KEYS if name not in header}
-    recording = Recording(file.path)
-    gpu = Gpu(recording, events)
-    _describe(recording, header, gpu.device, events)
-    if not events.names:
-        recording.notes["the file has no kernels; profile with ProfilerActivity.CUDA to record them"] = 1
-    gpu.mark_waits()
-    find_collectives(gpu, str(mapped(header["distributedInfo"]).get("backend")))
-    gpu.record()
-    if not recording.names:
-        raise InputError(f"{file.path}: holds no kernels or collectives; profile with ProfilerActivity.CUDA")
-    return recording
+def recordings_of(
+    path: Path,
+    form: str,
+    items: Iterable[Any],
+    read_header: Callable[[], dict[str, Any]],
+    supplied: Supplied,
+    notes: Counter[str],
+) -> list[Recording]:
+    """Of each rank in a profile's events. The header and the `notes` are whole once those have been read."""
+    by_pid, header = read_events(path, items, supplied.kernels), read_header()
+    job, recordings = mapped(header.get("distributedInfo")), []
+    world_size = whole_number(job.get("world_size"))
+    shares = split_ranks(by_pid, world_size, notes)
+    by_pid.clear()
+    for label, rank, events in shares:
+        recording = Recording(path, form, label, notes=notes.copy())
+        gpu = Gpu(recording, events)
+        _describe(recording, header, gpu.device, events)
+        if label:
+            # A merged file keeps the header of its first rank.
+            recording.rank = rank
+        if not events.names:
+            recording.notes["the file has no kernels; profile with ProfilerActivity.CUDA to record them"] = 1
+        gpu.mark_waits()
+        find_collectives(gpu, str(job.get("backend")), supplied)
+        gpu.record(whole_number(header.get(_EPOCH)) or 0)
+        if not recording.names:
+            fix = "profile with ProfilerActivity.CUDA, `nsys -t cuda` or `rocprofv3 --kernel-trace`"
+            raise NoGpuWork(f"{path}: holds no kernels or collectives; {fix}")
+        recordings.append(recording)
+    return recordings
+
+
+def read_profiler_trace(file: JsonStream, header: dict[str, Any], key: str, supplied: Supplied) -> list[Recording]:
+    spelling = re.search(r'"cat"\s*:\s*', next(text_chunks(file.path, MAX_STREAM_BYTES)))
+    mark = (spelling[0] if spelling else '"cat": ') + '"kernel"'
+    if holds_more(file.path, MAX_OPS, count_word(file.path, MAX_STREAM_BYTES, mark)):
+        raise too_many_kernels(file.path)
+
+    def whole_header() -> dict[str, Any]:
+        late = {name: file.top_level(name) for name in _HEADER_KEYS if name not in header}
+        return {_EPOCH: file.last_number(_EPOCH)} | header | late
+
+    items = file.items(f"{key}.item" if key else "item", (*_HEADER_KEYS, _EPOCH))
+    form = "a PyTorch profile, with times in microseconds"
+    return recordings_of(file.path, form, items, whole_header, supplied, Counter())

@@ -18,7 +18,8 @@ from fabricsim.spec.errors import InputError
 from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.traces.files import save_trace
 from fabricsim.traces.format import FORMAT, CollectiveName, Trace
-from fabricsim.traces.recording import dtype_named, op_named
+from fabricsim.traces.kernel_names import op_named
+from fabricsim.traces.recording import dtype_named
 from fabricsim_kernels.capture.gpu import Gpu
 
 _NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
