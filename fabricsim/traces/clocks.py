@@ -10,8 +10,6 @@ from fabricsim.traces.recording import TRANSFERS, Communication, Recording
 
 # The members of a collective finish about this close together, or within its own time.
 _TOGETHER_NS = 20_000
-# So many collectives must meet before the ranks' lists are taken to be shifted.
-_CHECKED = 8
 # Some members of these finish before others have come.
 _UNSYNCHRONISED = ("broadcast", "reduce", *TRANSFERS)
 
@@ -29,11 +27,17 @@ def _meet(row: Sequence[Communication]) -> bool:
 def unshared_heads(queues: list[list[Communication]]) -> list[int]:
     """How many of each rank's collectives ran before the last rank's recording began."""
     none, firsts = [0] * len(queues), [queue[0] for queue in queues if queue]
-    if len(firsts) < len(queues) or _meet(firsts) or not all(facts.span_ns for facts in firsts):
+    # Layers repeat, so a clock that is off can look like a shift. Lists of one length are taken to be the same.
+    if (
+        len(set(map(len, queues))) == 1
+        or len(firsts) < len(queues)
+        or _meet(firsts)
+        or not all(facts.span_ns for facts in firsts)
+    ):
         return none
     begun_ns = max(facts.span_ns[0] for facts in firsts if facts.span_ns)
     counts = [len(list(takewhile(lambda each: each.span_ns and each.span_ns[1] < begun_ns, queue))) for queue in queues]
-    rests = [queue[count : count + _CHECKED] for queue, count in zip(queues, counts, strict=True)]
+    rests = [queue[count:] for queue, count in zip(queues, counts, strict=True)]
     rows = list(zip(*rests, strict=False))
     return counts if any(row[0].op not in _UNSYNCHRONISED for row in rows) and all(map(_meet, rows)) else none
 

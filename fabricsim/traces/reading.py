@@ -106,8 +106,8 @@ def number_order(path: Path) -> str:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    files = [path for path in folder.iterdir() if path.is_file() and path.name[0] != "." and path.name != GROUPS_FILE]
-    if not files:
+    files = [path for path in folder.iterdir() if path.name[0] != "." and path.name != GROUPS_FILE]
+    if not any(map(Path.is_file, files)):
         raise InputError(f"{folder}: holds no files; name the one with the traces")
     return sorted(files, key=number_order)
 
@@ -173,6 +173,8 @@ def read_all(paths: Sequence[Path], supplied: Supplied) -> tuple[list[Recording]
         before = len(recordings)
         for path in (files := _files_in(given) if is_folder(given) else [given]):
             try:
+                if path != given and not path.is_file():
+                    raise NotATrace(f"{path}: neither a profile nor a Chakra trace; name the folder with the files")
                 recordings += read_recordings(path, supplied)
                 log.info("read %s", path)
             except NotATrace as refusal:

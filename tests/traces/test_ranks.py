@@ -148,3 +148,9 @@ def test_collectives_from_before_another_ranks_recording_are_not_matched(importe
     )
     assert found(summary) == [("all_reduce", 32, 2), ("all_reduce", 64, 2)]
     assert replayed_us(summary) == pytest.approx(220, abs=6)
+
+
+def test_a_clock_that_is_off_by_one_layer_drops_no_collective(imported):
+    layers = [("gemm", 80), all_reduce(20)] * 4
+    summary, *_ = imported(graph(*layers, world_size=2), graph(*layers, rank=1, world_size=2, start=1100))
+    assert (len(summary.collectives), replayed_us(summary)) == (4, pytest.approx(320, abs=8))

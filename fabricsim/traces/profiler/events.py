@@ -9,6 +9,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
+from fabricsim.files.content import count_word, holds_more
 from fabricsim.spec.errors import InputError
 from fabricsim.traces.kernel_names import COMPUTE, KernelNames, Role
 from fabricsim.traces.limits import MAX_OPS
@@ -27,6 +28,7 @@ from fabricsim.traces.recording import (
     mapped,
     whole_number,
 )
+from fabricsim.traces.streams import MAX_STREAM_BYTES
 
 UNKNOWN = -1
 # Processes and GPUs in one file.
@@ -97,6 +99,12 @@ def _id(value: object) -> int:
 
 def too_many_kernels(path: Path) -> InputError:
     return InputError(f"{path}: holds more than the limit of {MAX_OPS:,} kernels; record fewer steps")
+
+
+def count_kernels(path: Path, mark: str) -> None:
+    """Refuse too many before any is parsed. Each has this `mark` in the file's text."""
+    if holds_more(path, MAX_OPS, count_word(path, MAX_STREAM_BYTES, mark)):
+        raise too_many_kernels(path)
 
 
 def event_of(path: Path, where: str, start: object, end: object) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fabricsim.traces.profiler.events import Events
-from fabricsim.traces.recording import COMMUNICATION
 
 # A label before the process's or device's own number, as in SGLang's "[TP01] 4711".
 _LABEL = re.compile(r"\[[^\]]*\]|rank[ _-]?\d+", re.IGNORECASE)
@@ -32,10 +31,6 @@ def _joined(parts: list[Events]) -> Events:
     return whole
 
 
-def _communicates(events: Events) -> bool:
-    return COMMUNICATION in events.gpu[::7]
-
-
 def _owner(gpu: Events, launched: dict[str, set[int]], taken: set[str]) -> str:
     """The process that launched most of a GPU's kernels. Like ranks have like ids, and then the file's order holds."""
     ids = set(gpu.gpu[5 :: 7 * max(1, len(gpu.names) // _SAMPLE)])
@@ -53,7 +48,7 @@ def _by_process(by_pid: dict[str, Events], notes: Counter[str]) -> dict[str, Eve
             owner = pid if pid in launched else _owner(by_pid[pid], launched, set(owned))
             owned.setdefault(owner, [] if owner in gpus else [by_pid[owner]]).append(by_pid[pid])
         return {f"pid {pid}": _joined(parts) for pid, parts in owned.items()}
-    communicating = [pid for pid in gpus if _communicates(by_pid[pid])]
+    communicating = [pid for pid in gpus if by_pid[pid].communications]
     if len(communicating) > 1 and not any(events.calls for events in by_pid.values()):
         if idle := len(gpus) - len(communicating):
             notes[f"GPUs that run no collective ({idle} of {len(gpus)}) are left out"] = 1
@@ -95,7 +90,7 @@ def split_ranks(by_pid: dict[str, Events], world_size: int | None, notes: Counte
         for label, parts in (working if working.keys() - {""} else {"": by_pid}).items()
         for pid, events in _by_process(parts, notes).items()
     ]
-    if (communicating := [share for share in shares if _communicates(share.events)]) and communicating != shares:
+    if (communicating := [share for share in shares if share.events.communications]) and communicating != shares:
         notes[
             f"processes that run no collective ({len(shares) - len(communicating)} of {len(shares)}) are left out"
         ] = 1

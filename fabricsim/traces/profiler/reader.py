@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from fabricsim.files.content import count_word, holds_more, text_chunks
-from fabricsim.traces.limits import MAX_OPS
+from fabricsim.files.content import text_chunks
 from fabricsim.traces.profiler.collectives import find_collectives
-from fabricsim.traces.profiler.events import Events, read_events, too_many_kernels
+from fabricsim.traces.profiler.events import Events, count_kernels, read_events
 from fabricsim.traces.profiler.gpu import Gpu
 from fabricsim.traces.profiler.merged import split_ranks
 from fabricsim.traces.recording import NoGpuWork, Recording, Supplied, listed, mapped, whole_number, whole_numbers
@@ -77,8 +76,7 @@ def recordings_of(
 def read_profiler_trace(file: JsonStream, header: dict[str, Any], key: str, supplied: Supplied) -> list[Recording]:
     spelling = re.search(r'"cat"\s*:\s*', next(text_chunks(file.path, MAX_STREAM_BYTES)))
     mark = (spelling[0] if spelling else '"cat": ') + '"kernel"'
-    if holds_more(file.path, MAX_OPS, count_word(file.path, MAX_STREAM_BYTES, mark)):
-        raise too_many_kernels(file.path)
+    count_kernels(file.path, mark)
 
     def whole_header() -> dict[str, Any]:
         late = {name: file.top_level(name) for name in _HEADER_KEYS if name not in header}

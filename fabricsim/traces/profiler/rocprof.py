@@ -4,13 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from fabricsim.files.content import count_word, holds_more
 from fabricsim.spec.errors import InputError
-from fabricsim.traces.limits import MAX_OPS
-from fabricsim.traces.profiler.events import event_of, too_many_kernels
+from fabricsim.traces.profiler.events import count_kernels, event_of
 from fabricsim.traces.profiler.reader import recordings_of
 from fabricsim.traces.recording import Recording, Supplied, listed, mapped, whole_number
-from fabricsim.traces.streams import MAX_STREAM_BYTES, ROCPROF_KEY, JsonStream
+from fabricsim.traces.streams import ROCPROF_KEY, JsonStream
 
 MAX_SYMBOLS = 2_000_000
 
@@ -93,8 +91,7 @@ class _Results:
 
 
 def read_rocprofv3(file: JsonStream, supplied: Supplied) -> list[Recording]:
-    if holds_more(file.path, MAX_OPS, count_word(file.path, MAX_STREAM_BYTES, '"dispatch_info"')):
-        raise too_many_kernels(file.path)
+    count_kernels(file.path, '"dispatch_info"')
     results, form = _Results(file), "rocprofv3's results, with times in nanoseconds"
     return recordings_of(file.path, form, results.events(), results.header, supplied, Counter())
 
@@ -119,7 +116,6 @@ def _first_version_events(file: JsonStream, notes: Counter[str]) -> Iterator[dic
 
 
 def read_rocprof(file: JsonStream, supplied: Supplied) -> list[Recording]:
-    if holds_more(file.path, MAX_OPS, count_word(file.path, MAX_STREAM_BYTES, '"queue-id"')):
-        raise too_many_kernels(file.path)
+    count_kernels(file.path, '"queue-id"')
     notes, form = Counter[str](), "rocprof's results, with times in nanoseconds"
     return recordings_of(file.path, form, _first_version_events(file, notes), dict, supplied, notes)
