@@ -40,7 +40,7 @@ class _Results:
                     self._names[process, whole_number(record.get("kernel_id"))] = str(name)[:1000]
             elif key == _KINDS:
                 self._calls[process].append(listed(record.get("operations")))
-            elif record.get("type") != _CPU_AGENT:
+            elif whole_number(record.get("type")) != _CPU_AGENT:
                 agent = _handle(record.get("id"))
                 self._gpus[agent] = {"id": self._device(agent), "name": record.get("product_name")}
 
