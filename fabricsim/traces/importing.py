@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from fabricsim.results.header import installed_version
-from fabricsim.spec.errors import InputError
 from fabricsim.spec.ranks import format_ranks
 from fabricsim.traces.clocks import offset_starts
 from fabricsim.traces.files import write_trace
@@ -146,9 +145,6 @@ def _beyond_replay(job: RecordedJob, output: Path) -> list[str]:
 
 def import_files(paths: Sequence[Path], output: Path, supplied: Supplied, host_gaps: bool) -> Imported:
     recordings, skipped = read_all(paths, supplied)
-    inputs = [*paths, *(path for recording in recordings for path in recording.paths)]
-    if output.resolve() in map(Path.resolve, inputs):
-        raise InputError(f"{output}: is also an input, and would be lost; choose another name")
     job = _assemble(recordings, supplied)
     offset_starts(job, host_gaps)
     lowest, warnings = next(iter(job.recordings.values())), assumptions(job, supplied, host_gaps)

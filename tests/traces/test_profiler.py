@@ -263,12 +263,14 @@ def test_a_file_of_each_pipeline_stage_is_enough(imported):
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
 def test_refusals_name_their_cause_and_keep_the_old_output(content, arguments, message, cli, write, tmp_path):
-    status, _, err = cli("import", write("in.json", content), "-o", write("out.json", "old"), *arguments)
-    assert (status, (tmp_path / "out.json").read_text()) == (2, "old")
+    output = import_trace(write("good.json", layer().data), tmp_path / "out.json").path
+    old = output.read_text()
+    status, _, err = cli("import", write("in.json", content), "-o", output, *arguments)
+    assert (status, output.read_text()) == (2, old)
     assert message in err
 
 
 def test_the_input_is_never_overwritten(cli, write, tmp_path):
     path = write("in.json", layer().data)
     for given in (path, tmp_path):
-        assert "would be lost" in cli("import", given, "-o", path)[2]
+        assert "is not replaced" in cli("import", given, "-o", path)[2]

@@ -87,13 +87,11 @@ def test_stages_are_joined_in_the_order_in_which_they_ran(write, tmp_path):
     for rank in range(2):
         write(f"job/1.5-TP-{rank}-EXTEND.trace.json", step(rank).data)
         decode = graph(("gemv", 30), all_reduce(20, 4), rank=rank, world_size=2, start=9e6)
-        last = write(f"job/1.5-TP-{rank}-DECODE.trace.json", decode.data)
+        write(f"job/1.5-TP-{rank}-DECODE.trace.json", decode.data)
     summary = import_trace(tmp_path / "job", tmp_path / "t.json")
     assert (summary.kernels, found(summary)) == (3, [("all_reduce", 16, 2), ("all_reduce", 8, 2)])
     assert (replayed_us(summary), warned(summary, "'*DECODE*'")) == (pytest.approx(340, abs=6), True)
     assert import_trace(tmp_path / "job/*DECODE*", tmp_path / "t.json").kernels == 1
-    with pytest.raises(fs.InputError, match="would be lost"):
-        import_trace(tmp_path / "job", last)
     (tmp_path / "job/1.5-TP-1-DECODE.trace.json").unlink()
     with pytest.raises(fs.InputError, match=r"rank 1 does not have the same stages.*'\*EXTEND\*'"):
         import_trace(tmp_path / "job", tmp_path / "t.json")
