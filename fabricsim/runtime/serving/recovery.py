@@ -59,6 +59,8 @@ class Recovery:
         self.restarts = restart_ps(workload, network.hardware.topology) < math.inf
         # When the last request ended. Outages that are under way then still get their ends, but no more start.
         self._over_ps = math.inf
+        # It fires when a pool has no replica left, and none will be back.
+        self.hopeless = env.event()
 
     def end(self, _: simpy.Event) -> None:
         self._over_ps = self._env.now
@@ -109,6 +111,10 @@ class Recovery:
         for number, back_ps in roster.back_ps.items():
             if back_ps < math.inf and back_ps != due_ps.get(number):
                 self._env.timeout(int(back_ps) - now_ps).callbacks.append(self._come_back)
+        if not (self.hopeless.triggered or (self.restarts and any(each.end_ps < math.inf for each in downs))):
+            left = {pool for n, (pool, _) in enumerate(self._places) if roster.back_ps.get(n, 0) < math.inf}
+            if len(left) < len(self._pools):
+                self.hopeless.succeed()
 
     def _lose_data(self, gpus: tuple[int, ...], reason: str) -> None:
         found = re.search(r"stalled [^:]*: ([^;\n]*)", reason)

@@ -196,6 +196,8 @@ class ServingRun:
         self.done = _offer(self._service, job.load, workload, self._ledger.progress)
         if recovery:
             self.done.callbacks.append(recovery.end)
+            # Endless traffic beside it must not wait for requests that will never be served.
+            self.done |= recovery.hopeless
 
     def cut_short(self) -> bool:
         load = self._job.load

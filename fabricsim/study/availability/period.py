@@ -65,7 +65,7 @@ class Period:
 class _Walk:
     def __init__(self, pod: Pod, seed: int) -> None:
         self._pod, self._random, self.period = pod, np.random.default_rng([seed, 2**32 - 4]), Period()
-        self._roster = Roster(pod.reach, pod.placed, range(pod.hardware.topology.gpus), pod.workload)
+        self._roster = Roster(pod.reach, pod.placed, pod.gpus, pod.workload)
         self._used, self._gpus = [each.copy() for each in pod.used], list(pod.first_gpus)
         self._in_force: dict[int, Incident] = {}
         # For each replica, the incidents on its routes.

@@ -39,10 +39,13 @@ class Pod:
         hardware: Hardware,
         reach: Reach,
         workload: Serving,
+        gpus: Sequence[int],
         placed: Sequence[Sequence[Stages]],
         degradation: Degradation,
     ) -> None:
         self.hardware, self.reach, self.workload, self.degradation = hardware, reach, workload, degradation
+        # All that it may use, with the spares.
+        self.gpus = gpus
         self.placed = [stages for pool in placed for stages in pool]
         self.pool_of = [number for number, pool in enumerate(placed) for _ in pool]
         self.first_gpus = [gpus_of(stages) for stages in self.placed]

@@ -12,7 +12,7 @@ from fabricsim.packet.hardware import Hardware
 from fabricsim.results.availability import Availability, interval
 from fabricsim.results.percentiles import summarise
 from fabricsim.results.result import Columns
-from fabricsim.runtime.serving.placement import place
+from fabricsim.runtime.serving.placement import place, split_store
 from fabricsim.runtime.serving.roster import restart_ps
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
@@ -53,14 +53,15 @@ class _Fabric:
         healthy = replace(scenario.system, topology=scenario.topology.model_copy(update={"faults": (), "failures": ()}))
         self._hardware = hardware = Hardware(healthy)
         episodes = Episodes(replace(scenario, system=healthy), workload, hardware, options)
-        placed, _ = place(scenario, workload, list(episodes.job.layouts.values()), range(scenario.topology.gpus))
+        gpus, _ = split_store(scenario, workload, episodes.job.ranks, tuple(range(scenario.topology.gpus)))
+        placed, _ = place(scenario, workload, list(episodes.job.layouts.values()), gpus)
         log.info("%s: running episodes", self._name)
         self._capacity = capacity = Capacity(episodes)
         if not capacity.fault_free_tokens_per_s:
             problem = f"no request meets them on {self._name} even without failures; loosen them, or lower the load"
             raise scenario.workload_document.error("targets", problem)
         degradation = Degradation(hardware, workload.library, capacity.base, options)
-        self._pod = pod = Pod(hardware, Reach(self._wiring), workload, placed, degradation)
+        self._pod = pod = Pod(hardware, Reach(self._wiring), workload, gpus, placed, degradation)
         self._periods = [walk(pod, self._incidents.draw(seed, self._over_ps), self._over_ps, seed) for seed in seeds]
         durations_ps = [self._durations_ps(period) for period in self._periods]
         pooled_ps = Counter[State]()
@@ -129,7 +130,7 @@ class _Fabric:
             "fault_free_tokens_per_s": capacity.fault_free_tokens_per_s,
             "tokens_per_s": mean * capacity.fault_free_tokens_per_s,
             "ranks": gpus,
-            "spares": (self._hardware.topology.gpus - gpus) * self._workload.spares,
+            "spares": (len(self._pod.gpus) - gpus) * self._workload.spares,
             "events": {kind: sum((row["events"] for row in causes if row["of"] == kind), 0.0) for kind in KINDS},
             "outages": len(outages["gpus"]) / seeds,
             "outage_s": summarise(outages["length_s"]),

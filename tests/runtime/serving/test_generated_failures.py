@@ -73,6 +73,8 @@ def test_every_request_ends_once(serve, workload, case):
     keys["requests"] |= pick(LOADS)
     if keys["strategy"] and "test-time" in str(keys["strategy"]) and keys["parallel"].get("replicas") in (2, 4):
         keys["strategy"]["replicas"] = 2
+    if "agent" in str(keys["strategy"]):
+        keys["offload"] = pick([None, {"to": "host"}, {"to": "store", "ports": 1}])
     fabric = pick(FABRICS) | {"fabric.layout.planes": 2}
     healthy = serve(set=fabric, **keys | {"fidelity": None})
     faults = [draw_fault(random, healthy.time_s, healthy.sections["ranks"]) for _ in range(random.integers(1, 4))]

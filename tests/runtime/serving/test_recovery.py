@@ -187,3 +187,14 @@ def test_a_bystander_keeps_its_times_to_the_picosecond(serve):
     healthy, struck = (serve(set={"faults": each}, **keys).table("requests") for each in ([], [flap]))
     assert struck["status"].tolist() == ["failed", "completed"]
     assert struck["latency_s"][1] == healthy["latency_s"][1]
+
+
+@BOTH
+def test_a_job_in_a_mix_restarts_on_its_own_spares_and_leaves_its_neighbour_alone(system, workload, fidelity):
+    chat = workload(**TWO_REPLICAS | {"parallel": {"tp": 2}, "requests": {"count": 12, "concurrency": 2}})
+    jobs = [{"name": "sound", "workload": chat, "gpus": "0-2"}]
+    jobs += [{"name": "struck", "workload": chat | {"restart": "1 ms"}, "gpus": "4-7", "start": "1 ms"}]
+    result = fs.run(system, {"kind": "mix", "jobs": jobs}, set={"faults": [crash(5, "2.5 ms")]}, fidelity=fidelity)
+    sound, struck = (result.to_dict()["jobs"][name] for name in ("sound", "struck"))
+    assert [(each["start_s"], each["end_s"], each["spares"]) for each in struck["outages"]] == [(0.0025, 0.0035, [6])]
+    assert (struck["serving"]["failed"], sound["serving"]["failed"], sound["outages"]) == (2, 0, [])
