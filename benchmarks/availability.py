@@ -37,10 +37,10 @@ def speed() -> None:
     for name, (topology, workload, settings) in MONTHS.items():
         with tempfile.TemporaryDirectory() as cache:
             arguments, keys = ("availability", topology, workload, "--json"), settings | {"failures": FLEET}
-            cold, warm = (fabricsim(*arguments, settings=keys, FABRICSIM_FAST_CACHE=cache) for _ in range(2))
+            cold = fabricsim(*arguments, settings=keys, FABRICSIM_FAST_CACHE=cache)
         events = f"{cold.json['seeds']} seeds of {sum(cold.json['events'].values()):,.0f} failures"
         print(
-            f"a month of 1,024 GPUs, {name}: {events}, {cold.cpu_s:.0f} CPU s cold (target 120), {warm.cpu_s:.0f} warm"
+            f"a month of 1,024 GPUs, {name}: {events}, {cold.cpu_s:.0f} CPU s cold (target 120)"
         )
 
 
