@@ -5,7 +5,6 @@ python benchmarks/availability.py [speed] [pricing] [chance]
 
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,9 +38,7 @@ def speed() -> None:
             arguments, keys = ("availability", topology, workload, "--json"), settings | {"failures": FLEET}
             cold = fabricsim(*arguments, settings=keys, FABRICSIM_FAST_CACHE=cache)
         events = f"{cold.json['seeds']} seeds of {sum(cold.json['events'].values()):,.0f} failures"
-        print(
-            f"a month of 1,024 GPUs, {name}: {events}, {cold.cpu_s:.0f} CPU s cold (target 120)"
-        )
+        print(f"a month of 1,024 GPUs, {name}: {events}, {cold.cpu_s:.0f} CPU s cold (target 120)")
 
 
 CHAT = {
@@ -56,7 +53,7 @@ CLOSED, OPEN = {"requests.concurrency": 32}, {"requests.rate": "2/s"}
 GPUS = {"failures": [{"of": "gpu", "mtbf": "1 h", "duration": "90 s"}]}
 FLAPS = {"failures": [{"of": "link", "mtbf": "1 h", "duration": "2 s"}]}
 SLOW = {"failures": [{"of": "link", "kind": "slow", "rate": "5 Gb/s", "mtbf": "10 h", "duration": "200 s"}]}
-PERIOD_S, SEEDS = 1200, 2
+PERIOD_S = 1200
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "GPUs fail, closed loop": ("sue-256", CLOSED | GPUS),
     "with spares and a retry": ("sue-256", CLOSED | GPUS | {"gpus": 10, "retries": 1}),
@@ -68,16 +65,16 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def _good_tokens_per_s(topology: str, keys: dict[str, Any], seed: int) -> float:
+def _good_tokens_per_s(topology: str, keys: dict[str, Any]) -> float:
     """Of the requests that met their targets, each in proportion to its time within the period.
 
     The failures of the period are listed, so that none follow it and the run need not be repeated.
     """
     scenario = load_scenario(topology, CHAT, keys)
     failures = Failures(Wiring(scenario.system))
-    faults = [fault for event in failures.draw(seed, PERIOD_S) for fault in failures.faults(event.part, *event[:2])]
+    faults = [fault for event in failures.draw(0, PERIOD_S) for fault in failures.faults(event.part, *event[:2])]
     listed = scenario.topology.model_copy(update={"faults": tuple(faults), "failures": ()})
-    result = simulate(replace(scenario, system=replace(scenario.system, topology=listed)), RunOptions(seed=seed))
+    result = simulate(replace(scenario, system=replace(scenario.system, topology=listed)), RunOptions())
     requests = result.table("requests")
     assert requests["arrival_s"].max() > PERIOD_S, "the requests ran out"
     good = requests[requests["met_targets"]]
@@ -85,20 +82,15 @@ def _good_tokens_per_s(topology: str, keys: dict[str, Any], seed: int) -> float:
     return float((good["output_tokens"] * inside_s.clip(lower=0) / good["latency_s"]).sum()) / PERIOD_S
 
 
-def pricing(cases: Sequence[str] = tuple(CASES)) -> None:
+def pricing() -> None:
     """Failures come thousands of times as often as in a fleet, so that twenty minutes hold several."""
-    for name in cases:
-        topology, keys = CASES[name][0], {"gpus": 8, "requests.count": 512} | CASES[name][1]
-        priced = fs.availability(topology, CHAT, f"{PERIOD_S} s", set=keys, seeds=SEEDS)
-        keys["requests.count"] = round(1.2 * PERIOD_S * priced.fabrics[0]["fault_free_tokens_per_s"] / 512) + 200
-        rates = [
-            [_good_tokens_per_s(topology, keys | each, seed) for seed in range(SEEDS)]
-            for each in ({}, {"failures": []})
-        ]
-        direct, events = np.mean(np.divide(*rates)), SEEDS * sum(priced.events.values())
-        print(
-            f"{name}: priced {priced.availability:.2%}, step by step {direct:.2%} ({events:.0f} failures)", flush=True
-        )
+    for name, (topology, own) in CASES.items():
+        keys = {"gpus": 8, "requests.count": 512} | own
+        priced = fs.availability(topology, CHAT, f"{PERIOD_S} s", set=keys, seeds=1)
+        keys["requests.count"] = round(1.05 * PERIOD_S * priced.fabrics[0]["fault_free_tokens_per_s"] / 512) + 200
+        direct = _good_tokens_per_s(topology, keys) / _good_tokens_per_s(topology, keys | {"failures": []})
+        events = f"{sum(priced.events.values()):.0f} failures"
+        print(f"{name}: priced {priced.availability:.2%}, step by step {direct:.2%} ({events})", flush=True)
 
 
 TRIALS = 200
