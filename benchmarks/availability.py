@@ -47,20 +47,24 @@ CHAT = {
     "precision": "fp8",
     "engine": {"extends": "trtllm", "graph_tokens": 8192},
 }
-CHAT |= {"parallel": {"tp": 2, "replicas": 4}, "restart": "30 s", "targets": {"ttft": "2 s", "tpot": "40 ms"}}
+CHAT |= {"parallel": {"tp": 2, "replicas": 4}, "restart": "20 s", "targets": {"ttft": "2 s", "tpot": "40 ms"}}
 CHAT |= {"requests": {"prompt_tokens": {"mean": 2048, "cv": 0.5}, "output_tokens": {"min": 256, "max": 768}}}
 CLOSED, OPEN = {"requests.concurrency": 32}, {"requests.rate": "2/s"}
-GPUS = {"failures": [{"of": "gpu", "mtbf": "1 h", "duration": "90 s"}]}
-FLAPS = {"failures": [{"of": "link", "mtbf": "1 h", "duration": "2 s"}]}
-SLOW = {"failures": [{"of": "link", "kind": "slow", "rate": "5 Gb/s", "mtbf": "10 h", "duration": "200 s"}]}
-PERIOD_S = 1200
+GPUS = {"failures": [{"of": "gpu", "mtbf": "12 min", "duration": "40 s"}]}
+# They take so long to notice that data is always lost, and the two need not share their luck.
+FLAPS = {"failures": [{"of": "link", "mtbf": "40 min", "duration": "2 s", "detection": "50 ms"}]}
+SLOW = {"failures": [{"of": "link", "kind": "slow", "rate": "5 Gb/s", "mtbf": "5 h", "duration": "100 s"}]}
+PERIOD_S = 600
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "GPUs fail, closed loop": ("sue-256", CLOSED | GPUS),
     "with spares and a retry": ("sue-256", CLOSED | GPUS | {"gpus": 10, "retries": 1}),
-    "one replica": ("sue-256", GPUS | {"requests.concurrency": 8, "parallel": {"tp": 4, "replicas": 1}, "gpus": 4}),
+    "one replica": ("sue-256", GPUS | {"requests.concurrency": 8, "parallel": {"tp": 8, "replicas": 1}}),
     "open loop": ("sue-256", OPEN | GPUS),
     "disaggregated": ("sue-256", CLOSED | GPUS | {"parallel.replicas": 2, "prefill": {"tp": 2, "replicas": 2}}),
-    "links flap, with no transport": ("nvlink-256", CLOSED | FLAPS | {"fabric.layout.planes": 4}),
+    "links flap, with no transport": (
+        "nvlink-256",
+        CLOSED | FLAPS | {"fabric.layout.planes": 4, "fabric.link_retry": False, "fabric.link.ber": 0},
+    ),
     "links slow down": ("roce-256", CLOSED | SLOW),
 }
 
@@ -83,11 +87,11 @@ def _good_tokens_per_s(topology: str, keys: dict[str, Any]) -> float:
 
 
 def pricing() -> None:
-    """Failures come thousands of times as often as in a fleet, so that twenty minutes hold several."""
+    """Failures come thousands of times as often as in a fleet, so that ten minutes hold several."""
     for name, (topology, own) in CASES.items():
         keys = {"gpus": 8, "requests.count": 512} | own
         priced = fs.availability(topology, CHAT, f"{PERIOD_S} s", set=keys, seeds=1)
-        keys["requests.count"] = round(1.05 * PERIOD_S * priced.fabrics[0]["fault_free_tokens_per_s"] / 512) + 200
+        keys["requests.count"] = round(1.05 * PERIOD_S * priced.fabrics[0]["fault_free_tokens_per_s"] / 512) + 100
         direct = _good_tokens_per_s(topology, keys) / _good_tokens_per_s(topology, keys | {"failures": []})
         events = f"{sum(priced.events.values()):.0f} failures"
         print(f"{name}: priced {priced.availability:.2%}, step by step {direct:.2%} ({events})", flush=True)

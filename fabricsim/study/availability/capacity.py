@@ -57,25 +57,28 @@ class Capacity:
     def _knots(self, replicas: Sequence[float]) -> list[tuple[_Knot, float]]:
         if len(replicas) > 1:
             return self._disaggregated(replicas)
-        (count,), whole, few = replicas, self.replicas[0], self._few
-        if self._users is None:
-            ladder = [whole / step for step in _LADDER]
-            counts = sorted(
-                [*range(1, whole + 1), *(1 / each for each in _LADDER[1:])] if whole <= _EXACT_REPLICAS else ladder
-            )
-            sized = [
-                (each, min(few, math.ceil(each / self._team) * self._team), w) for each, w in _around(counts, count)
-            ]
-            return [(_Knot((size,), size / each, each / size), weight) for each, size, weight in sized]
-        share = self._users * few
-        wanted = (
-            [share / count]
-            if whole <= _EXACT_REPLICAS
-            else [share / whole, *(round(share / whole * s) for s in _LADDER[1:])]
-        )
-        users = {max(1, rounded(each)) for each in wanted for rounded in (math.floor, math.ceil)}
-        found = _around(sorted(share / each for each in users), count)
-        return [(_Knot((few,), round(share / each) / self._users, each / few), weight) for each, weight in found]
+        return self._open_loop(replicas[0]) if self._users is None else self._closed_loop(replicas[0], self._users)
+
+    def _open_loop(self, count: float) -> list[tuple[_Knot, float]]:
+        whole, found = self.replicas[0], []
+        counts = [whole / step for step in _LADDER]
+        if whole <= _EXACT_REPLICAS:
+            counts = [*range(1, whole + 1), *(1 / step for step in _LADDER[1:])]
+        for each, weight in _around(sorted(counts), count):
+            size = min(self._few, math.ceil(each / self._team) * self._team)
+            found.append((_Knot((size,), size / each, each / size), weight))
+        return found
+
+    def _closed_loop(self, count: float, users: int) -> list[tuple[_Knot, float]]:
+        """An episode has a whole number of users, and stands for as many replicas as give the pod that load."""
+        whole, few = self.replicas[0], self._few
+        product = users * few
+        wanted = [product / count]
+        if whole > _EXACT_REPLICAS:
+            wanted = [product / whole, *(round(product / whole * step) for step in _LADDER[1:])]
+        loads = {max(1, rounded(each)) for each in wanted for rounded in (math.floor, math.ceil)}
+        found = _around(sorted(product / each for each in loads), count)
+        return [(_Knot((few,), round(product / each) / users, each / few), weight) for each, weight in found]
 
     def _disaggregated(self, replicas: Sequence[float]) -> list[tuple[_Knot, float]]:
         """Both pools shrink by one factor, as far as each keeps several replicas."""
