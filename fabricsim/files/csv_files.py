@@ -22,10 +22,25 @@ _DELIMITERS = ",;\t|"
 _EITHER_WAY = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 # A comment, or the fence round a pasted table. A spreadsheet's #N/A or #DIV/0! is a cell, to be refused.
 _REMARK = re.compile(r"```|#(?!N/A$|[A-Z/0]+[!?]$)")
-_TOTAL = re.compile(r"(grand |sub-?)?totals?:?|gesamt(summe|ergebnis)?|summe|合计|总计", re.IGNORECASE)
-_STATISTIC = re.compile(
-    r"(sum|all|overall|mean|average|avg|median|min|max|count|std|stdev|p\d\d|\d\d%):?", re.IGNORECASE
+_TOTALS = ("total", "totals", "subtotal", "grand total", "summe", "gesamt", "gesamtergebnis", "合计", "总计", "итого")
+_STATISTICS = (
+    "sum",
+    "overall",
+    "mean",
+    "average",
+    "avg",
+    "median",
+    "min",
+    "max",
+    "count",
+    "std",
+    "stdev",
+    "p50",
+    "p99",
 )
+_CASES = (str.lower, str.upper, str.title, str.capitalize)
+_LABELS = {case(word) + end: word for word in (*_TOTALS, *_STATISTICS) for case in _CASES for end in ("", ":")}
+_EXPONENT = re.compile(r"[eE][-+]?\d")
 _DIGITS = re.compile(r"[-+]?[\d.,]*\d")
 _GROUP_SPACE = re.compile(r"(?<=\d)[ \u00a0\u2009\u202f'\u2019](?=\d{3}(?!\d))")
 _GROUPED = {".": re.compile(r"[-+]?\d{1,3}(,\d{3})+(\.\d+)?"), ",": re.compile(r"[-+]?\d{1,3}(\.\d{3})+(,\d+)?")}
@@ -35,7 +50,7 @@ def _decimal_mark(cells: Iterable[str]) -> str | None:
     """The file's decimal mark, from the first number that can be read only one way."""
     for cell in cells:
         match = _DIGITS.match(cell) if "," in cell or "." in cell else None
-        if match and not _EITHER_WAY.fullmatch(match[0]):
+        if match and (not _EITHER_WAY.fullmatch(match[0]) or _EXPONENT.match(cell, match.end())):
             marks = [mark for mark in match[0] if mark in ".,"]
             if marks and marks.count(marks[-1]) == 1:
                 return str(marks[-1])
@@ -112,6 +127,8 @@ def _respell(cell: str, mark: str | None, whole: bool) -> str:
     if match is None:
         return cell
     number, rest = match[0], cell[match.end() :]
+    if _EXPONENT.match(rest):
+        return number.replace(",", ".") + rest
     if mark is None and _EITHER_WAY.fullmatch(number):
         digits = re.sub(r"[.,]", "", number)
         if not whole:
@@ -168,14 +185,13 @@ def read_csv(label: str, text: str, required: Collection[str], known: Titles) ->
 
 
 def _sums_up(row: list[str], first: list[str]) -> bool:
-    """Whether its first cell labels it a total. Words such as `mean` do only in a column of numbers."""
-    place, cell = next((place, cell) for place, cell in enumerate(row) if cell)
-    if cell[-1].isdigit() and cell[0].isdigit():
-        return False
-    above = first[place] if place < len(first) else ""
-    if _TOTAL.fullmatch(cell):
-        return not _TOTAL.fullmatch(above)
-    return above[:1].isdigit() and not above.endswith("%") and bool(_STATISTIC.fullmatch(cell))
+    """Whether it has a label such as `Total` that starts it, or that stands in a column of numbers."""
+    for place, (cell, above) in enumerate(zip(row, first, strict=False)):
+        if cell in _LABELS and above not in _LABELS:
+            signs = not any(row[:place]), above[:1].isdigit()
+            if any(signs) if _LABELS[cell] in _TOTALS else all(signs):
+                return True
+    return False
 
 
 def _read_rows(
@@ -201,7 +217,7 @@ def _read_rows(
                 if len(row) == len(titles) > 1 and any(cell[:1].isdigit() for cell in row):
                     table.skipped.setdefault("a row that starts with # is a comment", []).append(line)
                 continue
-            if first and _sums_up(row, first):
+            if not _LABELS.keys().isdisjoint(row) and _sums_up(row, first):
                 table.skipped.setdefault("it sums up other rows", []).append(line)
                 continue
             if any(row[len(titles) :]):

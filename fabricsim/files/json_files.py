@@ -20,8 +20,8 @@ Model = TypeVar("Model", bound=BaseModel)
 
 MAX_DEPTH = 100
 
-_START = re.compile(r"\s*(?:#.*\n\s*)*(?:\[\s*)?\{")
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff]|#.*)*")
+_START = re.compile(r"\s*(?:(?:#|//|```).*\n\s*)*(?:\[\s*)?\{")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff]|(?:#|//|```).*)*")
 _ESCAPE = re.compile(rb"\\.", re.DOTALL)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)])

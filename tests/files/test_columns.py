@@ -52,6 +52,12 @@ def test_collectives(cli, write):
     assert "latency as time_us (in ms)" in found["read_as"][0]
 
 
+def test_a_blank_count_of_nodes_is_the_option_or_full_servers(write):
+    path = write("t.csv", "system,nodes,ranks,op,bytes,time_us\nhgx-h100,,2,all_reduce,8,20\n")
+    assert list(fs.validate(path).scores) == ["inside one domain"]
+    assert list(fs.validate(path, nodes=2).scores) == ["across nodes, under 1 MiB"]
+
+
 def test_serving_measurements(write):
     path = write("t.csv", "system,model,isl,osl,concurrency,ITL,who\nhgx-h100,llama-3.1-8b,64,4,1,7,me\n")
     score = fs.validate(path, columns={"tpot_ms": "ITL"})

@@ -13,7 +13,7 @@ from fabricsim.files.text import read_text
 from fabricsim.runtime.serving.cache import Ints
 from fabricsim.runtime.serving.request_blocks import USUAL_BLOCK_TOKENS, Hashes, block_tokens_of, hashes_in
 from fabricsim.runtime.serving.request_records import LENGTHS, read_records
-from fabricsim.runtime.serving.request_times import arrivals_s, time_column
+from fabricsim.runtime.serving.request_times import arrivals_s, drop_false_times, time_column
 from fabricsim.runtime.serving.request_turns import Turns, fill_times, turns_of
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.serving import MAX_REQUESTS
@@ -81,6 +81,7 @@ def read_requests(
         table, hashes, pace = read_records(path, text, titles, found)
     else:
         table = read_csv(str(path), text, LENGTHS, titles)
+        drop_false_times(table)
         hashes = list(map(hashes_in, table.cells.get("hashes", ())))
     lengths, kept = _lengths(path, table, found)
     units, arrival_s = dict[str, str](), None
@@ -89,6 +90,9 @@ def read_requests(
         times_s, units["arrival"] = arrivals_s(table, is_json, found)
         kept = kept[np.argsort(times_s[kept], kind="stable")]
         arrival_s = times_s[kept] - times_s[kept[0]]
+    for column in ("arrival", "hashes"):
+        if column in table.cells and not any(hashes if column == "hashes" else table.cells[column]):
+            found.warnings.append(f"{path.name}: {table.title(column)} is empty in every row")
     prompts, outputs = lengths[:, kept]
     ordered = [hashes[row] for row in kept] if any(hashes) else None
     if ordered:

@@ -36,6 +36,15 @@ def time_column(title: str, *, clear: bool) -> str | None:
     return next((column for column, pattern in _PATTERNS.items() if pattern.fullmatch(plain)), None)
 
 
+def drop_false_times(table: CsvFile) -> None:
+    """A vague title, such as `t` or `start`, may head something else."""
+    if "arrival" in table.cells and table.lines and not time_column(table.titles["arrival"], clear=True):
+        first = table.cells["arrival"][0]
+        if not (_DATE.match(first) or re.fullmatch(r"[\d.,eE+ -]+", first)):
+            table.unused.append(table.title("arrival"))
+            del table.cells["arrival"]
+
+
 def _titled_unit(table: CsvFile, column: str) -> str:
     plain = plain_title(table.titles[column])
     # The plural that ends `timestamps` is not seconds, though that of `timestamp_s` is.

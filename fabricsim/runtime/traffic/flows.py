@@ -95,6 +95,8 @@ def read_flows(path: Path, ranks: int, columns: Mapping[str, str] | None = None)
     classes: dict[str, int] = {}
     traffic_class = table.parse("class", lambda cell: classes.setdefault(cell or "default", len(classes)))
     account = table.account({column: f"in {unit}" for column, unit in units.items() if unit})
+    if not any(table.cells.get("start", ["0"])):
+        account.warnings.append(f"{path.name}: {table.title('start')} is empty in every row, so all flows start at 0")
     said = tuple(account.notes), tuple(account.warnings)
     return Flows(src, dst, size_bytes, start_ps, np.array(traffic_class), tuple(classes), *said)
 

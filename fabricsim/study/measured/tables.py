@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from fabricsim.collectives.experts import PAYLOADS
@@ -42,9 +43,14 @@ def _bounded(table: CsvFile, column: str, least: int, most: int, given: int | No
             fix = "add it, or give --ranks" if column == "ranks" else "add it"
             raise InputError(f"{table.label}: no column '{column}'; {fix}")
         return [given] * len(table.lines)
-    values = table.quantities(column, _size, whole=True) if column == "bytes" else table.counts(column)
+    # A blank takes the option's value, where there is one.
+    blank = [not cell and given is not None for cell in table.cells[column]]
+    filled = replace(
+        table, cells={column: [cell or str(given if given is not None else "") for cell in table.cells[column]]}
+    )
+    values = filled.quantities(column, _size, whole=True) if column == "bytes" else filled.counts(column)
     for row, value in enumerate(values):
-        if not least <= value <= most:
+        if not (blank[row] or least <= value <= most):
             raise table.error(row, column, f"{value} is out of range; give {least} to {most}")
     return values
 

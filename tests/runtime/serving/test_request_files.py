@@ -90,6 +90,32 @@ def test_rows_that_are_not_requests_are_named(read, last):
     assert "left out line 4" in rows.account.warnings[0]
 
 
+def test_a_label_of_totals_in_any_column(read):
+    assert list(read("isl,osl,id\n70,3,1\n100,4,2\n9,9,TOTAL\n").prompt_tokens) == [70, 100]
+    assert list(read("isl,osl,kind\n70,3,chat\n100,4,total\n9,9,sum\n").prompt_tokens) == [70, 100, 9]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "isl,osl\n1.480E+03,1\n",
+        "isl;osl\n1,480E+03;1\n",
+        f"```json\n// Monday\n{lines(request(1480))}```\n",
+    ],
+)
+def test_exponents_fences_and_comments(read, text):
+    assert list(read(text).prompt_tokens) == [1480]
+
+
+def test_a_vague_title_over_something_else(read):
+    rows = read("t,isl,osl\nchat,7,3\n")
+    assert (rows.arrival_s, "not used: t;" in rows.account.warnings[0]) == (None, True)
+
+
+def test_an_empty_column_is_named(read):
+    assert read("time,isl,osl\n,7,3\n").account.warnings == ["r.txt: time is empty in every row"]
+
+
 def test_totals_with_no_label_are_doubted(read):
     assert "r.txt:4: its lengths are the sums" in read("isl,osl\n70,3\n100,4\n170,7\n").account.warnings[0]
 
