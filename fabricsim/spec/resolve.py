@@ -167,7 +167,7 @@ def _expand(document: Document, folder: Path, chain: tuple[Path, ...]) -> frozen
     def visit(mapping: dict[str, Any], key: Key) -> None:
         for name in mapping:
             inner = (*key, name)
-            if name in WHOLE_MAPPINGS:
+            if name in WHOLE_MAPPINGS or name == "columns":
                 # Its keys are the user's own words, even one called `transport`.
                 continue
             if inner == ("failures",) and _names_topology(mapping[name]):

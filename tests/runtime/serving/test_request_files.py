@@ -107,6 +107,16 @@ def test_exponents_fences_and_comments(read, text):
     assert list(read(text).prompt_tokens) == [1480]
 
 
+def test_columns_are_mapped_from_the_command_line_and_from_a_workload(cli, write, serve):
+    text = "when,a,b,session\n0,100,4,s\n6,200,4,s\n"
+    columns = {"arrival_ms": "when", "prompt_tokens": "a", "output_tokens": "b", "session": "none"}
+    table = serve(text, columns=columns).tables["requests"]
+    assert (list(table["arrival_s"]), list(table["prompt_tokens"])) == ([0, 0.006], [100, 200])
+    settings = [f"--set=requests.columns.{ours}={theirs}" for ours, theirs in columns.items()]
+    output = cli("run", "hgx-h100", "llama-70b-chat", "--set", f"requests.file={write('m.csv', text)}", *settings)[1]
+    assert "when as arrival (ms), a as prompt_tokens, b as output_tokens" in output
+
+
 def test_a_vague_title_over_something_else(read):
     rows = read("t,isl,osl\nchat,7,3\n")
     assert (rows.arrival_s, "not used: t;" in rows.account.warnings[0]) == (None, True)
