@@ -70,7 +70,7 @@ _PPLX = re.compile(rf"(?:void )?(?:pplx::)?(?:::)?(dispatch|combine)Kernel<[^<>]
 
 _SUSPECT = re.compile(
     rf"(?!(void )?(triton_(poi|red|per|tem)_|at::native|cub::)).*({COLLECTIVE}|[nr]ccl|shmem|_ep::|deepep|a2a|p2p"
-    r"|multimem|mega_?moe|lamport|barrier|(?<![a-z])(comm|send|recv|dispatch|rdma|nvl|exchange)(?![a-z])"
+    r"|multimem|mega_?moe|userbuffers|lamport|barrier|(?<![a-z])(comm|send|recv|dispatch|rdma|nvl|exchange)(?![a-z])"
     r"|(moe|expert|token)\w*(dispatch|combine)|(dispatch|combine)_?(token|expert|moe)"
     r"|(?<!\w)(dispatch|combine)(_?kernel)?$|memcpy ptop|peer-to-peer)",
     re.IGNORECASE,
