@@ -2,7 +2,7 @@ import gzip
 import json
 
 import pytest
-from profiler_traces import NCCL_ALL_REDUCE, NCCL_SEND_RECV, Profile, found, layer, record
+from profiler_traces import NCCL_ALL_REDUCE, NCCL_SEND_RECV, Profile, found, layer, record, warned
 
 import fabricsim as fs
 from fabricsim.api.traces import import_trace
@@ -113,6 +113,17 @@ def test_compute_that_is_named_like_a_collective_stays_compute(imported):
     profile = Profile().op("aten::broadcast_tensors", 0, 9, [[4]], [BF16]).kernel("triton_poi_fused_all_reduce_0", 9, 1)
     summary, *_ = imported(profile.kernel("void reduce_kernel<AllReduce<float>>()", 20, 1))
     assert (summary.kernels, summary.collectives) == (2, [])
+
+
+def test_events_that_are_not_understood_are_named(imported):
+    profile = layer().event("xpu_kernel", "a", 0, 9).event("python_function", "b", 0, 9).kernel("c", 2000, 9)
+    profile.events[-1]["ph"] = "B"
+    summary, *_ = imported(profile)
+    assert [warned(summary, words) for words in ("'xpu_kernel'", "whole span", "python_function")] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_a_graph_needs_its_size_and_keeps_its_dependencies(imported):

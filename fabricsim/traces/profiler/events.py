@@ -1,7 +1,7 @@
 """One pass over a PyTorch profiler (Kineto) trace, keeping only what a replay needs."""
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -38,6 +38,9 @@ MAX_PIDS = 2048
 _GPU_KINDS = {"kernel": KERNEL, "gpu_memcpy": COPY, "gpu_memset": COPY, "memcpy": COPY, "memset": COPY}
 _RUNTIME = {"cuda_runtime", "cuda_driver", "runtime", "hip_runtime"}
 _HOST = {"cpu_op", "user_annotation", "operator"}
+# These repeat or describe the others, and take none of a GPU's time.
+_ASIDE = _RUNTIME | {"python_function", "gpu_user_annotation", "trace", "overhead", "cuda_profiler_range"}
+_MOST_NOTES = 8
 _LATEST_US, _THOUSAND = Decimal(2**61 // 1000), Decimal(1000)
 
 
@@ -116,15 +119,20 @@ def event_of(path: Path, where: str, start: object, end: object) -> dict[str, An
     return {"ph": "X", "ts": start_ns / _THOUSAND, "dur": (end_ns - start_ns) / _THOUSAND}
 
 
-def read_events(path: Path, items: Iterable[Any], kernels: KernelNames) -> dict[str, Events]:
+def read_events(path: Path, items: Iterable[Any], kernels: KernelNames, notes: Counter[str]) -> dict[str, Events]:
     """By `pid`, which is a process for the host's events and a device for a GPU's."""
     by_pid, count = defaultdict[str, Events](Events), 0
     names: dict[str, tuple[str, Role | None]] = {}
     threads: dict[str, int] = defaultdict(lambda: len(threads))
     for number, event in enumerate(items):
-        if not isinstance(event, dict) or event.get("ph") not in ("X", "x"):
+        if not isinstance(event, dict):
             continue
-        category, name = str(event.get("cat")).lower(), str(event.get("name", ""))
+        category = str(event.get("cat")).strip().lower()
+        if event.get("ph") not in ("X", "x"):
+            if category in _GPU_KINDS:
+                notes["a GPU's event is not a whole span (`ph` X), and is not used"] += 1
+            continue
+        name = str(event.get("name", ""))
         if category in _HOST:
             if call_level(name) is None:
                 continue
@@ -133,6 +141,9 @@ def read_events(path: Path, items: Iterable[Any], kernels: KernelNames) -> dict[
             and category != "cuda_sync"
             and not (category in _RUNTIME and _runtime_role(name))
         ):
+            if category not in _ASIDE:
+                note = f"events of the category '{category[:40]}' are not used"
+                notes[note if note in notes or len(notes) < _MOST_NOTES else "other categories are not used"] += 1
             continue
         try:
             start_ns, time_ns = _nanoseconds(event.get("ts")), _nanoseconds(event.get("dur", 0))

@@ -49,7 +49,7 @@ def recordings_of(
     notes: Counter[str],
 ) -> list[Recording]:
     """Of each rank in a profile's events. The header and the `notes` are whole once those have been read."""
-    by_pid, header = read_events(path, items, supplied.kernels), read_header()
+    by_pid, header = read_events(path, items, supplied.kernels, notes), read_header()
     job, recordings = mapped(header.get("distributedInfo")), []
     world_size = whole_number(job.get("world_size"))
     shares = split_ranks(by_pid, world_size, notes)
