@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from fabricsim.api.availability import availability
     from fabricsim.api.collectives import collective
     from fabricsim.api.controls import congestion_control
+    from fabricsim.api.conversion import convert
     from fabricsim.api.gpu import calibrate, capture
     from fabricsim.api.loading import load
     from fabricsim.api.look import draw, show
@@ -32,6 +33,7 @@ __all__ = [
     "collective",
     "compare",
     "congestion_control",
+    "convert",
     "draw",
     "explain",
     "export_trace",
@@ -50,6 +52,7 @@ _MODULES = {
     "api.availability": ["availability"],
     "api.collectives": ["collective"],
     "api.controls": ["congestion_control"],
+    "api.conversion": ["convert"],
     "api.gpu": ["calibrate", "capture"],
     "api.loading": ["load"],
     "api.look": ["draw", "show"],

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import fabricsim
-from fabricsim.cli import availability, collectives, gpu, look, measured, schema, simulate, studies, traces
+from fabricsim.cli import availability, collectives, conversion, gpu, look, measured, schema, simulate, studies, traces
 from fabricsim.spec.errors import InputError, SimulationError
 
 app = typer.Typer(
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for _module in (look, simulate, collectives, studies, availability, gpu, traces, measured, schema):
+for _module in (look, simulate, collectives, studies, availability, gpu, traces, conversion, measured, schema):
     for _name, _command in _module.COMMANDS.items():
         app.command(_name)(_command)
 

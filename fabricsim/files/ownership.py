@@ -9,7 +9,7 @@ from typing import Literal
 from fabricsim.files.paths import is_file
 from fabricsim.spec.errors import InputError
 
-Output = Literal["trace", "calibration", "library", "topology", "graph", "page", "schema", "export", "timeline"]
+Output = Literal["trace", "calibration", "library", "topology", "page", "schema", "export", "timeline"]
 
 _START_BYTES = 2**12
 # How each writer starts its file, down to the spaces: another program's file of the same format differs in those.
@@ -18,7 +18,6 @@ _STARTS: dict[Output, bytes] = {
     "calibration": rb'\{\n "format": \d+,\n "gpu": .*\n "datasheet": \{"',
     "library": rb"# .*, calibrated\. Use it with --library",
     "topology": rb"# Converted by fabricsim ",
-    "graph": rb"# Converted by fabricsim ",
     "page": rb'<!doctype html>\n(?s:.*)href="data:,">\n<title>(?s:.*)</title>\n<style>\n  body \{ font: 15px/1\.45 ',
     "schema": rb'\{\n "\$schema": .*\n "title": "fabricsim ',
     "export": rb'(?s:.{1,2}\n\x050\.0\.4\x12.\n\x05ngpus|\{"ngpus": \d+, .*"workload_graph": \[(\]|\n\{"Id": 0, ))',

@@ -53,7 +53,8 @@ class Torus(_Planes):
 class Graph(_Planes):
     kind: Literal["graph"]
     file: Path | None = None
-    edges: tuple[tuple[str, str], ...] = ()
+    # Two ends, and then the link's own rate and latency if it has them.
+    edges: tuple[tuple[str, ...], ...] = ()
 
     model_config = Spec.model_config | {"coerce_numbers_to_str": True}
 
@@ -61,6 +62,9 @@ class Graph(_Planes):
     def _check(self) -> Self:
         if bool(self.file) == bool(self.edges):
             raise KeyProblem("file", "give either `file` (GraphML or an edge list) or `edges`")
+        for number, edge in enumerate(self.edges):
+            if not 2 <= len(edge) <= 4:
+                raise KeyProblem(f"edges.{number}", "write [gpu0, switch0], or [gpu0, switch0, 400 Gb/s, 50 ns]")
         return self
 
 

@@ -13,6 +13,7 @@ from fabricsim.spec import presets
 from fabricsim.spec.document import Document, Key, RangedSource, leaves, parse_value, read_document
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.merge import WHOLE_MAPPINGS, merge, spell_out
+from fabricsim.spec.recognise import peer_topology, refuse_known_format
 
 FORMAT = 1
 MAX_EXTENDS = 32
@@ -103,9 +104,23 @@ def _read_preset(path: Path, label: str, modified_ns: int) -> Document:
     return read_document(path, label)
 
 
+def read_own_or_peers(kind: str, path: Path) -> Document:
+    """A user's file. Another simulator's topology stands for its conversion."""
+    if not peer_topology(path):
+        refuse_known_format(path)
+        return read_document(path)
+    from fabricsim.spec.peers import read_peer
+
+    found = read_peer(path)
+    assert found is not None
+    if kind != "topology":
+        raise InputError(f"{path}: this is a topology of {found.peer}, where a {kind} is expected; check the order")
+    return Document(str(path), _plain(found.as_topology(path)))
+
+
 def _load(kind: str, path: Path, chain: tuple[Path, ...]) -> Document:
     if (label := presets.label_of(path)) == str(path):
-        document = read_document(path, label)
+        document = read_own_or_peers(kind, path)
     else:
         preset = _read_preset(path, label, path.stat().st_mtime_ns)
         document = Document(label, deepcopy(preset.data), dict(preset.places))

@@ -27,7 +27,7 @@ from fabricsim.spec.fabric import Endpoint
 from fabricsim.spec.framing import Framing
 from fabricsim.spec.mix import Mix
 from fabricsim.spec.ranks import format_runs
-from fabricsim.spec.recognise import recognise
+from fabricsim.spec.recognise import peer_topology, recognise, refuse_known_format
 from fabricsim.spec.resolve import MAX_EXTENDS, Source, fill_part, override, resolve
 from fabricsim.spec.scenario import DEFAULT_FRAMING, Overrides, load_system, load_workload
 from fabricsim.spec.schema import FILES
@@ -212,6 +212,8 @@ def _kind_by_keys(data: Mapping[str, Any], folder: Path, depth: int = 0) -> str:
     known = {kind: set().union(*map(keys_of, models)) for kind, models in (FILES | {"model": [Model]}).items()}
     parent, inherited = str(data.get("extends")), None
     if is_file(path := folder / home_expanded(parent)) and depth < MAX_EXTENDS:
+        if peer_topology(path):
+            return "topology"
         inherited = _kind_by_keys(read_document(path).data, path.parent, depth + 1)
     related = [kind for kind in known if kind == inherited or parent.lower() in presets.preset_names(kind)]
     return max(related or known, key=lambda kind: len(known[kind] & data.keys()))
@@ -230,6 +232,9 @@ def _kind_of(name: Source) -> tuple[str, Source]:
         return names[str(name).lower()], name
     if found := recognise(path):
         return "workload" if found in ("trace", "profile") else found, name
+    if peer_topology(path):
+        return "topology", name
+    refuse_known_format(path)
     if is_file(path) or path.suffix in (".yaml", ".yml", ".json"):
         return _kind_by_keys(read_document(path).data, path.parent), name
     raise InputError(f"no file or preset is named '{name}'; {suggest(name, names)}")

@@ -15,6 +15,9 @@ from fabricsim.files.held import held
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.layout import Graph
+from fabricsim.spec.peers import read_peer
+from fabricsim.spec.peers.wiring import Converted, link_keys, node_name
+from fabricsim.spec.recognise import refuse_known_format
 from fabricsim.spec.units import parse_rate_Bps, parse_time_ps
 
 MAX_FILE_BYTES = 64 * 2**20
@@ -22,6 +25,7 @@ MAX_FILE_LINES = 2**20
 
 _GPU_NAME = re.compile(r"(?:gpu[-_]?)?(\d{1,9})", re.IGNORECASE)
 _HEADERS = {"source", "src", "from"}
+_OWN = ("rate", "latency")
 
 # Where it was written, its two ends, and its attributes as text.
 _Edge = tuple[str, str, str, dict[str, Any]]
@@ -34,12 +38,16 @@ def read_graph(layout: Graph) -> nx.MultiGraph:
     """
     roles: dict[str, str | None] = {}
     if layout.file is None:
-        edges: list[_Edge] = [("edges", a, b, {}) for a, b in layout.edges]
+        edges: list[_Edge] = [("edges", a, b, dict(zip(_OWN, own, strict=False))) for a, b, *own in layout.edges]
+    elif peer := read_peer(layout.file):
+        edges = _peer_edges(layout.file, peer)
     elif (text := read_text(layout.file, MAX_FILE_BYTES, MAX_FILE_LINES)).lstrip().startswith("<"):
+        refuse_known_format(layout.file)
         parsed = _parse_graphml(layout.file, text)
         roles = dict(parsed.nodes(data="role"))
         edges = [(str(layout.file), a, b, data) for a, b, data in parsed.edges(data=True)]
     else:
+        refuse_known_format(layout.file)
         edges = list(_edge_lines(layout.file, text))
     names = list(dict.fromkeys([*roles, *(end for edge in edges for end in edge[1:3])]))
     ranks = {name: int(match[1]) for name in names if (match := _GPU_NAME.fullmatch(name))}
@@ -81,6 +89,16 @@ def _typical_path(layout: Graph, link_Bps: float, modified_ns: int | None) -> tu
     return links, sum(rate for _, rate in ports) / passing, to_one
 
 
+def _peer_edges(path: Path, peer: Converted) -> list[_Edge]:
+    """A graph has links and no more, so a file that says more must be converted whole."""
+    keys, _ = peer.networks["fabric"]
+    has_errors = any("frame_loss" in each["link"] for each, _ in peer.networks.values())
+    if has_errors or peer.unused or parse_time_ps(keys.get("switch", {}).get("latency", 0)):
+        problem = f"this topology of {peer.peer} holds more than links"
+        raise InputError(f"{path}: {problem}; name it as the topology itself, or use `fabricsim convert {path}`")
+    return [(str(path), node_name(link.a), node_name(link.b), link_keys(*link[2:])) for link in peer.links]
+
+
 def _parse_graphml(path: Path, text: str) -> nx.Graph:
     if "<!ENTITY" in text:
         raise InputError(f"{path}: XML entities are not allowed; write their values out")
@@ -104,4 +122,4 @@ def _edge_lines(path: Path, text: str) -> Iterator[_Edge]:
             fix = "write 'gpu0 switch0' or 'gpu0, switch0, 400 Gb/s, 50 ns'"
             raise InputError(f"{path}:{number}: '{raw[:60]}' is not a link; {fix}")
         values = (cell.replace(",", ".") for cell in cells[2:])
-        yield f"{path}:{number}", cells[0], cells[1], dict(zip(("rate", "latency"), values, strict=False))
+        yield f"{path}:{number}", cells[0], cells[1], dict(zip(_OWN, values, strict=False))
