@@ -2,8 +2,19 @@ import json
 
 import pytest
 import yaml
+from skips import StrictSkips
 
 from fabricsim.cli import main
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="Fail on a skip that tests/skips.py does not expect.")
+
+
+def pytest_configure(config):
+    # Workers report to the main process, which judges.
+    if config.getoption("--strict-skips") and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(StrictSkips())
 
 
 @pytest.fixture

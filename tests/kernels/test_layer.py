@@ -83,7 +83,7 @@ def test_matches_float32(op, name):
     try:
         result = IMPLEMENTATIONS[op.kind][name].run(*with_own_weights(operands))
     except Unsupported as reason:
-        pytest.skip(str(reason))
+        pytest.skip(f"the kernel does not take this op: {reason}")
     assert relative_error(result, reference(op, operands)) < TOLERANCE[op.precision]
 
 
