@@ -21,11 +21,12 @@ _KEYS = {
 
 
 _LEADING_REMARKS = r"\A(?:[ \t]*(?:#.*)?\n)*+[ \t]*"
+_HTSIM_NODES = r"(?ims)\A(?=.*^[ \t]*nodes[ \t]+\d).*^[ \t]*"
 _PEER_TOPOLOGIES = {
     "simai": _LEADING_REMARKS
     + r"(?:(?:\d+[ \t]+){5}[A-Za-z]|\d+[ \t]+\d+[ \t]+\d+[ \t]*(?:#.*)?\n[\d\s]*+(?i:\.?\d*[a-z]+))",
     "astra": r"""(?m)^(?:\{.{0,200}?|[ \t]{0,4})["']?npus_count["']?[ \t]*:""",
-    "htsim": r"(?im)^[ \t]*(?:podsize|tiers)[ \t]+\d",
+    "htsim": _HTSIM_NODES + r"(?:podsize|tiers)[ \t]+\d",
 }
 _AS_CHAKRA = "`fabricsim import` reads the Chakra traces that ASTRA-sim 2 runs"
 _AS_GRAPH = "list its links as 'gpu0 switch0', one a line, and name that file in `layout: {kind: graph, file: FILE}`"
@@ -53,7 +54,7 @@ _KNOWN_FORMATS = [
     (r'"logical-dims"\s*:', "ASTRA-sim's logical topology", _NOT_ITS_NETWORK),
     (r"(?m)^(?:ENABLE_QCN|CC_MODE)[ \t]+\d", "ns-3's settings for SimAI or ASTRA-sim", _NOT_ITS_NETWORK),
     (
-        r"(?im)^connections[ \t]+\d",
+        _HTSIM_NODES + r"connections[ \t]+\d",
         "a connection matrix of htsim",
         "name it in a workload, as in {kind: traffic, file: FILE}",
     ),

@@ -142,6 +142,15 @@ def test_a_save_that_fails_midway_leaves_the_earlier_result_whole(tmp_path, monk
     assert contents(tmp_path) == before
 
 
+def test_measurements_in_the_folder_are_safe_from_their_score(cli, write, tmp_path):
+    table = write(
+        "serving.csv", "system,model,framework,tp,isl,osl,concurrency,tpot_ms\nhgx-h100,llama-3.1-8b,vllm,1,8,4,1,7\n"
+    )
+    status, out, err = cli("validate", table, "--out", tmp_path)
+    assert (status, out) == (2, "") and "serving.csv: exists" in err
+    assert cli("validate", table, "--out", tmp_path / "score")[0] == 0
+
+
 def test_an_index_cannot_claim_files_outside_its_folder(write, tmp_path, pair):
     outside = pair.save(tmp_path / "other")
     index = json.loads((outside.parent / "tables.json").read_text())
