@@ -57,7 +57,9 @@ def convert(file: str | Path, output: str | Path | None = None) -> Conversion:
     Wiring(load_system(path))
     topology = found.as_topology(path)
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    body = yaml.dump({"format": FORMAT} | topology, Dumper=dumper, sort_keys=False, default_flow_style=None, width=116)
+    keys = {"format": FORMAT} | {key: value for key, value in topology.items() if key != "sources"}
+    body = yaml.dump(keys, Dumper=dumper, sort_keys=False, default_flow_style=None, width=116)
+    body += yaml.dump({"sources": topology["sources"]}, Dumper=dumper, sort_keys=False)
     text = f"# Converted by fabricsim from {found.peer}. `caveat` says what was assumed.\n{body}"
     if target:
         if not _fits_in_a_file(text):
