@@ -115,6 +115,8 @@ def _dates_s(table: CsvFile) -> tuple[np.ndarray, str]:
         raise table.error(0, "arrival", "day and month cannot be told apart; write dates as in 2024-02-01 18:15:46")
     # pandas would take `now` for a time, and swap a day and month that cannot be in the file's order.
     usable = [cell if _DATE.match(cell) and _is_in_order(cell, dates, day_first) else "" for cell in cells]
+    # pandas 2 drops a fraction of a second that follows a comma.
+    usable = [re.sub(r"(?<=:\d\d),(?=\d)", ".", cell) if "," in cell else cell for cell in usable]
     with warnings.catch_warnings(action="ignore"):
         moments = pd.to_datetime(usable, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
     for row in np.flatnonzero(moments.isna())[:1]:
