@@ -29,7 +29,7 @@ def _noted(note: str, pattern: str) -> float | None:
     return sum(map(float, match.groups())) / len(match.groups()) if match else None
 
 
-def _deployment(row: pd.Series) -> dict[str, float | None]:
+def _deployment(row: pd.Series) -> dict[str, float | str | None]:
     """DeepSeek's and SGLang's accounts give their load in words. DeepSeek's prompts are taken to be of 4,096 tokens."""
     users = _noted(row.note, r"(\d+) sequences per GPU")
     if per_user := _noted(row.note, r"(\d+)-(\d+) tokens/s per user"):
@@ -37,6 +37,8 @@ def _deployment(row: pd.Series) -> dict[str, float | None]:
     return {
         "isl": row.isl if pd.notna(row.isl) else _noted(row.note, r"mean KV length (\d+)") or 4096,
         "concurrency": users and round(users * row.gpus),
+        # Both accounts were published in the first half of that year.
+        "date": "2025",
         "cached_share": (_noted(row.note, r"([\d.]+)% of input served from cache") or 0) / 100,
     }
 

@@ -111,8 +111,9 @@ class Row:
 
     @property
     def engine(self) -> str:
-        if not (framework := framework_of(self.texts["framework"])):
-            return "sglang" if self.mode.endswith("only") else STAND_IN_ENGINE
+        framework = framework_of(self.texts["framework"]) or (
+            "sglang" if self.mode.endswith("only") else STAND_IN_ENGINE
+        )
         # A disaggregated deployment often gives the version of its router.
         return release_of(framework, "" if self.mode == "disaggregated" else self.texts["version"], self.texts["date"])
 

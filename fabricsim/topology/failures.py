@@ -128,7 +128,17 @@ class _Recorded:
         self.sources = [source for part, source in self._sources.items() if any(r.part == part for r in self._rows)]
 
     def expected(self, until_s: float) -> float:
-        return len(self._rows) * until_s / self._length_s * (self._own / self._recorded if self.is_sampled else 1)
+        if not self.is_sampled:
+            return len(self._rows)
+        return len(self._rows) * until_s / self._length_s * self._own / self._recorded
+
+    def overrun(self, until_s: float) -> str | None:
+        """A warning, if the period is longer than the trace, whose length is its last time."""
+        left_s = self._length_s - (0 if self.is_sampled else (self._failure.start_ps or 0) / PS_PER_S)
+        if not self._failure.file or until_s <= left_s:
+            return None
+        then = "so it is repeated, and may fail too often" if self.is_sampled else "and nothing more fails after that"
+        return f"{self._failure.file.name} ends after {max(0, left_s) / 3600:.4g} h, {then}"
 
     def _part(self, name: str, server: int, choices: list[float]) -> Part | None:
         """Which of a server's GPUs or links failed is left to chance."""
@@ -145,18 +155,19 @@ class _Recorded:
         return Part(source, int(choices[2] * self._network.planes), number)
 
     def events(self, random: np.random.Generator, until_s: float) -> Iterator[Event]:
-        """A pod that is larger than the trace takes it several times over. A longer period goes round it again."""
+        """A sampled trace is taken several times over by a larger pod, and by a longer period."""
         for first in range(0, self._own, self._recorded) if self.is_sampled else (0,):
             count = min(self._recorded, self._own - first)
             drawn = random.choice(self._recorded, count, replace=False).tolist() if self.is_sampled else range(count)
             own = {recorded: first + place for place, recorded in enumerate(drawn)}
             offset_s = random.uniform(0, self._length_s) if self.is_sampled else 0.0
             if self._failure.start_ps is not None:
-                offset_s = self._failure.start_ps / PS_PER_S % self._length_s
+                offset_s = self._failure.start_ps / PS_PER_S % (self._length_s if self.is_sampled else math.inf)
+            laps = math.ceil((offset_s + until_s) / self._length_s) if self.is_sampled else 1
             rows = [row for row in self._rows if row.server in own]
             for row, choices in zip(rows, random.random((len(rows), 3)).tolist(), strict=True):
                 part = self._part(row.part, own[row.server], choices)
-                for lap in range(math.ceil((offset_s + until_s) / self._length_s) if part else 0):
+                for lap in range(laps):
                     start_s, end_s = (time_s + lap * self._length_s - offset_s for time_s in row[1:3])
                     if part and start_s < until_s and end_s > 0:
                         yield Event(max(0.0, start_s), end_s, part)
@@ -203,6 +214,10 @@ class Failures:
     def expected(self, until_s: float) -> float:
         """About how many events must be drawn for this period."""
         return sum(entry.expected(until_s) for entry in self._entries)
+
+    def overruns(self, until_s: float) -> list[str]:
+        """Warnings of the traces that are shorter than this period."""
+        return [note for entry in self._entries if isinstance(entry, _Recorded) and (note := entry.overrun(until_s))]
 
     def draw(self, seed: int, until_s: float) -> list[Event]:
         """In order of time. Each kind of part has its own numbers, so fabrics with as many GPUs lose the same ones."""

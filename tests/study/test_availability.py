@@ -188,3 +188,18 @@ def test_bad_input(year, keys, message):
 def test_only_serving_has_goodput():
     with pytest.raises(fs.InputError, match="name one of `kind: serving`"):
         fs.availability(pod(2, GPU), "pair")
+
+
+def test_a_short_trace_is_played_once(year, write):
+    """One outage of 4 h, in 720."""
+    trace = write("one.csv", "server,start,duration,of\n0,10 h,4 h,server\n")
+    found = year(pod(2, {"file": trace}), "720 h", 2, **PAIR).to_dict()
+    assert (found["availability"], found["events"]["gpu"]) == (approx(716 / 720, abs=1e-4), 1)
+    assert "one.csv ends after 14 h, and nothing more fails after that" in found["warnings"]
+
+
+def test_a_listed_crash_ends_with_the_usual_restart(chat):
+    system = pod(2) | {"faults": [{"node": "gpu0", "crash": True, "at": "1 h", "duration": "1 h"}]}
+    found = fs.availability(system, {key: chat[key] for key in chat if key != "restart"} | PAIR, "720 h", seeds=2)
+    assert found.to_dict()["availability"] == approx(1 - 3690 / (720 * 3600), abs=1e-5)
+    assert any("90 s is assumed" in each for each in found.warnings)

@@ -148,7 +148,9 @@ class Recovery:
                 continue
             last, is_gone = max(outages, key=lambda each: each.start_ps), len(outages) == len(pool.replicas)
             if unserved or (is_gone and last.failed):
-                fix = "leave GPUs idle as spares" if self.restarts else "set `restart`"
+                fix = (
+                    "leave GPUs idle as spares (in a mix, among the job's `gpus`)" if self.restarts else "set `restart`"
+                )
                 lines = [
                     f"{last.replica} stopped at {format_time(last.start_ps)} and is never back, and the requests have "
                     f"no other; {fix}, or add replicas",

@@ -13,7 +13,7 @@ from fabricsim.results.availability import Availability, interval
 from fabricsim.results.percentiles import summarise
 from fabricsim.results.result import Columns
 from fabricsim.runtime.serving.placement import place, split_store
-from fabricsim.runtime.serving.roster import restart_ps
+from fabricsim.runtime.serving.roster import USUAL_RESTART_PS
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
@@ -44,6 +44,10 @@ class _Fabric:
             problem = f"availability is of goodput, which a workload of kind {scenario.workload.kind} has none of"
             raise scenario.workload_document.error("kind", f"{problem}; name one of `kind: serving`")
         self._scenario, self._workload, self._name, self._over_ps = scenario, scenario.workload, name, over_ps
+        self._assumes_restart = self._workload.restart_ps is None
+        if self._assumes_restart:
+            # Over a month, a replica that only a listed fault stops is restarted too.
+            self._workload = self._workload.model_copy(update={"restart_ps": USUAL_RESTART_PS})
         self._wiring = Wiring(scenario.system)
         self._incidents = Incidents(self._wiring)
         self.expected_events = self._incidents.failures.expected(over_ps / PS_PER_S)
@@ -160,10 +164,11 @@ class _Fabric:
         found = [*filter(None, [topology.caveat]), *self._hardware.warnings, *self._incidents.failures.warnings]
         if not topology.failures:
             found.append("the topology has no `failures`; add some, as in [{of: gpu, mtbf: 20000 h, duration: 4 h}]")
-        elif workload.restart_ps is None:
-            found.append(
-                f"the workload gives no `restart`, so {format_time(restart_ps(workload, topology))} is assumed"
-            )
+        if self._assumes_restart and (topology.failures or topology.faults):
+            found.append(f"the workload gives no `restart`, so {format_time(USUAL_RESTART_PS)} is assumed")
+        if workload.store_ports:
+            found.append("failures of the store's ports and of their links are not priced")
+        found += self._incidents.failures.overruns(self._over_ps / PS_PER_S)
         for cause in dict.fromkeys(Cause(each.name, each.of) for each in self._incidents.failures.sources):
             if (events := sum(period.events[cause] for period in self._periods)) < _FEW_EVENTS:
                 found.append(f"'{cause.name}' struck {events} times in all, too few for the interval; raise --seeds")
