@@ -154,7 +154,7 @@ def test_expert_keys_draw_a_warning_where_nothing_is_routed(replay):
     assert any("do nothing" in each for each in replay(trace({"0-3": [collective()]}), skew=1).warnings)
 
 
-def test_contention_goes_through_packets_if_it_can_and_else_draws_a_warning(write):
+def test_contention_goes_through_packets_if_it_can_and_else_through_an_episode(write):
     def run(size, fidelity=None):
         receives = [transfer("recv", peer, size, stream=peer) for peer in (1, 2)]
         path = write("t.trace.json", trace({"0": receives, "1-2": [transfer("send", 0, size)]}, ranks=3))
@@ -163,7 +163,8 @@ def test_contention_goes_through_packets_if_it_can_and_else_draws_a_warning(writ
     # Too large to be cheap, so the tables are tried first.
     short, long = run(2 * 10**9), run(10**12)
     assert short.time_s == run(2 * 10**9, "packet").time_s
-    assert [any("competed for links" in each for each in result.warnings) for result in (short, long)] == [False, True]
+    # The receiver takes 450 GB/s, less headers.
+    assert 1 < long.time_s / (2 * 10**12 / 450e9) < 1.15
     assert long.sections["fast"]["method"] == "tables"
 
 

@@ -140,7 +140,8 @@ class Flow:
         if self._review_ps - now_ps < wait_ps:
             self._timer = self._env.timeout(max(1, math.ceil(self._review_ps - now_ps)))
             self._timer.callbacks.append(self._review)
-        elif wait_ps < 2**62:
+        elif wait_ps < (2**62 if self.demand.kind == "load" else math.inf):
+            # A load has no end until it is stopped.
             self._timer = self._env.timeout(max(0, round(wait_ps)))
             self._timer.callbacks.append(self._end)
 
