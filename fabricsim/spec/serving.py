@@ -120,7 +120,7 @@ class Engine(Spec):
     overlap_shared_experts: bool = True
     # Where there is no dispatch, they run beside the routed experts in a graph of up to this many tokens.
     side_stream_tokens: Index = 0
-    # Up to this many GPUs, experts get their tokens by an all-gather and return them by a reduce-scatter.
+    # Up to this many GPUs of one server, experts get tokens by an all-gather and return them by a reduce-scatter.
     all_gather_gpus: Index = 0
     # The largest all-reduce that takes in the norm after it, on 2, 4, 8... GPUs.
     fused_norm_bytes: tuple[Size, ...] = Field(default=(), max_length=16)
@@ -134,9 +134,10 @@ class Engine(Spec):
                 raise KeyProblem(key, f"'{min(unknown)}' is not an accelerator; {suggest(min(unknown), known)}")
         return self
 
-    def on(self, like: str) -> Self:
-        """As it runs on an accelerator that is like this preset."""
+    def on(self, like: str, host_gpus: int | None = None) -> Self:
+        """As it runs on an accelerator that is like this preset, in servers of so many."""
         own = {name: values[like] for name, key in _BY_ACCELERATOR.items() if like in (values := getattr(self, key))}
+        own["all_gather_gpus"] = min(self.all_gather_gpus, host_gpus or self.all_gather_gpus)
         return self.model_copy(update=own)
 
     def rank_step_tokens(self, dp: int) -> int:

@@ -153,7 +153,8 @@ def _rough_totals(load: RequestLoad, tenants: Tenants, workload: Serving) -> tup
 
 class ServingJob:
     def __init__(self, scenario: Scenario, workload: Serving, seed: int) -> None:
-        workload = workload.model_copy(update={"engine": workload.engine.on(like(scenario.topology.accelerator))})
+        engine = workload.engine.on(like(scenario.topology.accelerator), scenario.topology.host)
+        workload = workload.model_copy(update={"engine": engine})
         self.scenario, self.workload, self.library, self.seed = scenario, workload, workload.library, seed
         self.load = RequestLoad(workload.requests, scenario.workload_document, seed)
         self.tenants = Tenants(scenario, workload, self.load)

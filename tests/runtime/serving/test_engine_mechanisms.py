@@ -84,6 +84,7 @@ def test_a_small_group_gathers_every_token_on_every_gpu(serve, pad_ranks, tokens
     assert sizes(gathered, "all_gather") == sizes(gathered, "reduce_scatter") == {tokens * TOKEN_BYTES}
     assert not sizes(gathered, "dispatch")
     assert sizes(serve("moe", engine={"all_gather_gpus": 2}, **keys), "dispatch")
+    assert sizes(serve("moe", engine={"all_gather_gpus": 4}, set={"host": 2}, **keys), "dispatch")
 
 
 @pytest.mark.parametrize(("tp", "limits", "norms"), [(2, ["8 KiB"], 8), (2, ["7 KiB"], 0), (4, ["1 MiB"], 0)])
