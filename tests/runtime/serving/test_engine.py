@@ -46,9 +46,11 @@ def test_one_request_alone_costs_exactly_its_steps(serve, workload):
         ("dense", {"parallel": {"tp": 2}, "prefill": {"pp": 3}, "strategy": "speculative"}),
     ],
 )
-def test_tokens_are_conserved_when_memory_is_short(serve, model, keys):
+def test_tokens_are_conserved_when_memory_is_short(serve, monkeypatch, model, keys):
     """A run also fails by itself unless every cache block comes back."""
     requests = VARIED | {"concurrency": 24, "shared_tokens": 50}
+    # Transfers share links fairly, since packet runs of each meeting would take most of the time and move no token.
+    monkeypatch.setattr("fabricsim.network.fast.contention.courses.RUN_HOPS", 0)
     result = serve(model, requests=requests, cache_mb=8, **keys)
     wanted, table = serve(requests=requests).tables["requests"], result.tables["requests"]
     assert figures(result)["completed"] == 40

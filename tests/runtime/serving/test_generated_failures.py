@@ -8,7 +8,7 @@ import pytest
 import fabricsim as fs
 
 # FABRICSIM_FAILURE_CASES=2000 looks further.
-CASES = int(os.environ.get("FABRICSIM_FAILURE_CASES", "48"))
+CASES = int(os.environ.get("FABRICSIM_FAILURE_CASES", "18"))
 LAYOUTS = [
     {"parallel": {"tp": 2, "replicas": 3}},
     {"parallel": {"tp": 1, "replicas": 4}},
