@@ -10,7 +10,7 @@ import typer
 
 import fabricsim
 from fabricsim.cli import availability, collectives, conversion, gpu, look, measured, schema, simulate, studies, traces
-from fabricsim.spec.errors import InputError, SimulationError
+from fabricsim.spec.errors import InputError, InstallationError, SimulationError
 
 app = typer.Typer(
     help="Simulate scale-up GPU clusters: Ethernet against NVLink. Start with `fabricsim list`.",
@@ -39,7 +39,7 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exit status: 0 done; 2 bad input; 3 the simulated system stalled or failed."""
+    """Exit status: 0 done; 1 the core cannot run here; 2 bad input; 3 the simulated system stalled or failed."""
     if arguments is None:
         # Imports make many objects and little garbage; collecting it less often shortens every run.
         gc.set_threshold(100_000)
@@ -51,8 +51,8 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="fabricsim")
-    except (InputError, SimulationError) as error:
+    except (InputError, InstallationError, SimulationError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 3)
+        sys.exit(2 if isinstance(error, InputError) else 3 if isinstance(error, SimulationError) else 1)
     finally:
         log.removeHandler(progress)

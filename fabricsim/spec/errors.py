@@ -1,4 +1,4 @@
-"""The two ways a run ends badly. The command line shows neither as a traceback."""
+"""The ways a run ends badly. The command line shows none as a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
 class SimulationError(RuntimeError):
     """The simulated system stalled or failed. The message says who waits for what. Exit status 3."""
+
+
+class InstallationError(RuntimeError):
+    """This machine cannot compile or load the packet core. The message gives the way out. Exit status 1."""
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

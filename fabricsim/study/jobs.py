@@ -2,7 +2,6 @@
 
 import hashlib
 import tempfile
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -11,7 +10,6 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fabricsim.packet.native.loader import load_advance
 from fabricsim.results.metrics import Run
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.algorithm import CustomAlgorithm
@@ -20,9 +18,6 @@ from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
 
 Outcome = Run | InputError | SimulationError
-
-# The threads of one Dask worker must not each compile the core.
-_LOADING = threading.Lock()
 
 
 def _map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -72,8 +67,6 @@ class RunJob:
         """Run from copies of `files`. Messages still name the originals."""
         if release != version("fabricsim"):
             return InputError(f"a worker has fabricsim {version('fabricsim')}; install {release} on every worker")
-        with _LOADING:
-            load_advance()
         with tempfile.TemporaryDirectory(prefix="fabricsim-") as folder:
             copies = {path: Path(folder, str(number), path.name) for number, path in enumerate(self.files)}
             for copy, content in zip(copies.values(), contents, strict=True):

@@ -1,4 +1,4 @@
-"""Compiles `core/` and `fabricsim.loops` with Numba to one object file, written to standard output.
+"""Compiles `core/` and `fabricsim.loops` with Numba to one object file, which its argument names.
 
 It runs as a process of its own, so that a simulation never pays Numba's import time or memory.
 """
@@ -8,6 +8,7 @@ import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -19,8 +20,9 @@ from fabricsim import loops
 from fabricsim.packet import controls, core
 from fabricsim.packet.core import hooks, loop, records, state
 from fabricsim.packet.native import numba_records
-from fabricsim.packet.native.loader import symbol_of, target_machine
+from fabricsim.packet.native.loader import symbol_of
 from fabricsim.packet.native.loops import LOOPS, parameters_of
+from fabricsim.packet.native.machine import C_FUNCTIONS, Machine, code_generator, this_machine
 
 # Division by zero is never checked, so no function can raise.
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -57,7 +59,8 @@ def _hook_entries() -> dict[str, Any]:
     return entries
 
 
-def compile_core() -> bytes:
+def core_module() -> Any:
+    """All entries in one LLVM module, not yet fitted to any machine."""
     numba_records.register()
     _register(core)
     # Loops allocate nothing, so their arrays need no reference counts.
@@ -74,8 +77,14 @@ def compile_core() -> bytes:
             elif not value.is_declaration:
                 value.linkage = "internal"
         module.link_in(own)
-    machine = target_machine()
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    return module
+
+
+def object_code(module: Any, machine: Machine) -> bytes:
+    """Optimises the module in place."""
+    generator = code_generator(machine)
+    module.triple, module.data_layout = generator.triple, str(generator.target_data)
+    passes = llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options(speed_level=3))
     passes.getModulePassManager().run(module, passes)
     # Only now is it plain that no entry returns an error, whose report would need Numba's runtime.
     tidying = llvm.create_new_module_pass_manager()
@@ -83,10 +92,11 @@ def compile_core() -> bytes:
     tidying.add_simplify_cfg_pass()
     tidying.add_global_dead_code_eliminate_pass()
     tidying.run(module, passes)
-    if needed := [each.name for each in module.functions if each.name.startswith(("numba_", "NRT_", "Py"))]:
-        raise RuntimeError(f"compiled code may not raise or allocate, but it calls {', '.join(needed)}")
-    return bytes(machine.emit_object(module))
+    called = [each.name for each in module.functions if each.is_declaration and not each.name.startswith("llvm.")]
+    if needed := [name for name in called if name not in C_FUNCTIONS]:
+        raise RuntimeError(f"compiled code may not raise, allocate or go beyond C_FUNCTIONS, but it calls {needed}")
+    return bytes(generator.emit_object(module))
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(compile_core())
+    Path(sys.argv[1]).write_bytes(object_code(core_module(), this_machine()))

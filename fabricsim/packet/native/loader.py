@@ -1,67 +1,65 @@
-"""Loads the compiled core, compiling it first if this source has not been compiled for this processor."""
+"""Loads the compiled core, compiling it first if this source has not been compiled for this processor.
+
+Any thread may ask for it. Nothing of LLVM is imported until one does, so the interpreter can do without it.
+"""
 
 import contextlib
 import ctypes
 import functools
 import hashlib
 import os
-import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import llvmlite
-from llvmlite import binding as llvm
-
 from fabricsim.files.writing import cache_folder, write_atomically
 from fabricsim.packet.core import loop
 from fabricsim.packet.core.state import Core
-from fabricsim.spec.errors import InputError
+from fabricsim.spec.errors import InputError, InstallationError
 
 _HERE = Path(__file__).resolve().parent
+_LOADING = threading.Lock()
 
 
-def _processor() -> tuple[str, str]:
-    try:
-        return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-    except RuntimeError:
-        return "", ""
+def _failure(what: str, reason: object) -> InstallationError:
+    return InstallationError(
+        f"the packet core {what}: {reason}\n"
+        "Reinstall its compiler with `pip install --force-reinstall numba llvmlite`, or set NUMBA_DISABLE_JIT=1 "
+        "to run it in the interpreter, which gives the same results far more slowly"
+    )
 
 
-def target_machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    cpu, features = _processor()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(cpu=cpu, features=features, opt=3, jit=True)
-
-
-def _cache_path() -> Path:
+def _cache_path(*machine: object) -> Path:
     """Named after every file that goes into the core, so that an edit to any of them recompiles it."""
     folders = _HERE.parent / "core", _HERE.parents[1] / "loops", _HERE
-    sources = [path for folder in folders for path in sorted(folder.glob("*.py"))]
-    digest = hashlib.sha256(repr((llvmlite.__version__, llvm.get_process_triple(), _processor())).encode())
-    for source in sources:
-        digest.update(source.read_bytes())
+    digest = hashlib.sha256(repr(machine).encode())
+    for folder in folders:
+        for source in sorted(folder.glob("*.py")):
+            digest.update(source.read_bytes())
     return cache_folder() / "core" / f"{digest.hexdigest()[:24]}.o"
 
 
 def _compile() -> bytes:
+    import subprocess
+    import tempfile
+
     print("Compiling the packet core for this processor. This happens once and takes under a minute.", file=sys.stderr)
     # The whole program is optimised once at the end, not function by function.
     settings = {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join([str(_HERE.parents[2]), *sys.path])}
-    command = [sys.executable, "-P", "-m", "fabricsim.packet.native.compiler"]
-    done = subprocess.run(command, env=os.environ | settings, capture_output=True, check=False)
-    if done.returncode:
-        hint = "NUMBA_DISABLE_JIT=1 runs it uncompiled"
-        raise RuntimeError(f"the packet core did not compile ({hint}):\n{done.stderr.decode(errors='replace')}")
-    return done.stdout
+    with tempfile.TemporaryDirectory(prefix="fabricsim-") as folder:
+        output = Path(folder) / "core.o"
+        command = [sys.executable, "-P", "-X", "utf8", "-m", "fabricsim.packet.native.compiler", str(output)]
+        done = subprocess.run(command, env=os.environ | settings, capture_output=True, check=False)
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip()
+            raise _failure("did not compile", said or f"the compiler ended with status {done.returncode}")
+        return output.read_bytes()
 
 
-def _object_code() -> bytes:
+def _object_code(path: Path) -> bytes:
     """The cached file starts with a checksum: damaged machine code must never run."""
-    path = _cache_path()
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
@@ -74,10 +72,15 @@ def _object_code() -> bytes:
 
 @functools.cache
 def _engine() -> Any:
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(_object_code()))
-    engine.finalize_object()
-    return engine
+    """A failure is kept too, or every point of a sweep would wait for the compiler again."""
+    try:
+        from fabricsim.packet.native import machine
+
+        return machine.link(_object_code(_cache_path(machine.VERSION, machine.this_machine())))
+    except InstallationError as error:
+        return error
+    except (ImportError, OSError, RuntimeError) as error:
+        return _failure("cannot be loaded", error)
 
 
 def symbol_of(name: str) -> str:
@@ -85,7 +88,13 @@ def symbol_of(name: str) -> str:
 
 
 def address_of(name: str) -> int:
-    return int(_engine().get_function_address(symbol_of(name)))
+    with _LOADING:
+        engine = _engine()
+    if isinstance(engine, InstallationError):
+        raise InstallationError(*engine.args)
+    if not (address := engine.get_function_address(symbol_of(name))):
+        raise _failure("cannot be loaded", f"it has no function {name}")
+    return int(address)
 
 
 def is_interpreted() -> bool:
