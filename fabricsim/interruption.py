@@ -4,7 +4,11 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, ParamSpec, TypeVar
+
+View = TypeVar("View")
+Arguments = ParamSpec("Arguments")
 
 
 class Interrupted(KeyboardInterrupt):
@@ -13,6 +17,12 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, result: Any) -> None:
         super().__init__()
         self.result = result
+
+
+def interrupted(so_far: Any, done: int, total: int | None, what: str) -> Interrupted:
+    """With a study's result marked partial, and a warning that says how far it got."""
+    note = f"partial: interrupted after {done:,}{f' of {total:,}' if total else ''} {what}"
+    return Interrupted(replace(so_far, warnings=[note, *so_far.warnings], partial=True))
 
 
 @contextmanager
@@ -42,3 +52,9 @@ def partial_result(change: Callable[[Any], Any]) -> Iterator[None]:
     except Interrupted as stop:
         stop.result = change(stop.result)
         raise
+
+
+def viewed(view: type[View], work: Callable[Arguments, Any], *args: Arguments.args, **kwargs: Arguments.kwargs) -> View:
+    """The result of the work, whole or partial, as the subclass that shows it."""
+    with partial_result(lambda so_far: view(**vars(so_far))):
+        return view(**vars(work(*args, **kwargs)))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fabricsim.api.runs import told_apart
 from fabricsim.api.views import View
 from fabricsim.files.held import inputs_held
+from fabricsim.interruption import partial_result
 from fabricsim.report.availability import availability_figures, availability_tables, span
 from fabricsim.report.tables import Table
 from fabricsim.results import availability as result
@@ -90,6 +91,11 @@ def availability(
     if not topologies:
         raise InputError("availability takes a topology, or a list of them, and then a workload")
     scenarios = [load_scenario(each, workload, set) for each in topologies]
-    found = study.availability(scenarios, told_apart([each.topology for each in scenarios]), over_ps, options, seeds)
-    inputs = {"topologies": topologies, "workload": workload, "over": over, "seeds": found.seeds, "set": set or {}}
-    return Availability(**vars(found) | {"inputs": _as_json(inputs | {"fidelity": fidelity, "seed": options.seed})})
+    names = told_apart([each.topology for each in scenarios])
+
+    def view(found: result.Availability) -> Availability:
+        inputs = {"topologies": topologies, "workload": workload, "over": over, "seeds": found.seeds, "set": set or {}}
+        return Availability(**vars(found) | {"inputs": _as_json(inputs | {"fidelity": fidelity, "seed": options.seed})})
+
+    with partial_result(view):
+        return view(study.availability(scenarios, names, over_ps, options, seeds))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fabricsim.api.views import Comparison, Result
 from fabricsim.files.held import inputs_held
-from fabricsim.interruption import partial_result
+from fabricsim.interruption import partial_result, viewed
 from fabricsim.results import comparison
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.errors import InputError
@@ -31,8 +31,7 @@ def run(
     or "packet", and `audit` checks a fast run's steps and main operations packet by packet. Raises InputError for
     bad input and SimulationError when the simulated system stalls.
     """
-    with partial_result(lambda so_far: Result(**vars(so_far))):
-        return Result(**vars(simulate(load_scenario(topology, workload, set), RunOptions(fidelity, seed, audit))))
+    return viewed(Result, simulate, load_scenario(topology, workload, set), RunOptions(fidelity, seed, audit))
 
 
 @inputs_held()

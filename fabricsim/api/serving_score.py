@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabricsim.api.views import View
+from fabricsim.interruption import viewed
 from fabricsim.report.serving_score import score_figures, score_table
 from fabricsim.report.tables import Table, read_as_table
 from fabricsim.results import serving_score
@@ -49,4 +50,4 @@ def score_serving(
     columns: Mapping[str, str] | None = None,
 ) -> ServingScore:
     """Repeat each row of a table of serving measurements. Its columns are listed in docs/validation-serving.md."""
-    return ServingScore(**vars(score(Path(file).expanduser(), set, RunOptions(fidelity, seed), progress, columns)))
+    return viewed(ServingScore, score, Path(file).expanduser(), set, RunOptions(fidelity, seed), progress, columns)

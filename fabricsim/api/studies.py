@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from fabricsim.api.study_views import BreakEven, Explanation, Frontier, Sensitivity, Sweep
 from fabricsim.files.held import inputs_held
-from fabricsim.interruption import partial_result
+from fabricsim.interruption import viewed
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides, Scenario, load_scenario
@@ -54,8 +54,7 @@ def sweep(
     `workload` vary the files. A point that fails is recorded with its error, and the rest go on.
     """
     options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
-    with partial_result(lambda so_far: Sweep(**vars(so_far))):
-        return Sweep(**vars(grid.sweep(topology, workload, vary, set or {}, options, seeds, batch)))
+    return viewed(Sweep, grid.sweep, topology, workload, vary, set or {}, options, seeds, batch)
 
 
 @inputs_held()
@@ -74,8 +73,8 @@ def explain(
 ) -> Explanation:
     """Split the gap between two topologies among groups of their differences. The shares sum to the gap."""
     start, end = (load_scenario(topology, workload, set) for topology in (from_topology, to_topology))
-    found = attribution.explain(start, end, metric, RunOptions(fidelity, seed), _batch(jobs, scheduler, out))
-    return Explanation(**vars(found))
+    options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
+    return viewed(Explanation, attribution.explain, start, end, metric, options, batch)
 
 
 @inputs_held()
@@ -98,7 +97,7 @@ def break_even(
     """
     load, reference = _loader(topology, workload, set), load_scenario(against, workload, set)
     options = RunOptions(fidelity, seed)
-    return BreakEven(**vars(crossing.break_even(load, reference, vary, parse_share(within), between, metric, options)))
+    return viewed(BreakEven, crossing.break_even, load, reference, vary, parse_share(within), between, metric, options)
 
 
 @inputs_held()
@@ -127,8 +126,10 @@ def sensitivity(
     loaders = _loader(topology, workload, set), _loader(against, workload, set)
     prefixes = [only] if isinstance(only, str) else only
     options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
-    found = assumptions.sensitivity(loaders, parse_share(within), factor, ranges, prefixes, metric, options, batch)
-    return Sensitivity(**vars(found))
+    share = parse_share(within)
+    return viewed(
+        Sensitivity, assumptions.sensitivity, loaders, share, factor, ranges, prefixes, metric, options, batch
+    )
 
 
 @inputs_held()
@@ -156,4 +157,4 @@ def frontier(
     single = isinstance(topologies, str | Path | Mapping)
     loaders = [_loader(one, workload, set) for one in ([cast(Source, topologies)] if single else topologies)]
     options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
-    return Frontier(**vars(designs.frontier(loaders, layouts, concurrency, price, watts, options, batch)))
+    return viewed(Frontier, designs.frontier, loaders, layouts, concurrency, price, watts, options, batch)

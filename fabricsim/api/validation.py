@@ -10,6 +10,7 @@ from fabricsim.api.views import View
 from fabricsim.files.bench_results import holds_bench_results
 from fabricsim.files.text import read_text
 from fabricsim.files.writing import check_output
+from fabricsim.interruption import viewed
 from fabricsim.report.tables import Table
 from fabricsim.report.validation import validation_figures, validation_tables
 from fabricsim.results import validation
@@ -111,7 +112,7 @@ def validate(
         from fabricsim.api.serving_score import ServingScore
         from fabricsim.study.measured.benchmarks import score_benchmarks
 
-        return ServingScore(**vars(score_benchmarks(paths, topology, set, RunOptions(fidelity, seed))))
+        return viewed(ServingScore, score_benchmarks, paths, topology, set, RunOptions(fidelity, seed))
     if serving := next((path for path in paths if kinds[path] == "serving"), None):
         if len(paths) > 1 or any([topology, library, op, ranks, nodes, held_out, flagged]):
             raise InputError(

@@ -146,7 +146,7 @@ class Comparison(comparison.Comparison, _RunsView):
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         runs = [Result.from_dict(run) for run in data["runs"]]
-        return cls(**stored_fields(cls, data, runs=runs, partial=bool(data.get("partial"))))
+        return cls(**stored_fields(cls, data, runs=runs))
 
     def _runs(self) -> Sequence[result.Result]:
         return self.runs

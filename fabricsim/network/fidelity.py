@@ -20,7 +20,7 @@ from fabricsim.network.interface import Network, SharedNetwork, Usage, arrive_to
 from fabricsim.network.packet_network import OverBudget, PacketNetwork
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.link_errors import worst_frame_loss
-from fabricsim.spec.errors import SimulationError
+from fabricsim.spec.errors import PastTheClock, SimulationError
 from fabricsim.spec.library import Library
 from fabricsim.spec.options import RunOptions
 
@@ -58,7 +58,7 @@ def run_on_network(
         try:
             return run(env, network)
         except OverflowError as error:
-            raise SimulationError(
+            raise PastTheClock(
                 "the run outlasts the clock, which ends after 106 simulated days; "
                 "check the units of sizes and of `fabric.link.rate`, or run less"
             ) from error

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fabricsim.report.tables import Table
+from fabricsim.report.tables import Table, read_as_table
 from fabricsim.results.availability import Availability
 
 if TYPE_CHECKING:
@@ -71,6 +71,7 @@ def availability_tables(result: Availability) -> list[Table]:
         Table(title, ["", *(fabric["topology"] for fabric in result.fabrics)], rows),
         _causes_table(result),
         Table(f"{result.fabrics[0]['topology']}, seed by seed", ["against", "gap", "95% interval", "it is"], gaps),
+        read_as_table(result.read_as),
     ]
     return [table for table in tables if table.rows]
 

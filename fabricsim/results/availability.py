@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self
 
-from fabricsim.results.header import header, installed_version, stored_fields
+from fabricsim.results.header import Interruptible, header, installed_version, stored_fields
 from fabricsim.results.result import Columns
 from fabricsim.results.sweep import half_width
 from fabricsim.spec.errors import InputError, suggest
@@ -20,7 +20,7 @@ def interval(sample: list[float]) -> tuple[float, float | None, float | None]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Availability:
+class Availability(Interruptible):
     workload: str
     fidelity: str
     seed: int
@@ -33,6 +33,8 @@ class Availability:
     warnings: list[str]
     inputs: dict[str, Any] = field(default_factory=dict)
     tables: dict[str, Columns] = field(default_factory=dict)
+    # What the readers took the fault traces to mean.
+    read_as: list[str] = field(default_factory=list, kw_only=True)
     version: str = field(default_factory=installed_version, kw_only=True)
 
     @property
@@ -47,11 +49,11 @@ class Availability:
     def to_dict(self) -> dict[str, Any]:
         """The first topology's figures also stand at the top."""
         own = {name: getattr(self, name) for name in self.__dataclass_fields__ if name not in ("tables", "version")}
-        return header("availability", self.version) | self.fabrics[0] | own
+        return self.marked(header("availability", self.version) | self.fabrics[0] | own)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(**stored_fields(cls, data, skip=("tables",)))
+        return cls(**stored_fields(cls, {"read_as": []} | data, skip=("tables",)))
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each topology."""

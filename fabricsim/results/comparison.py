@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from fabricsim.results.header import header, installed_version
+from fabricsim.results.header import Interruptible, header, installed_version
 from fabricsim.results.metrics import metrics_of
 from fabricsim.results.result import Result
 
@@ -12,14 +12,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+class Comparison(Interruptible):
     runs: list[Result]
     # Each setting on which the topologies differ, with its value in each.
     differences: dict[str, list[str]]
     warnings: list[str]
     version: str = field(default_factory=installed_version, kw_only=True)
-    # Whether Ctrl-C cut it short.
-    partial: bool = field(default=False, kw_only=True)
 
     @property
     def ratios(self) -> list[float]:
@@ -34,9 +32,10 @@ class Comparison:
         return pd.DataFrame([{"topology": run.topology} | metrics_of(run.to_dict()) for run in self.runs])
 
     def to_dict(self) -> dict[str, Any]:
-        return {
+        data = {
             **header("compare", self.version),
             "runs": [run.to_dict() for run in self.runs],
             "differences": self.differences,
             "warnings": self.warnings,
-        } | ({"partial": True} if self.partial else {})
+        }
+        return self.marked(data)

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Self
 
-from fabricsim.results.header import header, installed_version, stored_fields
+from fabricsim.results.header import Interruptible, header, installed_version, stored_fields
 from fabricsim.results.result import Columns
 from fabricsim.results.sweep import column
 from fabricsim.spec.errors import InputError
@@ -41,7 +41,7 @@ class Design:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Frontier:
+class Frontier(Interruptible):
     workload: str
     designs: list[Design]
     # Layouts and loads that could not run, each with its reason.
@@ -83,7 +83,7 @@ class Frontier:
 
     def to_dict(self) -> dict[str, Any]:
         fronts = {name: [self.designs.index(design) for design in self.front(name)] for name in self.topologies}
-        return header("frontier") | asdict(self) | {"frontier": fronts}
+        return self.marked(header("frontier") | asdict(self) | {"frontier": fronts})
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:

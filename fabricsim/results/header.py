@@ -1,6 +1,7 @@
 """The keys that open every result's JSON: its format, its kind, and the release that made it."""
 
 import functools
+from dataclasses import dataclass, field
 from typing import Any
 
 FORMAT = 1
@@ -22,11 +23,24 @@ def header(kind: str, version: str | None = None) -> dict[str, Any]:
     return {"format": FORMAT, "kind": kind, "version": version or installed_version()}
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Interruptible:
+    """A study's result, of which Ctrl-C may leave a part."""
+
+    partial: bool = field(default=False, kw_only=True)
+
+    def marked(self, data: dict[str, Any]) -> dict[str, Any]:
+        """Its JSON, in which only a partial result has that key."""
+        return {key: value for key, value in data.items() if key != "partial"} | (
+            {"partial": True} if self.partial else {}
+        )
+
+
 def version_of(data: dict[str, Any]) -> str:
     return str(data.get("version", _FIRST_RELEASE))
 
 
 def stored_fields(cls: Any, data: dict[str, Any], skip: tuple[str, ...] = (), **parsed: Any) -> dict[str, Any]:
     """The value in a result's JSON of each field of the dataclass `cls`, or its value in `parsed`."""
-    data = data | {"version": version_of(data)} | parsed
+    data = {"partial": False} | data | {"version": version_of(data)} | parsed
     return {name: data[name] for name in cls.__dataclass_fields__ if name not in skip}

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fabricsim.results.header import header, installed_version, stored_fields
+from fabricsim.results.header import Interruptible, header, installed_version, stored_fields
 from fabricsim.results.result import Columns
 
 ERRORS = {"tpot_s": "tpot_error", "ttft_s": "ttft_error", "tokens_per_s": "throughput_error"}
@@ -18,7 +18,7 @@ QUEUED_S = 10.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class ServingScore:
+class ServingScore(Interruptible):
     file: str
     # Each with its line, setting, and `measured_` and `predicted_` of each measure, None where there is none.
     rows: list[dict[str, Any]]
@@ -45,7 +45,7 @@ class ServingScore:
 
     def to_dict(self) -> dict[str, Any]:
         data = {"serving_groups": self.groups, "rows": self.rows, "warnings": self.warnings, "read_as": self.read_as}
-        return header("validate-serving", self.version) | {"file": self.file} | data
+        return self.marked(header("validate-serving", self.version) | {"file": self.file} | data)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from fabricsim.results.header import header, installed_version, version_of
+from fabricsim.results.header import Interruptible, header, installed_version, version_of
 from fabricsim.results.metrics import Run, default_metric, measure, metrics_of
 from fabricsim.results.result import Columns
 from fabricsim.spec.units import PS_PER_S, parse_bytes, parse_rate_Bps, parse_time_ps
@@ -72,12 +72,10 @@ class Estimate:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
+class Sweep(Interruptible):
     points: list[Point]
     warnings: list[str]
     version: str = field(default_factory=installed_version, kw_only=True)
-    # Whether Ctrl-C cut it short.
-    partial: bool = field(default=False, kw_only=True)
 
     @property
     def keys(self) -> list[str]:
@@ -141,7 +139,7 @@ class Sweep:
         return pd.DataFrame(self.summary_columns(metric or self.metric))
 
     def to_dict(self) -> dict[str, Any]:
-        return {
+        data = {
             **header("sweep", self.version),
             "points": [
                 {"set": point.set, "seed": point.seed, "result": point.result}
@@ -151,7 +149,8 @@ class Sweep:
             "metric": self.metric,
             "summary": [dict(vars(row)) for row in self.estimates(self.metric)],
             "warnings": self.warnings,
-        } | ({"partial": True} if self.partial else {})
+        }
+        return self.marked(data)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:

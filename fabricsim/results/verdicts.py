@@ -3,12 +3,12 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from fabricsim.results.header import header, installed_version, stored_fields
+from fabricsim.results.header import Interruptible, header, installed_version, stored_fields
 from fabricsim.results.metrics import loss
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Explanation:
+class Explanation(Interruptible):
     workload: str
     topologies: list[str]
     metric: str
@@ -23,7 +23,7 @@ class Explanation:
 
     def to_dict(self) -> dict[str, Any]:
         names = {"start": "from", "end": "to"}
-        return header("explain") | {names.get(name, name): value for name, value in asdict(self).items()}
+        return self.marked(header("explain") | {names.get(name, name): value for name, value in asdict(self).items()})
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
@@ -40,7 +40,7 @@ class SearchPoint:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Match:
+class _Match(Interruptible):
     """A topology held against another: it matches while its metric is no more than `within` worse."""
 
     workload: str
@@ -72,10 +72,12 @@ class BreakEven(_Match):
             bound = "up to" if matching[0] else "down to"
             return f"{self.topology} stays {margin} for {self.key} {bound} {self.value}"
         span = f"{self.key} from {self.probes[0].value} to {self.probes[-1].value}"
-        return f"no crossing: {self.topology} is {'always' if matching[0] else 'never'} {margin} for {span}"
+        found = "no crossing yet" if self.partial else "no crossing"
+        return f"{found}: {self.topology} is {'always' if matching[0] else 'never'} {margin} for {span}"
 
     def to_dict(self) -> dict[str, Any]:
-        return header("break-even") | {"crossing": self.value is not None, "verdict": self.verdict} | asdict(self)
+        found = {"crossing": self.value is not None, "verdict": self.verdict}
+        return self.marked(header("break-even") | found | asdict(self))
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
@@ -122,12 +124,12 @@ class Sensitivity(_Match):
         holds = "is" if self.matches(self.measured, self.reference) else "is not"
         claim = f"{self.topology} {holds} within {self.within * 100:g}% of {self.against} or better"
         if self.survives:
-            return f"{claim}, and that survives each assumed input"
+            return f"{claim}, and that survives each assumed input{' that was tried' * self.partial}"
         return f"{claim}, but that is overturned by {'; '.join(self.overturned_by)}"
 
     def to_dict(self) -> dict[str, Any]:
         found = {"verdict": self.verdict, "survives": self.survives, "overturned_by": self.overturned_by}
-        return header("sensitivity") | found | asdict(self)
+        return self.marked(header("sensitivity") | found | asdict(self))
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from pydantic import BaseModel
 
+from fabricsim.interruption import partial_result
 from fabricsim.results.result import Result
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
@@ -41,19 +42,29 @@ def with_failures(scenario: Scenario, options: RunOptions, run: Callable[[Scenar
         return found
 
     events = draw(min(_MOST_AHEAD_S, _EVENTS_AHEAD / max(1e-12, failures.expected(1)))) if once else []
+
+    def described(result: Result) -> Result:
+        struck, warnings = draw(result.time_s), list(failures.account.warnings)
+        counts = Counter(event.part.source.of for event in struck[: len(events)])
+        if len(struck) > len(events):
+            warnings.append(f"it was interrupted before {len(struck) - len(events)} failures of its time were put in")
+        if counts["gpu"] and scenario.workload.kind in ("replay", "traffic"):
+            warnings.append(
+                "a GPU failed, which this workload sees only as its links going down; serving restarts from it"
+            )
+        sections = result.sections | {"events": {kind: counts[kind] for kind in KINDS}}
+        if failures.account.notes:
+            sections["read_as"] = [*sections.get("read_as", []), *failures.account.notes]
+        return replace(result, sections=sections, warnings=result.warnings + warnings)
+
     while True:
         drawn = [fault for event in events for fault in failures.faults(event.part, *event[:2])]
         system = replace(scenario.system, topology=topology.model_copy(update={"faults": (*topology.faults, *drawn)}))
-        result = run(replace(scenario, system=system), options)
+        with partial_result(described):
+            result = run(replace(scenario, system=system), options)
         if len(struck := draw(result.time_s)) <= len(events):
-            break
+            return described(result)
         if once:
             raise error("failures", "the run outlasts those drawn, and your strategy cannot run again; list `faults`")
         roomy = failures.expected(_MARGIN * result.time_s) < MAX_FAULTS / 2
         events = draw(_MARGIN * result.time_s) if roomy else struck
-    counts = Counter(event.part.source.of for event in struck)
-    warnings = list(failures.warnings)
-    if counts["gpu"] and scenario.workload.kind in ("replay", "traffic"):
-        warnings.append("a GPU failed, which this workload sees only as its links going down; serving restarts from it")
-    sections = result.sections | {"events": {kind: counts[kind] for kind in KINDS}}
-    return replace(result, sections=sections, warnings=result.warnings + warnings)

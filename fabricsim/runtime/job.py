@@ -83,7 +83,7 @@ class Job(Protocol):
         """Now. `gpus` are those that it may use, in the order of its ranks."""
 
 
-def _run_to_the_end(env: simpy.Environment) -> bool:
+def run_to_the_end(env: simpy.Environment) -> bool:
     """False after Ctrl-C, which waits for the present event so that the records are whole."""
     stop = env.event()
     stop.callbacks.append(StopSimulation.callback)
@@ -92,12 +92,16 @@ def _run_to_the_end(env: simpy.Environment) -> bool:
     return not stop.triggered
 
 
+def report_so_far(network: Network, end_ps: int, busy_ps: Ints) -> NetworkReport:
+    """Of a network that may still have packets under way."""
+    counted = network.counted(end_ps) if isinstance(network, PacketNetwork) else network.finish(end_ps, busy_ps)
+    return NetworkReport(*counted)
+
+
 def _interrupted(started: Started, network: Network) -> KeyboardInterrupt:
     if not (isinstance(started, Stoppable) and started.cut_short()):
         return KeyboardInterrupt()
-    end_ps, busy_ps = started.end_ps, started.busy_ps
-    counted = network.counted(end_ps) if isinstance(network, PacketNetwork) else network.finish(end_ps, busy_ps)
-    return Interrupted(started.result(NetworkReport(*counted)))
+    return Interrupted(started.result(report_so_far(network, started.end_ps, started.busy_ps)))
 
 
 def run_job(job: Job, hardware: Hardware, options: RunOptions) -> Result:
@@ -106,7 +110,7 @@ def run_job(job: Job, hardware: Hardware, options: RunOptions) -> Result:
 
     def run(env: simpy.Environment, network: Network) -> Result:
         started = job.start(env, network, tuple(range(hardware.topology.gpus)))
-        if not _run_to_the_end(env):
+        if not run_to_the_end(env):
             raise _interrupted(started, network)
         report = NetworkReport(*network.finish(started.end_ps, started.busy_ps))
         samples[:] = started.samples

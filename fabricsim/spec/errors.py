@@ -16,6 +16,10 @@ class InstallationError(RuntimeError):
     """This machine cannot compile or load the packet core. The message gives the way out. Exit status 1."""
 
 
+class PastTheClock(InputError, SimulationError):
+    """A limit on inputs that shows only as they run. Exit status 2."""
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The fix for a name that is not among `choices`: the nearest one, or else all of them."""
     names = list(choices)

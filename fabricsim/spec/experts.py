@@ -34,11 +34,19 @@ def _check_spare_slots(value: object) -> object:
     return value
 
 
+def _check_not_a_file(value: object) -> object:
+    if isinstance(value, Path) or str(value).lower().endswith((".json", ".csv", ".gz", ".pt", ".safetensors")):
+        raise ValueError(f"is a number; give a file of recorded counts as `expert_load`, as in expert_load={value}")
+    return value
+
+
 class ExpertSettings(Spec):
     # Standard deviation of the logarithm of expert popularity.
-    skew: Number = Field(default=0.0, le=5)
+    skew: Annotated[Number, BeforeValidator(_check_not_a_file)] = Field(default=0.0, le=5)
     # Recorded tokens for each expert, by layer, in place of `skew`.
     expert_load: Path | None = None
+    # That file's own title for any of ours.
+    expert_load_columns: dict[str, str] = Field(default_factory=dict, max_length=64)
     # The deviation of the part of log popularity that changes with time: within `skew`, or on top of a recording.
     expert_drift: Number | None = Field(default=None, le=5)
     # How long that part lasts.

@@ -74,9 +74,18 @@ class Batch:
                 so_far |= {place: outcomes[key] for place, key in enumerate(keys) if key in outcomes}
             if self.out and outcomes:
                 log.warning("%d of %d runs are kept in %s; a rerun resumes", len(outcomes), len(distinct), self.out)
-            # Part of one run is no result of a study.
-            raise KeyboardInterrupt from None
+            raise
         return [outcomes[key] for key in keys]
+
+    def run_until_ctrl_c(self, jobs: Sequence[RunJob]) -> dict[int, Outcome]:
+        """The outcomes by their job's place. After Ctrl-C some are missing, and the caller must pass it on."""
+        so_far: dict[int, Outcome] = {}
+        try:
+            return dict(enumerate(self.run(jobs, so_far)))
+        except KeyboardInterrupt:
+            if not 0 < len(so_far) < len(jobs):
+                raise
+        return so_far
 
     def _finish(self, todo: dict[str, RunJob], outcomes: dict[str, Outcome]) -> None:
         finished = run_on_cluster(todo, self.scheduler) if self.scheduler else run_locally(todo, self.processes)

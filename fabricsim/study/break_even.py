@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
+from fabricsim.interruption import interrupted
 from fabricsim.results.metrics import default_metric, loss, measure
 from fabricsim.results.verdicts import BreakEven, SearchPoint
 from fabricsim.spec.errors import InputError, suggest
@@ -100,15 +102,25 @@ def break_even(
         measured = points[value].measured
         return measured is not None and loss(measured, reference, name) <= within
 
-    if between:
-        values.sort(key=matches, reverse=True)
-    elif not (parameter.attribute.endswith("_ps") or parameter.attribute in _COSTS):
-        values.reverse()
-    bracket = _bracket(values, parameter.value or 0, matches)
-    if len(errors) == len(points):
-        raise errors[0]
-    value = parameter.text(_bisect(*bracket, parameter, matches)) if bracket else None
-    in_order = [points[tried] for tried in sorted(points)]
-    failures = [f"{key} = {point.value} fails: {point.error}" for point in in_order if point.error]
-    names = scenario.workload.name, scenario.topology.name, against.topology.name
-    return BreakEven(*names, name, within, reference, run_warnings(runs) + failures[:1], key, in_order, value)
+    def found(value: float | None) -> BreakEven:
+        in_order = [points[tried] for tried in sorted(points)]
+        failures = [f"{key} = {point.value} fails: {point.error}" for point in in_order if point.error]
+        names = scenario.workload.name, scenario.topology.name, against.topology.name
+        text = None if value is None else parameter.text(value)
+        return BreakEven(*names, name, within, reference, run_warnings(runs) + failures[:1], key, in_order, text)
+
+    try:
+        if between:
+            values.sort(key=matches, reverse=True)
+        elif not (parameter.attribute.endswith("_ps") or parameter.attribute in _COSTS):
+            values.reverse()
+        bracket = _bracket(values, parameter.value or 0, matches)
+        if len(errors) == len(points):
+            raise errors[0]
+        return found(_bisect(*bracket, parameter, matches) if bracket else None)
+    except KeyboardInterrupt:
+        if len(errors) >= len(points):
+            raise
+        crossings = (max(pair, key=matches) for pair in pairwise(sorted(points)) if len(set(map(matches, pair))) > 1)
+        what = "values, so the crossing is known only as closely as those lie"
+        raise interrupted(found(next(crossings, None)), len(points), None, what) from None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fabricsim.interruption import Interrupted
+from fabricsim.interruption import Interrupted, interrupted
 from fabricsim.results.comparison import Comparison
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.describe import flatten
@@ -66,7 +66,6 @@ def compare(scenarios: Sequence[Scenario], options: RunOptions) -> Comparison:
         whole = len(runs)
         if not (runs := runs or ([stop.result] if isinstance(stop, Interrupted) else [])):
             raise
-        note = f"partial: interrupted after {whole} of {len(scenarios)} topologies"
-        differences = _rows_that_differ(settings[: len(runs)])
-        raise Interrupted(Comparison(runs, differences, [note, *warnings], partial=True)) from None
+        so_far = Comparison(runs, _rows_that_differ(settings[: len(runs)]), warnings)
+        raise interrupted(so_far, whole, len(scenarios), "topologies") from None
     return Comparison(runs, _rows_that_differ(settings), warnings)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from fabricsim.interruption import interrupted
 from fabricsim.results.metrics import default_metric, measure
 from fabricsim.results.verdicts import Explanation
 from fabricsim.spec.describe import flatten
@@ -89,7 +90,7 @@ def shapley(orders: Sequence[Sequence[str]], value_of: Callable[[Changed], float
 
 def explain(start: Scenario, end: Scenario, metric: str | None, options: RunOptions, batch: Batch) -> Explanation:
     alone = {group: _hybrid(start, end, frozenset([group])).topology for group in GROUPS}
-    differences = {group: found for group in GROUPS if (found := _differences(start.topology, alone[group]))}
+    differences = {group: keys for group in GROUPS if (keys := _differences(start.topology, alone[group]))}
     # The two ends come first, so that a bad metric or scenario shows before the many runs between them.
     ends = [succeeded(outcome) for outcome in batch.run([RunJob(start, options), RunJob(end, options)])]
     metric = metric or default_metric(ends[0])
@@ -98,13 +99,15 @@ def explain(start: Scenario, end: Scenario, metric: str | None, options: RunOpti
     orders = _orders(list(differences), start.topology, end.topology)
     between = list(dict.fromkeys(step for order in orders for step in _steps(order) if step not in values))
     failures = []
-    outcomes = batch.run([RunJob(_hybrid(start, end, step), options) for step in between])
-    for step, outcome in zip(between, outcomes, strict=True):
+    outcomes = batch.run_until_ctrl_c([RunJob(_hybrid(start, end, step), options) for step in between])
+    for step, outcome in ((between[place], outcome) for place, outcome in outcomes.items()):
         if isinstance(outcome, Exception):
             failures.append(f"changing only {' and '.join(sorted(step))} fails: {outcome}")
         else:
             values[step] = measure(outcome, metric)
     usable = [order for order in orders if all(step in values for step in _steps(order))]
+    if not usable and len(outcomes) < len(between):
+        raise KeyboardInterrupt
     if not usable:
         raise SimulationError(f"no order of changes leads from one topology to the other; {failures[0]}")
     warnings = run_warnings(ends)
@@ -115,4 +118,7 @@ def explain(start: Scenario, end: Scenario, metric: str | None, options: RunOpti
     shares = shapley(usable, values.__getitem__)
     names = [start.topology.name, end.topology.name]
     shares = {group: shares[group] for group in differences}
-    return Explanation(start.workload.name, names, metric, first, last, shares, differences, warnings)
+    found = Explanation(start.workload.name, names, metric, first, last, shares, differences, warnings)
+    if len(outcomes) < len(between):
+        raise interrupted(found, len(usable), len(orders), "orders of change, and the shares depend on the order")
+    return found

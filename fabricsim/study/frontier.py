@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fabricsim.compute.model import load_model
+from fabricsim.interruption import interrupted
 from fabricsim.results.frontier import Design, Frontier, token_costs
 from fabricsim.results.metrics import THROUGHPUT, measure
 from fabricsim.spec.errors import InputError, suggest
@@ -84,7 +85,8 @@ def frontier(
                     scenarios.append(scenario)
     designs, skipped = [], []
     owners: dict[str, dict[str, None]] = {}
-    for scenario, run in zip(scenarios, batch.run([RunJob(one, options) for one in scenarios]), strict=True):
+    ran = batch.run_until_ctrl_c([RunJob(one, options) for one in scenarios])
+    for scenario, run in ((scenarios[place], outcome) for place, outcome in ran.items()):
         name, pool = scenario.topology.name, _serving(scenario).parallel
         users = _serving(scenario).requests.concurrency or 0
         if isinstance(run, Exception) or not (tpot_s := measure(run, "serving.tpot_s.mean")):
@@ -97,10 +99,15 @@ def frontier(
         per_gpu, ttft_s = measure(run, THROUGHPUT) / pool.gpus, measure(run, "serving.ttft_s.p50")
         costs = token_costs(per_gpu, prices[name], powers[name])
         designs.append(Design(name, _name(pool), pool.gpus, users, 1 / tpot_s, per_gpu, ttft_s, **costs))
+    if not designs and len(ran) < len(scenarios):
+        raise KeyboardInterrupt
     if not designs:
         raise InputError(f"no layout can serve this workload; {skipped[-1] if skipped else 'give `layouts`'}")
     warnings = shortened(
         [f"{', '.join(of)}: {warning}" if len(of) < len(names) else warning for warning, of in owners.items()]
     )
+    if len(ran) < len(scenarios):
+        so_far = Frontier(bases[0].workload.name, designs, list(dict.fromkeys(skipped)), warnings)
+        raise interrupted(so_far, len(ran), len(scenarios), "designs")
     warnings += [f"no layout runs on {name}" for name in names if all(one.topology != name for one in designs)]
     return Frontier(bases[0].workload.name, designs, list(dict.fromkeys(skipped)), warnings)

@@ -59,6 +59,9 @@ class RunJob:
             return simulate(self.scenario, self.options).to_dict()
         except (InputError, SimulationError) as error:
             return error.with_traceback(None)
+        except KeyboardInterrupt:
+            # Part of one run is no result of a study.
+            raise KeyboardInterrupt from None
         except Exception as error:
             # Out of memory, or a fault in a user's strategy: the other jobs must go on.
             return SimulationError(f"{type(error).__name__}: {error}")

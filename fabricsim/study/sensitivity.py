@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fabricsim.interruption import interrupted
 from fabricsim.results.metrics import default_metric, loss, measure
 from fabricsim.results.verdicts import Sensitivity, Swing
 from fabricsim.spec.document import RangedSource, dotted
@@ -90,10 +91,16 @@ def sensitivity(
         for end in (0, 1)
         if one in assumed[side]
     }
-    ran = iter(batch.run([RunJob(moved, options) for _, moved in moves.values() if isinstance(moved, Scenario)]))
+    jobs = {move: RunJob(moved, options) for move, (_, moved) in moves.items() if isinstance(moved, Scenario)}
+    ran, places = batch.run_until_ctrl_c(list(jobs.values())), {move: place for place, move in enumerate(jobs)}
+    unfinished = {move[0] for move, place in places.items() if place not in ran}
     outcomes: dict[tuple[_Input, int, int], Outcome] = {
-        move: next(ran) if isinstance(moved, Scenario) else moved for move, (_, moved) in moves.items()
+        move: ran[places[move]] if isinstance(moved, Scenario) else moved
+        for move, (_, moved) in moves.items()
+        if move[0] not in unfinished
     }
+    if unfinished and not outcomes:
+        raise KeyboardInterrupt
     warnings = run_warnings(bases)
     if not inputs:
         warnings.append("no input is marked `assumed` under `sources:`")
@@ -117,5 +124,8 @@ def sensitivity(
         return max(losses) - min(losses)
 
     names = scenarios[0].workload.name, scenarios[0].topology.name, scenarios[1].topology.name
-    swings = sorted(map(swing, inputs), key=width, reverse=True)
-    return Sensitivity(*names, name, within, base[1], list(dict.fromkeys(warnings)), base[0], swings)
+    swings = sorted((swing(one) for one in inputs if one not in unfinished), key=width, reverse=True)
+    found = Sensitivity(*names, name, within, base[1], list(dict.fromkeys(warnings)), base[0], swings)
+    if unfinished:
+        raise interrupted(found, len(swings), len(inputs), "inputs")
+    return found

@@ -110,10 +110,13 @@ class Row:
         return {"skew": _SKEW} | ({"redundant_experts": "auto"} if self.mode.endswith("_only") else {})
 
     @property
+    def framework(self) -> str | None:
+        """None if it has no preset."""
+        return framework_of(self.texts["framework"])
+
+    @property
     def engine(self) -> str:
-        framework = framework_of(self.texts["framework"]) or (
-            "sglang" if self.mode.endswith("only") else STAND_IN_ENGINE
-        )
+        framework = self.framework or ("sglang" if self.mode.endswith("only") else STAND_IN_ENGINE)
         # A disaggregated deployment often gives the version of its router.
         return release_of(framework, "" if self.mode == "disaggregated" else self.texts["version"], self.texts["date"])
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fabricsim.compute.model import load_model
+from fabricsim.interruption import interrupted
 from fabricsim.results.result import Columns, Result
 from fabricsim.results.serving_score import ServingScore
 from fabricsim.runtime.simulate import simulate
@@ -15,7 +16,6 @@ from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, Scenario, load_scenario, split_overrides
 from fabricsim.spec.strategy import Speculative
-from fabricsim.study.serving_names import framework_of
 from fabricsim.study.serving_rows import ROUND_WEIGHTS, Row, read_table, rows_of
 
 _GENERATIONS = {"Hopper": r"h[128]00", "Blackwell": r"b[23]00", "CDNA": r"mi3\d\d"}
@@ -80,7 +80,7 @@ def describe(row: Row, result: Result) -> dict[str, Any]:
 def _guesses(path: Path, rows: list[Row], predicted: list[dict[str, Any]]) -> list[str]:
     """Warnings of where a row was not run as it says."""
     notes = []
-    strangers = {row.texts["framework"]: row for row in reversed(rows) if not framework_of(row.texts["framework"])}
+    strangers = {row.texts["framework"]: row for row in reversed(rows) if not row.framework}
     for name, row in strangers.items():
         notes.append(f"{path.name}:{row.line}: framework '{name[:40]}' has no preset, so its rows run as {row.engine}")
     stated = {row.line: row.count("gpus") for row in rows if "gpus" in row.numbers and not row.counts_twice}
@@ -108,16 +108,21 @@ def score(
 ) -> ServingScore:
     split_overrides(overrides)
     account = (table := read_table(path, columns)).account()
-    rows, predicted, skipped = list(rows_of(table, path)), [], dict[str, list[int]]()
+    rows, predicted, skipped = list(rows_of(table, path)), list[dict[str, Any]](), dict[str, list[int]]()
+
+    def found() -> ServingScore:
+        notes = [f"{path.name}:{lines[0]}: {len(lines)} rows left out: {reason}" for reason, lines in skipped.items()]
+        if not predicted:
+            raise InputError(notes[0])
+        warnings = notes + _guesses(path, rows, predicted) + account.warnings
+        return ServingScore(path.name, predicted, warnings, read_as=account.notes)
+
     for done, row in enumerate(rows):
-        progress(done, len(rows))
         try:
+            progress(done, len(rows))
             predicted.append(describe(row, simulate(scenario_of(row, overrides), options)))
         except InputError as error:
             skipped.setdefault(str(error), []).append(row.line)
-    notes = [f"{path.name}:{lines[0]}: {len(lines)} rows left out: {reason}" for reason, lines in skipped.items()]
-    if not predicted:
-        raise InputError(notes[0])
-    return ServingScore(
-        path.name, predicted, notes + _guesses(path, rows, predicted) + account.warnings, read_as=account.notes
-    )
+        except KeyboardInterrupt:
+            raise interrupted(found(), done, len(rows), "rows") if predicted else KeyboardInterrupt from None
+    return found()

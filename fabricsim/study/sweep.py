@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fabricsim.interruption import Interrupted
+from fabricsim.interruption import interrupted
 from fabricsim.results.sweep import Point, Sweep, as_text
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
@@ -101,8 +101,7 @@ def sweep(
         if all(isinstance(outcome, Exception) for outcome in ran.values()):
             raise
         found = _gathered(outcomes())
-        note = f"partial: interrupted after {len(found.points):,} of {len(settings) * seeds:,} points"
-        raise Interrupted(replace(found, warnings=[note, *found.warnings], partial=True)) from None
+        raise interrupted(found, len(found.points), len(settings) * seeds, "points") from None
     return _gathered(outcomes())
 
 

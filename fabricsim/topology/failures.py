@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fabricsim.files.columns import Account
 from fabricsim.spec.failures import Failure, PartKind
 from fabricsim.spec.topology import Fault
 from fabricsim.spec.units import PS_PER_S, ceil_div
@@ -177,7 +178,7 @@ class Failures:
     """The topology's `failures`, ready to be drawn for any seed."""
 
     def __init__(self, wiring: Wiring) -> None:
-        self._wiring, self._entries, self.warnings = wiring, list[_AtRate | _Recorded](), list[str]()
+        self._wiring, self._entries, self.account = wiring, list[_AtRate | _Recorded](), Account()
         failures = wiring.topology.failures
         names = Counter(each.name or _usual_name(each, each.of or "") for each in failures)
         for number, failure in enumerate(failures):
@@ -195,17 +196,17 @@ class Failures:
         if not failure.file:
             at_rate = _AtRate(failure, name, networks, topology.gpus)
             if not at_rate.parts and not failure.medium:
-                self.warnings.append(f"failures.{number}: {topology.name} has no {failure.of}, so none fails")
+                self.account.warnings.append(f"failures.{number}: {topology.name} has no {failure.of}, so none fails")
             return at_rate
         trace = read_fault_trace(failure.file, failure.columns)
-        self.warnings += trace.warnings
+        self.account.add(trace.account)
         if failure.servers and failure.servers < trace.servers:
             problem = f"{failure.file.name} has servers up to number {trace.servers - 1}; give {trace.servers} or more"
             raise self._wiring.system.document.error(f"failures.{number}.servers", problem)
         # Records come from scale-out networks, so that is where their links are if there is one.
         recorded = _Recorded(failure, trace, networks[-1], topology.gpus)
         if recorded.is_sampled and not failure.servers:
-            self.warnings.append(
+            self.account.warnings.append(
                 f"failures.{number}: {failure.file.name} names {trace.servers:,} servers; if it covers more that never "
                 "failed, give their total as `servers`, or failures are too frequent"
             )

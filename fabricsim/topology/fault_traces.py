@@ -2,13 +2,16 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from fabricsim.files.columns import Titles, plain_title
+import numpy as np
+
+from fabricsim.files.columns import Account, Titles, plain_title
 from fabricsim.files.csv_files import CsvFile, parse_number, read_csv
+from fabricsim.files.dates import DATE, dates_s
 from fabricsim.files.text import read_text
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.units import PS_PER_S, parse_long_time_ps
@@ -21,7 +24,6 @@ _UNITS_S |= {"d": 86400, "day": 86400}
 _TIME_TITLE = re.compile(rf"(start|end|duration)(?:time)?({'|'.join(_UNITS_S)})s?")
 _COLUMNS = {"server": "server", "node": "server", "host": "server", "of": "of", "class": "class"}
 _COLUMNS |= {"description": "description"}
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 # What failed, by the first of these that a row's class and description mention. Anything else takes the server out.
 _MENTIONS = {"link": r"link down|\bcables?\b|optical|transceiver", "switch": r"\b(nv)?switch\b", "gpu": r"\bgpu"}
 
@@ -39,7 +41,7 @@ class FaultTrace(NamedTuple):
     # One more than the highest number. Servers that have names are numbered in the order of those.
     servers: int
     length_s: float
-    warnings: tuple[str, ...] = ()
+    account: Account
 
 
 def _column_of(title: str) -> str | None:
@@ -47,47 +49,35 @@ def _column_of(title: str) -> str | None:
     return match[1] if (match := _TIME_TITLE.fullmatch(title)) else _COLUMNS.get(title.removesuffix("id"))
 
 
-def _times_s(table: CsvFile, column: str) -> list[float]:
+def _times_s(table: CsvFile, column: str, units: dict[str, str]) -> list[float]:
     """Bare numbers take the unit of the title. An empty cell is never."""
     match = _TIME_TITLE.fullmatch(plain_title(table.titles[column]))
-    unit_s = _UNITS_S[match[2]] if match else 0
-
-    def date_s(cell: str) -> float:
-        try:
-            moment = datetime.fromisoformat(cell)
-        except ValueError:
-            raise ValueError(f"'{cell[:40]}' is not a date like the others; write it as 2025-03-01 14:30") from None
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-    def span_s(cell: str) -> float:
-        return parse_number(cell) * unit_s if unit_s else parse_long_time_ps(cell) / PS_PER_S
-
-    if _has_dates(table, column):
-        return table.parse(column, lambda cell: date_s(cell) if cell else math.inf)
-    return table.quantities(column, lambda cell: span_s(cell) if cell else math.inf)
+    if not (unit := match[2] if match else ""):
+        return table.quantities(column, lambda cell: parse_long_time_ps(cell) / PS_PER_S if cell else math.inf)
+    units[column] = unit
+    return table.quantities(column, lambda cell: parse_number(cell) * _UNITS_S[unit] if cell else math.inf)
 
 
-def _has_dates(table: CsvFile, column: str) -> bool:
-    return any(map(_DATE.match, table.cells[column]))
-
-
-def _spans_s(table: CsvFile) -> tuple[list[float], list[float]]:
-    starts_s, dated = _times_s(table, "start"), _has_dates(table, "start")
-    if "end" in table.cells:
-        ends_s = _times_s(table, "end")
-        if any(table.cells["end"]) and _has_dates(table, "end") != dated:
-            raise table.error(0, "end", "give starts and ends both as dates, or both as times")
-    elif "duration" in table.cells:
-        ends_s = [start_s + each_s for start_s, each_s in zip(starts_s, _times_s(table, "duration"), strict=True)]
+def _spans_s(table: CsvFile, units: dict[str, str]) -> tuple[list[float], list[float]]:
+    """Adds what each column was taken to be in to `units`."""
+    if not table.cells.keys() & {"end", "duration"}:
+        raise InputError(f"{table.label}: no column 'end'; add `end_day` or `duration`, or {table.advice}")
+    if "" in table.cells["start"]:
+        raise table.error(table.cells["start"].index(""), "start", "empty; give the time of the failure")
+    moments = [column for column in ("start", "end") if column in table.cells]
+    dated = [column for column in moments if any(map(DATE.match, table.cells[column]))]
+    if dated and any(any(table.cells[column]) for column in moments if column not in dated):
+        raise table.error(0, "end", "give starts and ends both as dates, or both as times")
+    if dated:
+        found_s, order = dates_s(table, *moments)
+        starts_s, *ends = np.where(np.isnan(found_s), math.inf, found_s - found_s[0].min()).tolist()
+        units |= dict.fromkeys(moments, order)
     else:
-        raise InputError(f"{table.label}: no column 'end'; add `end_day`, or `duration`")
-    for row, (start_s, end_s) in enumerate(zip(starts_s, ends_s, strict=True)):
-        if start_s == math.inf:
-            raise table.error(row, "start", "empty; give the time of the failure")
-        if end_s < start_s:
-            raise table.error(row, "end", "is before the start; swap the two")
-    origin_s = min(starts_s) if dated else 0.0
-    return [each - origin_s for each in starts_s], [each - origin_s for each in ends_s]
+        starts_s, *ends = (_times_s(table, column, units) for column in moments)
+    ends_s = ends[0] if ends else np.add(starts_s, _times_s(table, "duration", units)).tolist()
+    for row in np.flatnonzero(np.less(ends_s, starts_s))[:1]:
+        raise table.error(row, "end", "is before the start; swap the two")
+    return starts_s, ends_s
 
 
 def _servers(table: CsvFile) -> list[int]:
@@ -115,9 +105,12 @@ def read_fault_trace(path: Path, columns: Mapping[str, str] | None = None) -> Fa
     table = read_csv(str(path), read_text(path, MAX_BYTES, MAX_ROWS), ("server", "start"), titles)
     if not table.lines:
         raise InputError(f"{path}: has no faults; add a row for each, or leave the file out")
-    servers, (starts_s, ends_s) = _servers(table), _spans_s(table)
+    units: dict[str, str] = {}
+    servers, (starts_s, ends_s) = _servers(table), _spans_s(table, units)
     words = zip(table.parse("of", _named_part), table.parse("class", str), table.parse("description", str), strict=True)
     parts = [named or _mentioned_part(f"{kind} {description}") for named, kind, description in words]
     length_s = max(time_s for time_s in (*starts_s, *ends_s) if time_s < math.inf)
-    warnings = table.account(ignored=("duration",) if "end" in table.cells else ()).warnings
-    return FaultTrace(sorted(map(Row, servers, starts_s, ends_s, parts)), max(servers) + 1, length_s, tuple(warnings))
+    account = table.account(units, ("duration",) if "end" in table.cells else ())
+    counted = ", ".join(f"{part} {count:,}" for part, count in Counter(parts).most_common())
+    account.notes.append(f"{path.name}: what failed: {counted}")
+    return FaultTrace(sorted(map(Row, servers, starts_s, ends_s, parts)), max(servers) + 1, length_s, account)

@@ -6,11 +6,14 @@ import signal
 from pathlib import Path
 
 import pytest
+from mixes import PLAIN, TINY, chat, job, mix, traffic
+from study_cases import LATENCY, PAIR, plain
 
 import fabricsim as fs
 from fabricsim.runtime import simulate
 from fabricsim.runtime.serving.task import Task
 from fabricsim.study import batch
+from fabricsim.study.availability import study as availability
 
 TOPOLOGY = {"gpus": 2, "fabric": {"link": {"rate": "8 Gb/s"}}}
 CHAT = {"kind": "serving", "model": "llama-3.1-8b", "parallel": {"tp": 2}}
@@ -125,3 +128,64 @@ def test_a_partial_result_never_replaces_a_whole_one(tmp_path, before_call):
     assert (len(fs.load(tmp_path).runs), len(saved.runs), saved.partial) == (3, 2, True)
     whole.save(tmp_path)
     assert not (tmp_path / "partial").exists()
+
+
+def so_far(study, folder):
+    """What a study that is interrupted carries, as it loads again."""
+    with pytest.raises(KeyboardInterrupt) as stop:
+        study()
+    stop.value.result.save(folder)
+    saved = fs.load(folder)
+    assert saved.partial and any(each.startswith("partial: interrupted") for each in saved.warnings)
+    return saved
+
+
+def test_ctrl_c_keeps_a_frontiers_designs(tmp_path, before_call):
+    before_call(simulate, "_simulate", 3, ctrl_c)
+    keys = {"layouts": [{"tp": 1}], "concurrency": [1, 2, 3], "jobs": 1}
+    found = so_far(lambda: fs.frontier(CHAT, "hgx-h100", **keys), tmp_path)
+    assert [design.concurrency for design in found.designs] == [1, 2]
+
+
+def test_ctrl_c_keeps_the_orders_of_an_explanation_that_are_whole(tmp_path, before_call):
+    before_call(simulate, "_simulate", 4, ctrl_c)
+    slower = plain("slower", switch={"latency": "750 ns"}, endpoint={"latency": "200 ns"})
+    found = so_far(lambda: fs.explain(PAIR, plain(), slower, jobs=1), tmp_path)
+    assert found.shares == pytest.approx({"endpoint": 200e-9, "switch latency": 500e-9})
+
+
+def test_ctrl_c_keeps_the_inputs_that_were_moved_both_ways(tmp_path, before_call):
+    before_call(simulate, "_simulate", 6, ctrl_c)
+    guessed = plain("guessed") | {"sources": dict.fromkeys([LATENCY, "fabric.endpoint.latency"], "assumed: a guess")}
+    found = so_far(lambda: fs.sensitivity(PAIR, guessed, plain(), "50%", jobs=1), tmp_path)
+    assert len(found.inputs) == 1 and found.verdict.endswith("that was tried")
+
+
+def test_ctrl_c_keeps_a_searchs_last_matching_value(tmp_path, before_call):
+    """5% is 44 ns more. The search tries 200, 400 and 283 ns, and is then stopped."""
+    before_call(simulate, "_simulate", 5, ctrl_c)
+    found = so_far(lambda: fs.break_even(PAIR, plain(), plain(), LATENCY, between=["200 ns", "400 ns"]), tmp_path)
+    assert (found.value, len(found.probes)) == ("283 ns", 3)
+
+
+@pytest.mark.parametrize(("walks", "seeds"), [(2, 2), (4, 3)])
+def test_ctrl_c_keeps_availabilitys_topologies_or_else_its_seeds(write, tmp_path, before_call, walks, seeds):
+    before_call(availability, "walk", walks, ctrl_c)
+    pod = TOPOLOGY | {"failures": [{"of": "gpu", "mtbf": "9 h", "duration": "1 h"}]}
+    workload = chat(write("tiny.yaml", TINY), parallel={"tp": 1})
+    found = so_far(lambda: fs.availability([pod, pod], workload, "100 h", seeds=3), tmp_path / "out")
+    assert (len(found.fabrics), found.seeds, len(found.table("periods"))) == (1, seeds, seeds)
+
+
+def test_ctrl_c_keeps_the_finished_jobs_and_requests_of_a_mix(write, tmp_path, before_call):
+    before_call(Task, "answer", 3, ctrl_c)
+    served = chat(write("tiny.yaml", TINY), requests={"concurrency": 1})
+    jobs = job("bytes", traffic("pair", "1 kB", ranks=2), "0-1"), job("chat", served, "2-3")
+    found = so_far(lambda: fs.run(PLAIN, mix(*jobs, job("later", served, "4-5"))), tmp_path / "out")
+    assert list(found.jobs) == ["bytes", "chat"] and found.jobs["chat"].sections["serving"]["completed"] == 2
+
+
+def test_ctrl_c_keeps_the_rows_of_a_serving_table(write, tmp_path, before_call):
+    before_call(simulate, "_simulate", 2, ctrl_c)
+    table = write("t.csv", "system,model,isl,osl,concurrency,tpot_ms\n" + "hgx-h100,llama-3.1-8b,8,4,1,7\n" * 2)
+    assert len(so_far(lambda: fs.validate(table), tmp_path / "out").rows) == 1

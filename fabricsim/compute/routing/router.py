@@ -81,7 +81,8 @@ class Router:
         self._key = mix(mix(0, self._seed), stream)
         self._spare_slots = settings.spare_slots(experts, self._ranks)
         self.slots = slots_per_rank(experts, self._spare_slots, self._ranks)
-        self.warnings: list[str] = []
+        # What a file of counts was taken to mean, and any doubts.
+        self.notes, self.warnings = list[str](), list[str]()
         self._popularity = self._load_popularity()
 
         period = settings.rebalance_steps or DEFAULT_REBALANCE_STEPS
@@ -153,7 +154,9 @@ class Router:
             deviation = math.sqrt(settings.skew**2 - drift**2)
             lasting = lognormal_popularity(deviation, self._layers, self._experts, self._groups, self._seed)
         else:
-            lasting, self.warnings = read_counts(settings.expert_load, self._layers, self._experts, self._top_k)
+            shape = self._layers, self._experts, self._top_k
+            lasting, account = read_counts(settings.expert_load, *shape, settings.expert_load_columns)
+            self.notes, self.warnings = account.notes, account.warnings
         return Popularity(lasting, self._top_k, drift, settings.expert_drift_steps, self._seed)
 
     def _chunks(self, step: int, end: int) -> Iterator[range]:

@@ -15,7 +15,7 @@ from fabricsim.network.interface import SharedNetwork
 from fabricsim.packet.forecast import warn_if_long
 from fabricsim.results.result import NetworkTotals, Result
 from fabricsim.runtime.audit import Sampled
-from fabricsim.runtime.job import NetworkReport, Started
+from fabricsim.runtime.job import NetworkReport, Started, Stoppable, report_so_far, run_to_the_end
 from fabricsim.runtime.mix.tenants import Tenant
 from fabricsim.runtime.traffic.job import TrafficJob
 from fabricsim.spec.options import RunOptions
@@ -24,12 +24,26 @@ _Process = Generator[simpy.Event, Any, None]
 
 
 class GroupRun(NamedTuple):
+    # After Ctrl-C, only the jobs that have something to show.
+    tenants: Sequence[Tenant]
     # Of each job.
     results: list[Result]
     samples: list[list[Sampled]]
     report: NetworkReport
     # When the last job ended, background traffic aside.
     end_ps: int
+
+
+class GroupCut(KeyboardInterrupt):
+    """Ctrl-C, with what these jobs had done."""
+
+    def __init__(self, group: Sequence[Tenant], run: GroupRun) -> None:
+        super().__init__()
+        self.group, self.run = group, run
+
+
+def _has_result(started: Started) -> bool:
+    return started.done.triggered or (isinstance(started, Stoppable) and started.cut_short())
 
 
 def _share_of(totals: NetworkTotals, payload_bytes: int) -> NetworkTotals:
@@ -59,18 +73,26 @@ def _run(tenants: Sequence[Tenant], stop_ps: int, env: simpy.Environment, networ
     foreground = [tenant for tenant in tenants if not tenant.spec.is_background]
     last = env.all_of([running[tenant] for tenant in foreground]) if foreground else env.timeout(stop_ps)
     last.callbacks.append(over.trigger)
-    env.run()
-    runs = [started[tenant] for tenant in tenants]
-    end_ps = max((started[tenant].end_ps for tenant in foreground), default=stop_ps)
+    is_whole = run_to_the_end(env)
+    kept = tenants if is_whole else [each for each in foreground if each in started and _has_result(started[each])]
+    if not kept:
+        raise KeyboardInterrupt
+    runs = [started[tenant] for tenant in kept]
+    end_ps = max((started[tenant].end_ps for tenant in foreground if tenant in kept), default=stop_ps)
     # A GPU that computes is judged by its own work, however long traffic keeps its links busy.
     computing_ps, busy_ps = np.zeros((2, network.hardware.topology.gpus), np.int64)
-    for tenant, each in started.items():
+    for tenant, each in zip(kept, runs, strict=True):
         own_ps = busy_ps if isinstance(tenant.job, TrafficJob) else computing_ps
         np.maximum(own_ps, each.busy_ps, out=own_ps)
-    report = NetworkReport(*network.finish(end_ps, np.where(computing_ps, computing_ps, busy_ps)))
-    totals = [_share_of(report.totals, own.payload_bytes) for own in networks] if len(runs) > 1 else [report.totals]
+    busy_ps = np.where(computing_ps, computing_ps, busy_ps)
+    report = NetworkReport(*network.finish(end_ps, busy_ps)) if is_whole else report_so_far(network, end_ps, busy_ps)
+    payloads = [networks[tenants.index(tenant)].payload_bytes for tenant in kept]
+    totals = [_share_of(report.totals, each) for each in payloads] if len(tenants) > 1 else [report.totals]
     results = [each.result(NetworkReport(own, {}, report.warnings)) for each, own in zip(runs, totals, strict=True)]
-    return GroupRun(results, [each.samples for each in runs], report, end_ps)
+    found = GroupRun(kept, results, [each.samples for each in runs], report, end_ps)
+    if not is_whole:
+        raise GroupCut(tenants, found)
+    return found
 
 
 def run_group(tenants: Sequence[Tenant], schedule: FaultSchedule, options: RunOptions, time_ps: int) -> GroupRun:

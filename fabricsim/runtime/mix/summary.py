@@ -30,7 +30,7 @@ def _job_warnings(tenant: Tenant, result: Result, alone: Result | None, topology
             yield f"the topology has no class '{spec.traffic_class}', so it shares the first"
     elif not result.sections["messages"]["count"]:
         yield "it starts after the other jobs have ended, and sends nothing"
-    if alone is None:
+    if alone is None and not tenant.job.is_repeatable:
         yield "a strategy of your own is never run twice, so its slowdown is not known"
 
 

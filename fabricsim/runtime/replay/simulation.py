@@ -9,6 +9,7 @@ import simpy
 
 from fabricsim.collectives.choice import unused_algorithm
 from fabricsim.compute.routing.router import Router
+from fabricsim.files.columns import Account
 from fabricsim.network.interface import Network
 from fabricsim.packet.hardware import Hardware
 from fabricsim.program.breakdown import PARTS, CollectiveRow
@@ -45,23 +46,23 @@ class _Routers:
     def __init__(self, workload: Replay, domains: Ints, seed: int) -> None:
         """`domains` are the scale-up domain of each rank."""
         self._workload, self._domains, self._seed = workload, domains, seed
-        self._router, self._warnings = cache(self._make), list[str]()
+        self._router, self._account = cache(self._make), Account()
 
     @property
-    def warnings(self) -> list[str]:
+    def account(self) -> Account:
         workload = self._workload
         if not self._router.cache_info().currsize and (
             workload.skew or workload.expert_load or workload.balances_experts
         ):
-            return ["the trace draws no expert routing, so `skew`, `expert_load` and balancing do nothing"]
-        return self._warnings
+            return Account([], ["the trace draws no expert routing, so `skew`, `expert_load` and balancing do nothing"])
+        return Account(list(dict.fromkeys(self._account.notes)), list(dict.fromkeys(self._account.warnings)))
 
     def _make(
         self, count: int, top_k: int, groups: int, top_groups: int, layers: int, domains: tuple[int, ...]
     ) -> Router:
         shape = {"experts": count, "top_k": top_k, "groups": groups, "top_groups": top_groups, "layers": layers}
         router = Router(self._workload, domain_of_rank=domains, seed=self._seed, **shape)
-        self._warnings += router.warnings
+        self._account.add(Account(router.notes, router.warnings))
         return router
 
     def rows_of(self, moe: Experts, ranks: tuple[int, ...], layers: int) -> Callable[[int, int, int], Ints]:
@@ -139,11 +140,11 @@ class ReplayJob:
         self.ranks = self.needs = trace.ranks
         self.program_on = cache(self._program_on)
 
-    def _program_on(self, gpus: tuple[int, ...]) -> tuple[Program, list[str]]:
+    def _program_on(self, gpus: tuple[int, ...]) -> tuple[Program, Account]:
         workload = self.workload
         routers = _Routers(workload, np.array(gpus) // self.scenario.topology.domain_gpus, self.seed)
         program = program_of(self.trace, str(workload.trace), workload.algorithm, routers.rows_of, self.seed, gpus)
-        return program, list(dict.fromkeys(routers.warnings))
+        return program, routers.account
 
     @cached_property
     def rough_totals(self) -> tuple[float, float, float]:
@@ -158,7 +159,7 @@ class _Replaying:
 
     def __init__(self, job: ReplayJob, env: simpy.Environment, network: Network, gpus: tuple[int, ...]) -> None:
         self._job, self._gpus, self._start_ps, self._runner = job, gpus, int(env.now), Runner(env, network)
-        self._program, self._warnings = job.program_on(gpus)
+        self._program, self._account = job.program_on(gpus)
         self.samples = [Sampled("trace", self._program, self._start_ps)]
         self._ran: Run | None = None
         self.done = env.process(self._replay())
@@ -196,11 +197,13 @@ class _Replaying:
             warnings=[
                 *_warnings(job.trace, runner),
                 *job.warnings,
-                *self._warnings,
+                *self._account.warnings,
                 *unused_algorithm(workload.algorithm, operations, topology),
                 *report.warnings,
             ],
-            sections={"ranks": job.ranks, "library": workload.library.name} | runner.network.sections(),
+            sections={"ranks": job.ranks, "library": workload.library.name}
+            | runner.network.sections()
+            | ({"read_as": self._account.notes} if self._account.notes else {}),
             tables=report.tables
             | {"timeline": op_table(timelines), "collectives": _collectives(ran.schedule.collective_rows(), start_ps)},
         )

@@ -51,6 +51,7 @@ class ReplicaPool:
             tenants.kernel_times[name, shard] = KernelTimes(StepCosts(shard, accelerator, *kernels))
         self.kernel_times = {shard: tenants.kernel_times[name, shard] for shard in shards}
         self._tenants, self._seed, self._router, self.warnings = tenants, seed, cache(self._make_router), list[str]()
+        self.notes: list[str] = []
         self._choose = lru_cache(2**12)(partial(choose, library=workload.library, topology=tenants.scenario.topology))
         self.builder = cache(self._builder)
         trained_bytes = 2 * trained(footprint.shard, tenants.training).parameters if tenants.training else 0
@@ -104,6 +105,7 @@ class ReplicaPool:
         shape = {"experts": moe.count, "top_k": moe.top_k, "groups": moe.groups, "top_groups": moe.top_groups}
         router = Router(settings, layers=model.expert_layers, domain_of_rank=domains, seed=self._seed, **shape)
         if shard is self.footprint.shard:
+            self.notes += router.notes
             self.warnings += router.warnings
         return router
 

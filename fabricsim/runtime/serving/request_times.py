@@ -1,13 +1,13 @@
 """The times in a file of requests: dates, or numbers whose unit a title or the numbers themselves show."""
 
 import re
-import warnings
 from pathlib import PurePath
 
 import numpy as np
 
 from fabricsim.files.columns import Account, plain_title
 from fabricsim.files.csv_files import CsvFile, parse_number
+from fabricsim.files.dates import DATE, dates_s
 
 UNITS_S = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
@@ -23,8 +23,6 @@ _TITLES = {
     "pause": "pause|toolduration",
 }
 _PATTERNS = {column: re.compile(rf"(?:{titles})({_UNIT})") for column, titles in _TITLES.items()}
-_LOCAL_DATE = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2\d{4}\b")
-_DATE = re.compile(rf"\d{{4}}[./-]\d\d?[./-]\d|{_LOCAL_DATE.pattern}|(\d\d?[ -])?[A-Za-z]{{3,9}}[ -](\d\d?,? )?\d{{4}}")
 # A load outside these mean gaps is rare enough to doubt a unit that no title gives.
 _USUAL_GAPS_S = (0.005, 100)
 
@@ -40,7 +38,7 @@ def drop_false_times(table: CsvFile) -> None:
     """A vague title, such as `t` or `start`, may head something else."""
     if "arrival" in table.cells and table.lines and not time_column(table.titles["arrival"], clear=True):
         first = table.cells["arrival"][0]
-        if not (_DATE.match(first) or re.fullmatch(r"[\d.,eE+ -]+", first)):
+        if not (DATE.match(first) or re.fullmatch(r"[\d.,eE+ -]+", first)):
             table.unused.append(table.title("arrival"))
             del table.cells["arrival"]
 
@@ -73,8 +71,11 @@ def _doubt(table: CsvFile, column: str, unit: str, outcome: str) -> str:
 
 def arrivals_s(table: CsvFile, is_json: bool, account: Account) -> tuple[np.ndarray, str]:
     """Each row's time, and the unit that the column was taken to be in."""
-    if _DATE.match(table.cells["arrival"][0]):
-        return _dates_s(table)
+    if DATE.match(table.cells["arrival"][0]):
+        (times_s,), order = dates_s(table, "arrival")
+        for row in np.flatnonzero(np.isnan(times_s))[:1]:
+            raise table.error(row, "arrival", "empty; give its time, or remove the row")
+        return times_s, order
     times, titled = np.array(table.numbers("arrival")), _titled_unit(table, "arrival")
     # A count from 1970 shows its unit by its size.
     counted = next((unit for unit, unit_s in UNITS_S.items() if 1e9 <= times.min() * unit_s < 1e10), "")
@@ -102,29 +103,3 @@ def _bare_unit(table: CsvFile, times: np.ndarray, is_json: bool, account: Accoun
         outcome = f"{len(times):,} requests arrive over {span * UNITS_S[unit]:,.4g} s"
         account.warnings.append(_doubt(table, "arrival", unit, outcome))
     return unit
-
-
-def _dates_s(table: CsvFile) -> tuple[np.ndarray, str]:
-    import pandas as pd
-
-    cells = table.cells["arrival"]
-    dates = {match.groups() for cell in cells if (match := _LOCAL_DATE.match(cell))}
-    day_first = bool(dates) and all(int(second) <= 12 for _, _, second in dates)
-    # Within one day, the order changes no gap between arrivals.
-    if day_first and len(dates) > 1 and not any(int(first) > 12 or mark == "." for first, mark, _ in dates):
-        raise table.error(0, "arrival", "day and month cannot be told apart; write dates as in 2024-02-01 18:15:46")
-    # pandas would take `now` for a time, and swap a day and month that cannot be in the file's order.
-    usable = [cell if _DATE.match(cell) and _is_in_order(cell, dates, day_first) else "" for cell in cells]
-    # pandas 2 drops a fraction of a second that follows a comma.
-    usable = [re.sub(r"(?<=:\d\d),(?=\d)", ".", cell) if "," in cell else cell for cell in usable]
-    with warnings.catch_warnings(action="ignore"):
-        moments = pd.to_datetime(usable, format="mixed", dayfirst=day_first, utc=True, errors="coerce")
-    for row in np.flatnonzero(moments.isna())[:1]:
-        raise table.error(row, "arrival", f"'{cells[row][:40]}' is not a time; write it as in 2024-02-01 18:15:46.68")
-    unit = "dates" + (", day first" if day_first else ", month first" if dates else "")
-    return np.array((moments - moments[0]).total_seconds()), unit
-
-
-def _is_in_order(cell: str, local_dates: set[tuple[str, ...]], day_first: bool) -> bool:
-    match = _LOCAL_DATE.match(cell) if local_dates else None
-    return not match or day_first or int(match[1]) <= 12

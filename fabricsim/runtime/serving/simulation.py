@@ -251,7 +251,8 @@ class ServingRun:
             notes = (note for times in pool.kernel_times.values() for note in times.costs.warnings)
             warnings += [*pool.warnings, *notes]
         sections = {"ranks": job.ranks, "library": workload.library.name, "serving": figures} | network.sections()
-        sections |= {"read_as": load.notes} if load.notes else {}
+        if read_as := list(dict.fromkeys([*load.notes, *(note for pool in pools for note in pool.notes)])):
+            sections["read_as"] = read_as
         if recovery:
             sections["outages"] = summary.outage_rows(recovery.outages)
             sections["risks"] = risks = recovery.risks(self._start_ps, self.end_ps)

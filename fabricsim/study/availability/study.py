@@ -1,13 +1,17 @@
 """`availability`: each fabric's periods over the same seeds, and their summary."""
 
 import logging
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
+from fabricsim.interruption import interrupted, on_first_ctrl_c
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.availability import Availability, interval
 from fabricsim.results.percentiles import summarise
@@ -43,7 +47,7 @@ class _Fabric:
         if not isinstance(scenario.workload, Serving):
             problem = f"availability is of goodput, which a workload of kind {scenario.workload.kind} has none of"
             raise scenario.workload_document.error("kind", f"{problem}; name one of `kind: serving`")
-        self._scenario, self._workload, self._name, self._over_ps = scenario, scenario.workload, name, over_ps
+        self._scenario, self._workload, self.name, self._over_ps = scenario, scenario.workload, name, over_ps
         self._assumes_restart = self._workload.restart_ps is None
         if self._assumes_restart:
             # Over a month, a replica that only a listed fault stops is restarted too.
@@ -51,22 +55,27 @@ class _Fabric:
         self._wiring = Wiring(scenario.system)
         self._incidents = Incidents(self._wiring)
         self.expected_events = self._incidents.failures.expected(over_ps / PS_PER_S)
+        self.account, self.availabilities = self._incidents.failures.account, list[float]()
 
-    def simulate(self, options: RunOptions, seeds: range) -> None:
+    def simulate(self, options: RunOptions, seeds: range) -> bool:
+        """False after Ctrl-C among the seeds, when those that were walked are priced all the same."""
         scenario, workload = self._scenario, self._workload
         healthy = replace(scenario.system, topology=scenario.topology.model_copy(update={"faults": (), "failures": ()}))
         self._hardware = hardware = Hardware(healthy)
         episodes = Episodes(replace(scenario, system=healthy), workload, hardware, options)
         gpus, _ = split_store(scenario, workload, episodes.job.ranks, tuple(range(scenario.topology.gpus)))
         placed, _ = place(scenario, workload, list(episodes.job.layouts.values()), gpus)
-        log.info("%s: running episodes", self._name)
+        log.info("%s: running episodes", self.name)
         self._capacity = capacity = Capacity(episodes)
         if not capacity.fault_free_tokens_per_s:
-            problem = f"no request meets them on {self._name} even without failures; loosen them, or lower the load"
+            problem = f"no request meets them on {self.name} even without failures; loosen them, or lower the load"
             raise scenario.workload_document.error("targets", problem)
         degradation = Degradation(hardware, workload.library, capacity.base, options)
         self._pod = pod = Pod(hardware, Reach(self._wiring), workload, gpus, placed, degradation)
-        self._periods = [walk(pod, self._incidents.draw(seed, self._over_ps), self._over_ps, seed) for seed in seeds]
+        self._periods, stop = list[Period](), threading.Event()
+        with on_first_ctrl_c(stop.set):
+            for seed in takewhile(lambda _: not (self._periods and stop.is_set()), seeds):
+                self._periods.append(walk(pod, self._incidents.draw(seed, self._over_ps), self._over_ps, seed))
         durations_ps = [self._durations_ps(period) for period in self._periods]
         pooled_ps = Counter[State]()
         for each in durations_ps:
@@ -83,6 +92,7 @@ class _Fabric:
             self._losses.append({cause: time_ps / whole_ps for cause, time_ps in lost_ps.items()})
             self._blackouts.append(sum(t for state, t in own_ps.items() if not all(pricing.running(state))) / PS_PER_S)
         self.availabilities = [max(0.0, 1 - sum(losses.values())) for losses in self._losses]
+        return not stop.is_set()
 
     def _durations_ps(self, period: Period) -> dict[State, Any]:
         found = defaultdict[State, float](float)
@@ -125,7 +135,7 @@ class _Fabric:
         causes = [self._cause_row(cause, outages) for cause in (*self._incidents.causes, *spread)]
         gpus, (mean, low, high) = sum(map(len, self._pod.first_gpus)), interval(self.availabilities)
         return {
-            "topology": self._name,
+            "topology": self.name,
             "availability": mean,
             "low": None if low is None else max(0.0, low),
             "high": None if high is None else min(1.0, high),
@@ -161,7 +171,7 @@ class _Fabric:
 
     def warnings(self) -> list[str]:
         topology, workload = self._scenario.topology, self._workload
-        found = [*filter(None, [topology.caveat]), *self._hardware.warnings, *self._incidents.failures.warnings]
+        found = [*filter(None, [topology.caveat]), *self._hardware.warnings, *self.account.warnings]
         if not topology.failures:
             found.append("the topology has no `failures`; add some, as in [{of: gpu, mtbf: 20000 h, duration: 4 h}]")
         if self._assumes_restart and (topology.failures or topology.faults):
@@ -192,9 +202,24 @@ def availability(
 ) -> Availability:
     fabrics = [_Fabric(scenario, name, over_ps) for scenario, name in zip(scenarios, names, strict=True)]
     seeds = _seeds(fabrics, options.seed, count)
-    for fabric in fabrics:
-        fabric.simulate(options, seeds)
-    gaps = []
+    workload, whole = scenarios[0].workload.name, 0
+    with suppress(KeyboardInterrupt):
+        while whole < len(fabrics) and fabrics[whole].simulate(options, seeds):
+            whole += 1
+    if whole == len(fabrics):
+        return _gathered(workload, fabrics, seeds, over_ps, options)
+    if whole:
+        raise interrupted(
+            _gathered(workload, fabrics[:whole], seeds, over_ps, options), whole, len(fabrics), "topologies"
+        )
+    if not (walked := seeds[: len(fabrics[0].availabilities)]):
+        raise KeyboardInterrupt
+    so_far = _gathered(workload, fabrics[:1], walked, over_ps, options)
+    raise interrupted(so_far, len(walked), len(seeds), f"seeds of {names[0]}")
+
+
+def _gathered(workload: str, fabrics: list[_Fabric], seeds: range, over_ps: int, options: RunOptions) -> Availability:
+    names, gaps = [fabric.name for fabric in fabrics], []
     for name, other in zip(names[1:], fabrics[1:], strict=True):
         gap, low, high = interval(np.subtract(fabrics[0].availabilities, other.availabilities).tolist())
         gaps.append({"topology": names[0], "against": name, "gap": gap, "low": low, "high": high})
@@ -205,13 +230,14 @@ def availability(
     own = [list(dict.fromkeys(fabric.warnings())) for fabric in fabrics]
     shared = [warning for warning in own[0] if all(warning in each for each in own)]
     return Availability(
-        workload=scenarios[0].workload.name,
+        workload=workload,
         fidelity=options.fidelity or "fast",
         seed=options.seed,
         seeds=len(seeds),
         over_s=over_ps / PS_PER_S,
         fabrics=[fabric.summary() for fabric in fabrics],
         gaps=gaps,
+        read_as=list(dict.fromkeys(note for fabric in fabrics for note in fabric.account.notes)),
         warnings=shared + [f"{n}: {w}" for n, each in zip(names, own, strict=True) for w in each if w not in shared],
         tables={
             title: {key: np.concatenate([p[key] for p in parts]) for key in parts[0]} for title, parts in tables.items()

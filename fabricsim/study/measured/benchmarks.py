@@ -12,6 +12,7 @@ from fabricsim.files.columns import Account, some
 from fabricsim.files.csv_files import CsvFile
 from fabricsim.files.json_files import json_objects
 from fabricsim.files.text import read_text
+from fabricsim.interruption import interrupted
 from fabricsim.results.serving_score import ServingScore
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.errors import InputError
@@ -19,7 +20,6 @@ from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides, load_scenario
 from fabricsim.study.measured.tables import MAX_FILE_BYTES
-from fabricsim.study.serving_names import framework_of
 from fabricsim.study.serving_rows import Row, rows_of
 from fabricsim.study.serving_score import describe
 
@@ -78,7 +78,7 @@ def read_benchmarks(path: Path, text: str, system: str | None, account: Account)
             account.warnings.append(f"{place}: all requests run with the mean lengths; {fix}")
         if result.max_concurrency and result.pace and not ("file" in requests and result.start_times):
             account.warnings.append(f"{place}: its request_rate is repeated, and its max_concurrency is not")
-        if not framework_of(row.texts["framework"]):
+        if not row.framework:
             account.warnings.append(
                 f"{place}: its backend names no engine, so it runs as {row.engine}; --set engine=NAME"
             )
@@ -92,14 +92,19 @@ def read_benchmarks(path: Path, text: str, system: str | None, account: Account)
 def score_benchmarks(
     paths: Sequence[Path], topology: Source | None, overrides: Overrides | None, options: RunOptions
 ) -> ServingScore:
-    account, rows = Account(), []
+    account, rows = Account(), list[dict[str, Any]]()
     system = None if topology is None else str(topology) if isinstance(topology, str | Path) else "topology"
     found = [each for path in paths for each in read_benchmarks(path, read_text(path, MAX_FILE_BYTES), system, account)]
+    score = ServingScore(", ".join(path.name for path in paths), rows, account.warnings, read_as=account.notes)
     for each in found:
         row = each.row
         # A table's row stands for a closed loop, whose requests are replaced here.
         named, workload = replace(row, numbers=row.numbers | {"concurrency": 1}).scenario()
-        result = simulate(load_scenario(topology or named, workload | {"requests": each.requests}, overrides), options)
+        scenario = load_scenario(topology or named, workload | {"requests": each.requests}, overrides)
+        try:
+            result = simulate(scenario, options)
+        except KeyboardInterrupt:
+            raise interrupted(score, len(rows), len(found), "results") if rows else KeyboardInterrupt from None
         if "tp" not in row.numbers and not any(key.startswith("parallel") for key in overrides or {}):
             account.warnings.append(f"{each.place}: does not say on how many GPUs it ran, so 1; --set parallel.tp=N")
         rows.append(describe(row, result))
@@ -109,5 +114,4 @@ def score_benchmarks(
                 values = np.nanmean(times_s), *np.nanpercentile(times_s, [50, 99])
                 keys = (f"predicted_{name}{at}_s" for at in ("", "_p50", "_p99"))
                 rows[-1] |= zip(keys, map(float, values), strict=True)
-    name = ", ".join(path.name for path in paths)
-    return ServingScore(name, rows, account.warnings, read_as=account.notes)
+    return score

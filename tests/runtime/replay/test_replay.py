@@ -146,8 +146,9 @@ def test_a_replay_that_outlasts_the_clock_is_refused(write):
         return fs.run(TOPOLOGY, {"kind": "replay", "trace": path, "library": "ideal"}).time_s
 
     assert time_s(8000) == pytest.approx(8000 * 2**40 / 1e9, rel=0.01)
-    with pytest.raises(SimulationError, match="106 simulated days"):
+    with pytest.raises(SimulationError, match="106 simulated days") as refusal:
         time_s(9000)
+    assert isinstance(refusal.value, fs.InputError)
 
 
 def test_expert_keys_draw_a_warning_where_nothing_is_routed(replay):
