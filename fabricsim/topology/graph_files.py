@@ -13,6 +13,7 @@ import networkx as nx
 
 from fabricsim.files.held import held
 from fabricsim.files.text import read_text
+from fabricsim.spec.base import KeyProblem
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.layout import Graph
 from fabricsim.spec.peers import read_peer
@@ -67,6 +68,21 @@ def read_graph(layout: Graph) -> nx.MultiGraph:
             raise InputError(f"{place}: the link {a} to {b}: {error}") from None
         graph.add_edge(a, b, **attributes)
     return graph
+
+
+def nodes_by_tier(graph: nx.MultiGraph, gpus: int) -> list[list[str]]:
+    """The GPUs, and then the switches by their distance from them, which lets tiers run on one virtual channel."""
+    key = "file" if graph.graph["from_file"] else "edges"
+    own = [node for node, role in graph.nodes(data="role") if role == "gpu"]
+    if len(own) != gpus:
+        fix = "name the GPUs gpu0, gpu1, ... or change `gpus`"
+        raise KeyProblem(key, f"the graph has {len(own)} GPUs, but {gpus} are needed; {fix}")
+    island = nx.node_connected_component(graph, own[0])
+    if apart := [gpu for gpu in own if gpu not in island]:
+        raise KeyProblem(key, f"{apart[0]} cannot reach {own[0]}; add a link")
+    # Within a tier they keep the file's order, since networkx's depends on Python's hash seed.
+    order = {node: place for place, node in enumerate(graph)}
+    return [sorted(tier, key=order.__getitem__) for tier in nx.bfs_layers(graph, own)]
 
 
 def typical_path(layout: Graph, link_Bps: float) -> tuple[float, float, float]:

@@ -1,15 +1,24 @@
 """All shortest paths of a plane, as the set of ports to choose from at each node for each GPU."""
 
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fabricsim.spec.units import ceil_div
 from fabricsim.topology.plane import Mask, Plane
 
 UNREACHABLE = np.iinfo(np.int16).max
-# Destinations are taken in batches, to bound the memory of a large system.
-_GPUS_AT_ONCE = 256
+# Few enough rows to stay in the processor's cache.
+_NODES_AT_ONCE = 32
+_PORT_BITS = np.array([[128 >> port] for port in range(8)], dtype=np.uint8)
+
+# GPU `g` is bit `g`, so one operation on two integers serves every destination.
+GpuSet = int
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,73 +43,99 @@ class Routes:
 
 def find_routes(plane: Plane, alive: Mask | None = None) -> Routes:
     """Routes over the links that are `alive` (default: all)."""
-    if alive is None:
-        alive = np.ones(plane.links, dtype=bool)
-    hops = _count_hops(plane, alive)
-    on_path, layers = np.zeros((plane.links, plane.gpus), dtype=bool), 1
-    for first in range(0, plane.gpus, _GPUS_AT_ONCE):
-        gpus = slice(first, first + _GPUS_AT_ONCE)
-        ahead = hops[plane.head, gpus]
-        passable = alive[:, None] & (plane.forwards[plane.head, None] | (ahead == 0))
-        on_path[:, gpus] = passable & (ahead == hops[plane.tail, gpus] - 1)
-        layers = max(layers, _count_layers(plane, hops[:, gpus], on_path[:, gpus]))
-
-    table = np.zeros((plane.nodes, plane.gpus), dtype=np.int32)
-    choices, known = [0], {b"": 0}
-
-    def entry(usable: Mask) -> int:
-        ports = np.flatnonzero(usable)
-        if ports.tobytes() not in known:
-            known[ports.tobytes()] = len(choices)
-            choices.extend([len(ports), *ports.tolist()])
-        return known[ports.tobytes()]
-
-    only_port = entry(np.array([True]))
-    for node in range(plane.nodes):
-        usable = on_path[plane.first_link[node] : plane.first_link[node + 1]].T
-        if usable.shape[1] == 1:
-            table[node] = usable[:, 0] * only_port
-        elif usable.shape[1]:
-            packed = np.ascontiguousarray(np.packbits(usable, axis=1))
-            _, examples, inverse = np.unique(packed.view(f"V{packed.shape[1]}").ravel(), True, True)
-            table[node] = np.array([entry(usable[gpu]) for gpu in examples])[inverse]
-    return Routes(table, np.array(choices, dtype=np.int32), hops, layers, plane.forwards)
+    hops, served = _search(plane, np.ones(plane.links, dtype=bool) if alive is None else alive)
+    return Routes(*_tabulate(plane, served), hops, _count_layers(plane, served), plane.forwards)
 
 
-def _count_hops(plane: Plane, alive: Mask) -> NDArray[np.int16]:
-    """Breadth-first search from every GPU at once, eight destinations to a byte."""
-    hops = np.full((plane.nodes, plane.gpus), UNREACHABLE, dtype=np.int16)
-    np.fill_diagonal(hops, 0)
-    wired = np.flatnonzero(plane.degree)
-    frontier = np.packbits(hops == 0, axis=1)
-    seen, distance = frontier.copy(), 0
-    while len(wired) and frontier.any():
+def _members(sets: Sequence[GpuSet], gpus: int) -> NDArray[np.uint8]:
+    """A row of ones and zeros for each set."""
+    width = ceil_div(gpus, 8)
+    packed = np.frombuffer(b"".join([each.to_bytes(width, "little") for each in sets]), np.uint8)
+    return np.unpackbits(packed.reshape(-1, width), axis=1, count=gpus, bitorder="little")
+
+
+def _search(plane: Plane, alive: Mask) -> tuple[NDArray[np.int16], list[GpuSet]]:
+    """Breadth-first from every GPU at once: the hops, and the GPUs to which each link is on a shortest path."""
+    arriving: list[list[tuple[int, int]]] = [[] for _ in range(plane.nodes)]
+    for link, tail, head in np.column_stack([np.arange(plane.links), plane.tail, plane.head])[alive].tolist():
+        arriving[head].append((link, tail))
+    forwards, served = plane.forwards.tolist(), [0] * plane.links
+    frontier = {gpu: 1 << gpu for gpu in range(plane.gpus)}
+    unreached = [(1 << plane.gpus) - 1 - frontier.get(node, 0) for node in range(plane.nodes)]
+    # For each power of two, the GPUs whose distance from each node has that binary digit.
+    digits, distance = defaultdict[int, list[GpuSet]](lambda: [0] * plane.nodes), 0
+    while frontier:
         distance += 1
-        offered = frontier[plane.head] * alive[:, None]
-        frontier = np.zeros_like(seen)
-        frontier[wired] = np.bitwise_or.reduceat(offered, plane.first_link[wired], axis=0)
-        frontier &= ~seen
-        seen |= frontier
-        hops[np.unpackbits(frontier, axis=1, count=plane.gpus).view(bool)] = distance
-        frontier[~plane.forwards] = 0
-    return hops
+        reached = defaultdict[int, GpuSet](int)
+        for head, gpus in frontier.items():
+            for link, tail in arriving[head]:
+                if new := gpus & unreached[tail]:
+                    served[link] |= new
+                    reached[tail] |= new
+        own_digits = [digits[1 << place] for place in range(distance.bit_length()) if distance >> place & 1]
+        for node, new in reached.items():
+            unreached[node] ^= new
+            for digit in own_digits:
+                digit[node] |= new
+        frontier = {node: new for node, new in reached.items() if forwards[node]}
+    hops = np.zeros((plane.nodes, plane.gpus), dtype=np.int16)
+    for first in range(0, plane.nodes, _NODES_AT_ONCE):
+        nodes = slice(first, first + _NODES_AT_ONCE)
+        for value, sets in [*digits.items(), (UNREACHABLE, unreached)]:
+            if any(sets[nodes]):
+                hops[nodes] += _members(sets[nodes], plane.gpus) * np.int16(value)
+    return hops, served
 
 
-def _count_layers(plane: Plane, hops: NDArray[np.int16], on_path: Mask) -> int:
+def _tabulate(plane: Plane, served: list[GpuSet]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """The table and the choices of `Routes`. Each set of ports is listed once, whichever nodes have it."""
+    table = np.zeros((plane.nodes, plane.gpus), dtype=np.int32)
+    choices = [0]
+
+    @functools.cache
+    def entry(port_bits: bytes) -> int:
+        if not port_bits:
+            return 0
+        ports = np.flatnonzero(np.unpackbits(np.frombuffer(port_bits, np.uint8)))
+        choices.extend([len(ports), *ports.tolist()])
+        return len(choices) - len(ports) - 1
+
+    only_port = np.int32(entry(b"\x80"))
+    for node, (first, last) in enumerate(itertools.pairwise(plane.first_link.tolist())):
+        if last - first == 1:
+            np.multiply(_members(served[first:last], plane.gpus)[0], only_port, out=table[node])
+        elif last > first:
+            usable = _members(served[first:last] + [0] * ((first - last) % 8), plane.gpus).reshape(-1, 8, plane.gpus)
+            # A row for each GPU, with a bit for each port. Single bytes sort far quicker than strings do.
+            rows = np.ascontiguousarray(np.bitwise_or.reduce(usable * _PORT_BITS, axis=1).T)
+            keys = rows if len(usable) == 1 else rows.view(f"S{len(usable)}")
+            _, examples, inverse = np.unique(keys.ravel(), return_index=True, return_inverse=True)
+            entries = [entry(bits) for bits in rows[examples].view(f"S{len(usable)}").ravel().tolist()]
+            table[node] = np.array(entries, dtype=np.int32)[inverse]
+    return table, np.array(choices, dtype=np.int32)
+
+
+def _count_layers(plane: Plane, served: list[GpuSet]) -> int:
     """One more than the most turns, on any route, from a link down to a link up the node numbers.
 
     A packet moves to the next virtual channel at each such turn. Within one channel every route
     climbs and then descends, so its links cannot wait for each other in a cycle.
     """
-    ascends = plane.head > plane.tail
-    links, gpus = np.nonzero(on_path)
-    distances = hops[plane.tail[links], gpus]
-    # turns[0]: the most turns ahead of a packet that descended into a node; turns[1]: that ascended.
-    turns = np.zeros((2, *hops.shape), dtype=np.int16)
-    for distance in range(1, int(distances.max(initial=0)) + 1):
-        link, gpu = links[distances == distance], gpus[distances == distance]
-        ahead = turns[ascends[link].astype(np.intp), plane.head[link], gpu]
-        here = plane.tail[link] * hops.shape[1] + gpu
-        np.maximum.at(turns[0].ravel(), here, ahead + ascends[link])
-        np.maximum.at(turns[1].ravel(), here, ahead)
-    return int(turns[1, : plane.gpus].max(initial=0)) + 1
+    # Links are in the order of their tails, so each pass below has finished a link's head before it takes the link.
+    links = list(zip(plane.tail.tolist(), plane.head.tolist(), served, strict=True))
+    down, up = [each for each in links if each[1] < each[0]], [each for each in links[::-1] if each[1] > each[0]]
+    # The GPUs to which a packet that climbed into each node may have `turns` turns ahead. At first that is all.
+    climbed, turns = [-1] * plane.nodes, 0
+    while any(climbed[: plane.gpus]):
+        turns += 1
+        descended, ahead = [0] * plane.nodes, [0] * plane.nodes
+        for tail, head, gpus in up:
+            descended[tail] |= gpus & climbed[head]
+        for tail, head, gpus in down:
+            if onward := gpus & descended[head]:
+                descended[tail] |= onward
+                ahead[tail] |= onward
+        for tail, head, gpus in up:
+            ahead[tail] |= gpus & ahead[head]
+        climbed = ahead
+    return turns

@@ -86,7 +86,7 @@ class Wiring:
         # Routes take far longer than planes, so the limit is checked first.
         planes, links = {}, 0
         for name, fabric in self.topology.fabrics.items():
-            planes[name] = Plane.of(build_plane(system, name), fabric)
+            planes[name] = build_plane(system, name)
             links += planes[name].links * fabric.layout.planes
             if links > MAX_LINKS:
                 message = f"make {links // 2:,} links, past the limit of {MAX_LINKS // 2:,}; use fewer"

@@ -42,7 +42,7 @@ def converted(write, tmp_path):
 def links_of(path):
     system = load_system(path)
     usual = system.topology.fabric.link
-    edges = build_plane(system, "fabric").edges(data=True)
+    edges = build_plane(system, "fabric").graph.edges(data=True)
     return Counter((own.get("rate_Bps", usual.rate_Bps), own.get("latency_ps", usual.latency_ps)) for *_, own in edges)
 
 
