@@ -1,11 +1,14 @@
 """What each command will write under `--out`, so that a file in the way is found before the work."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from fabricsim.report.folder import TIMELINE
 from fabricsim.results.mix import table_prefix
-from fabricsim.spec.mix import Mix, Workload
 from fabricsim.spec.scenario import Overrides, Scenario, load_scenario
+
+if TYPE_CHECKING:
+    from fabricsim.spec.mix import Workload
 
 _TABLES = {
     "traffic": ["links", "messages"],
@@ -14,8 +17,8 @@ _TABLES = {
 }
 
 
-def _tables(workload: Workload) -> list[str]:
-    if isinstance(workload, Mix):
+def _tables(workload: "Workload") -> list[str]:
+    if workload.kind == "mix":
         jobs = enumerate(workload.jobs)
         return ["links", *(table_prefix(n) + name for n, job in jobs for name in _tables(job.workload)[1:])]
     return _TABLES[workload.kind] + (["ops"] if workload.kind == "serving" and workload.timeline_ranks else [])

@@ -17,7 +17,6 @@ from fabricsim.spec.layout import FullMesh, Graph, LeafSpine, Torus
 from fabricsim.spec.library import Protocol
 from fabricsim.spec.topology import Topology
 from fabricsim.spec.units import PS_PER_S
-from fabricsim.topology.graph_files import typical_path
 
 # A pipeline has about this many messages at most, which keeps its packet run short.
 PIPELINE_MESSAGES = 32768
@@ -61,6 +60,8 @@ def _wire(fabric: Fabric, gpus: int, members: int, spans_leaves: bool) -> Wire:
         links = max(1, sum(length // 2 for length in layout.dims) / 2)
         port_ps = pair_ps * links / (2 * len(layout.dims))
     elif isinstance(layout, Graph):
+        from fabricsim.topology.graph_files import typical_path
+
         links, port_links, pair_links = typical_path(layout, fabric.link.rate_Bps)
         port_ps, pair_ps = pair_ps / port_links, pair_ps / pair_links
     elif isinstance(layout, LeafSpine):

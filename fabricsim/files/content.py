@@ -10,8 +10,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, cast
 
-import chardet
-
 from fabricsim.files.held import held
 from fabricsim.spec.errors import InputError
 
@@ -80,6 +78,8 @@ def chunks(path: Path, limit_bytes: int) -> Iterator[bytes]:
 
 def encoding_of(content: bytes) -> str:
     """Bytes that are not text have none, and their reader says what it expected."""
+    import chardet
+
     return chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=len(content) + 1)["encoding"] or "utf-8"
 
 

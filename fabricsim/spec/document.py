@@ -179,10 +179,14 @@ class _Reader:
         return text
 
 
-def read_document(path: Path, label: str | None = None) -> Document:
-    reader = _Reader(label or str(path))
+def read_document(path: Path) -> Document:
+    return parse_document(read_text(path, MAX_FILE_BYTES), str(path))
+
+
+def parse_document(text: str, label: str) -> Document:
+    reader = _Reader(label)
     # Text pasted from a web page or a chat brings hard spaces and fences.
-    data = reader.read(_FENCE.sub("", read_text(path, MAX_FILE_BYTES).replace("\u00a0", " ")))
+    data = reader.read(_FENCE.sub("", text.replace("\u00a0", " ")))
     if not isinstance(data, dict):
         raise InputError(f"{reader.label}:1: expected lines of 'key: value'; `fabricsim list` names examples")
     return Document(reader.label, data, reader.places)

@@ -1,4 +1,7 @@
-"""One network: its links, switches, endpoints and protocols. `None` means sized from the fabric."""
+"""One network: its links, switches, endpoints and protocols. `None` means sized from the fabric.
+
+Defaults are made with `model_construct`, since validating one would build its schema on import.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -77,7 +80,7 @@ class Reliable(Spec):
     window_packets: Count | None = Field(default=None, le=2**20)
     probe: bool = False
     ack_spacing_bytes: Buffer = 16384
-    congestion_control: CongestionControl = NoCongestionControl()
+    congestion_control: CongestionControl = NoCongestionControl.model_construct()
 
 
 class GoBackN(Reliable):
@@ -86,19 +89,19 @@ class GoBackN(Reliable):
 
 class Selective(Reliable):
     kind: Literal["selective"]
-    congestion_control: CongestionControl = Nscc(kind="nscc")
+    congestion_control: CongestionControl = Nscc.model_construct(kind="nscc")
     trimming: bool = True
     trim_above_bytes: Buffer | None = None
 
 
 class Fabric(Spec):
-    layout: Layout = SingleTier()
+    layout: Layout = SingleTier.model_construct()
     link: Link
-    switch: Switch = Switch()
-    endpoint: Endpoint = Endpoint()
+    switch: Switch = Switch.model_construct()
+    endpoint: Endpoint = Endpoint.model_construct()
     framing: Framing
-    link_retry: LinkRetry = LinkRetry(enabled=False)
-    flow_control: NoFlowControl | Credit | Pfc = Field(default=Credit(), discriminator="kind")
+    link_retry: LinkRetry = LinkRetry.model_construct(enabled=False)
+    flow_control: NoFlowControl | Credit | Pfc = Field(default=Credit.model_construct(), discriminator="kind")
     transport: NoTransport | GoBackN | Selective = Field(discriminator="kind")
     routing: Literal["ecmp", "spray", "adaptive"]
     # Whether routes leave a link that is slow, or loses more than `dirty_above` of its frames. By default, unless ECMP.

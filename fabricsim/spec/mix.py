@@ -62,4 +62,3 @@ class Mix(Spec):
 
 
 Workload = Traffic | Replay | Serving | Mix
-WORKLOADS: dict[str, type[Workload]] = {"traffic": Traffic, "replay": Replay, "serving": Serving, "mix": Mix}

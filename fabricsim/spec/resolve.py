@@ -10,7 +10,7 @@ from typing import Any
 from fabricsim.files.paths import home_expanded, is_file
 from fabricsim.files.versions import check_format
 from fabricsim.spec import presets
-from fabricsim.spec.document import Document, Key, RangedSource, leaves, parse_value, read_document
+from fabricsim.spec.document import Document, Key, RangedSource, leaves, parse_document, parse_value, read_document
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.merge import WHOLE_MAPPINGS, merge, spell_out
 from fabricsim.spec.recognise import peer_topology, refuse_known_format
@@ -101,7 +101,7 @@ def _plain(value: Any) -> Any:
 @lru_cache(maxsize=256)
 def _read_preset(path: Path, label: str, modified_ns: int) -> Document:
     """A study loads the same presets thousands of times, and parsing them is most of that."""
-    return read_document(path, label)
+    return parse_document(path.read_text(encoding="utf-8"), label)
 
 
 def read_own_or_peers(kind: str, path: Path) -> Document:

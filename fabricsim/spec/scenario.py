@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
@@ -15,13 +15,14 @@ from fabricsim.spec import presets
 from fabricsim.spec.base import Spec, keys_of, models_in, validate
 from fabricsim.spec.document import Document
 from fabricsim.spec.errors import InputError, suggest
+from fabricsim.spec.kinds import KINDS, model_of
 from fabricsim.spec.library import Library
-from fabricsim.spec.mix import WORKLOADS, Mix, Workload
-from fabricsim.spec.mix_loading import load_mix
 from fabricsim.spec.recognise import NEEDS_IMPORT, recognise
 from fabricsim.spec.resolve import Source, fill_part, override, resolve
-from fabricsim.spec.strategy import resolve_inner
 from fabricsim.spec.topology import Topology
+
+if TYPE_CHECKING:
+    from fabricsim.spec.mix import Workload
 
 Overrides = Mapping[str, Any]
 
@@ -41,7 +42,7 @@ class System:
 @dataclass(frozen=True)
 class Scenario:
     system: System
-    workload: Workload
+    workload: "Workload"
     workload_document: Document = field(compare=False, repr=False)
 
     @property
@@ -52,7 +53,7 @@ class Scenario:
     def parts(self) -> list[tuple[str, Spec, Document]]:
         """The topology, and then the workload or each job's, with how their keys start in `--set`."""
         found: list[tuple[str, Spec, Document]] = [("", self.topology, self.system.document)]
-        if not isinstance(self.workload, Mix):
+        if self.workload.kind != "mix":
             return [*found, ("", self.workload, self.workload_document)]
         jobs = zip(self.workload.jobs, self.workload_document.parts, strict=True)
         return found + [(f"jobs.{job.name}.", job.workload, document) for job, document in jobs]
@@ -69,9 +70,11 @@ def _dotted_keys(model: type[BaseModel], depth: int = 4) -> Iterator[str]:
             yield from (f"{name}.{key}" for key in _dotted_keys(inner, depth - 1))
 
 
-def _unknown_key(key: str, firsts: list[str]) -> InputError:
+def _unknown_key(key: str) -> InputError:
     """People type the end of a key, as in `tp` or `switch.latency`."""
-    known = dict.fromkeys(each for model in (Topology, *WORKLOADS.values()) for each in _dotted_keys(model))
+    models = Topology, *map(model_of, KINDS)
+    known = dict.fromkeys(each for model in models for each in _dotted_keys(model))
+    firsts = [each for each in known if "." not in each]
     whole = [each for each in known if each.endswith(f".{key}") and not each.startswith(_RARELY_MEANT)]
     fix = f"did you mean {' or '.join(map(repr, whole[:4]))}?" if whole else suggest(key.partition(".")[0], firsts)
     return InputError(f"--set: {key}: unknown key; {fix}")
@@ -87,14 +90,13 @@ def checked_overrides(overrides: object) -> Overrides:
 
 def split_overrides(overrides: Overrides | None) -> tuple[Overrides, Overrides]:
     """Overrides for the topology, and those for the workload. The two files' keys do not collide."""
-    firsts = list(dict.fromkeys(key for model in (Topology, *WORKLOADS.values()) for key in keys_of(model)))
     halves: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
     for key, value in checked_overrides(overrides).items():
         first = key.partition(".")[0]
         if first == "extends":
             raise InputError("--set: extends: cannot be changed; name the other preset or file in place of this one")
-        if first not in firsts:
-            raise _unknown_key(key, firsts)
+        if first not in keys_of(Topology) and not any(first in keys_of(model_of(kind)) for kind in KINDS):
+            raise _unknown_key(key)
         halves[first not in keys_of(Topology)][key] = value
     return halves
 
@@ -185,25 +187,29 @@ def _resolve_workload(source: Source) -> Document:
     return document
 
 
-def _validated(document: Document, overrides: Overrides, system: System | None) -> Workload:
+def _validated(document: Document, overrides: Overrides, system: System | None) -> "Workload":
     if document.data.get("kind") == "mix":
+        from fabricsim.spec.mix_loading import load_mix
+
         return load_mix(document, overrides, _resolve_workload, partial(_validated, system=system))
     if of_job := [key for key in overrides if key.startswith("jobs.")]:
         raise InputError(f"--set: {of_job[0]}: only a mix has jobs; leave out 'jobs.NAME.'")
     _apply_overrides(document, overrides, system)
     kind = document.data.get("kind")
-    if not isinstance(kind, str) or kind not in WORKLOADS:
+    if not isinstance(kind, str) or kind not in KINDS:
         problem = "missing" if kind is None else f"'{kind}' is not a choice"
-        raise document.error("kind", f"{problem}; {suggest(kind, WORKLOADS)}")
+        raise document.error("kind", f"{problem}; {suggest(kind, KINDS)}")
     if isinstance(strategy := document.data.get("strategy"), dict) and "inner" in strategy:
+        from fabricsim.spec.strategy import resolve_inner
+
         resolve_inner()
-    workload: Workload = validate(WORKLOADS[kind], document)
+    workload: Workload = validate(model_of(kind), document)
     return workload
 
 
 def load_workload(
     source: Source, overrides: Overrides | None = None, system: System | None = None
-) -> tuple[Workload, Document]:
+) -> tuple["Workload", Document]:
     document = _resolve_workload(source)
     return _validated(document, overrides or {}, system), document
 

@@ -18,9 +18,9 @@ from fabricsim.spec.base import kinds_of, models_in
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.fabric import Fabric
 from fabricsim.spec.framing import Framing
+from fabricsim.spec.kinds import KINDS, model_of
 from fabricsim.spec.library import Library
 from fabricsim.spec.merge import spell_out
-from fabricsim.spec.mix import WORKLOADS
 from fabricsim.spec.ranks import parse_ranks
 from fabricsim.spec.resolve import FORMAT
 from fabricsim.spec.serving import Engine, parse_per_s
@@ -38,7 +38,7 @@ from fabricsim.spec.units import (
 Schema = dict[str, Any]
 
 # What a file of each kind holds. Each may extend a preset of its kind.
-FILES: dict[str, list[type[BaseModel]]] = {"topology": [Topology], "workload": list(WORKLOADS.values())}
+FILES: dict[str, list[type[BaseModel]]] = {"topology": [Topology], "workload": list(map(model_of, KINDS))}
 FILES |= {"network": [Fabric], "framing": [Framing], "accelerator": [Accelerator]}
 FILES |= {"library": [Library], "engine": [Engine]}
 

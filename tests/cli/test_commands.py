@@ -180,17 +180,21 @@ def test_show_draws_the_topology(cli, tmp_path, name, nodes):
     assert f'"{nodes}"' in (tmp_path / "drawing.html").read_text()
 
 
+HEAVY = {"chardet", "jinja2", "networkx", "numba", "pandas", "plotly", "pyarrow", "rich", "scipy", "torch"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
-        (["--help"], {"numpy", "pydantic"}),
-        (["run", "hgx-h100", "pair", "--json"], {"numba", "pandas", "plotly", "scipy", "torch"}),
+        (["--help"], {*HEAVY, "numpy", "pydantic"}),
+        (["run", "hgx-h100", "pair", "--json"], {*HEAVY, "simpy", "fabricsim.spec.serving"}),
     ],
 )
 def test_commands_import_only_what_they_need(arguments, unwanted):
-    command = [sys.executable, "-X", "importtime", "-m", "fabricsim", *arguments]
-    imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    assert not unwanted & {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    command = [sys.executable, "-v", "-m", "fabricsim", *arguments]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.split("'")[1] for line in said.splitlines() if line.startswith("import '")}
+    assert "typer" in imported and not unwanted & imported
 
 
 def test_a_run_that_would_take_hours_says_so_first(caplog):

@@ -5,7 +5,6 @@ import math
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import networkx as nx
 import numpy as np
 import simpy
 
@@ -85,6 +84,8 @@ class BareFlows:
             if len(rows) == 1 or not self._groups.single_tier:
                 yield rows
                 continue
+            import networkx as nx
+
             senders, receivers = flows.src[rows].tolist(), (~flows.dst[rows]).tolist()
             parts = nx.connected_components(nx.Graph(zip(senders, receivers, strict=True)))
             part_of = {port: number for number, part in enumerate(parts) for port in part}
