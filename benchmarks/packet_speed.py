@@ -1,6 +1,6 @@
-"""The packet core's speed and memory, and the program's start-up.
+"""The packet core's speed and memory.
 
-python benchmarks/packet_speed.py [throughput] [scale] [start-up] [demo]
+python benchmarks/packet_speed.py [throughput] [scale] [demo]
 """
 
 import sys
@@ -50,13 +50,6 @@ def scale() -> None:
     print(f"64 KiB all-to-all, sue-1024: {planes.cpu_s:.1f} CPU s, {planes.peak_mib:.0f} MiB")
 
 
-def start_up() -> None:
-    print(f"--help: {min(fabricsim('--help').cpu_s for _ in range(5)):.2f} CPU s")
-    with tempfile.TemporaryDirectory() as empty:
-        print(f"first run, compiling: {fabricsim('run', LEAF_SPINE, 'pair', FABRICSIM_CACHE=empty).cpu_s:.1f} CPU s")
-    print(f"later runs: {start_up_s():.2f} CPU s")
-
-
 def demo() -> None:
     start_up_s()
     for workload in ("deepseek-v3-chat", "deepseek-v3-decode", "deepseek-v3-decode-unfused"):
@@ -68,7 +61,7 @@ def demo() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"throughput": throughput, "scale": scale, "start-up": start_up, "demo": demo}
+    parts = {"throughput": throughput, "scale": scale, "demo": demo}
     if set(sys.argv[1:]) - parts.keys():
         raise SystemExit(__doc__)
     for part in sys.argv[1:] or parts:

@@ -12,7 +12,7 @@ from fabricsim.compute.model import load_model
 from fabricsim.files.columns import Account
 from fabricsim.files.text import read_text
 from fabricsim.runtime.serving.request_files import read_requests
-from fabricsim.runtime.traffic.flows import read_flows
+from fabricsim.runtime.traffic.flow_files import read_flows
 from fabricsim.spec.layout import Graph
 from fabricsim.spec.scenario import load_system, load_workload
 from fabricsim.study.measured.benchmarks import read_benchmarks

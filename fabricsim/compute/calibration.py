@@ -170,7 +170,8 @@ def shipped_names() -> list[str]:
 
 @cache
 def shipped(name: str) -> Calibration:
-    return _read(FOLDER / f"{name}.json")
+    """Our own files need none of the care, or the time, that a user's take."""
+    return Calibration.model_validate(json.loads((FOLDER / f"{name}.json").read_bytes()))
 
 
 def load_calibration(source: str | Path) -> Calibration:

@@ -10,7 +10,6 @@ from fabricsim.compute.attention.base import Attention, Rank, Share, Size, Width
 from fabricsim.compute.attention.grouped import Grouped
 from fabricsim.compute.attention.latent import Latent
 from fabricsim.compute.attention.state import FixedState
-from fabricsim.compute.hugging_face.reader import read_config
 from fabricsim.compute.layers import (
     MAX_LAYERS,
     AttentionEntry,
@@ -267,4 +266,8 @@ def load_model(source: str | Path, beside: Path | None = None) -> Model:
         path = config if is_file(config) else presets.find("model", source, beside)
     except LookupError as error:
         raise InputError(str(error)) from None
-    return validate(Model, read_config(path) if path.suffix.lower() == ".json" else resolve("model", path))
+    if path.suffix.lower() != ".json":
+        return validate(Model, resolve("model", path))
+    from fabricsim.compute.hugging_face.reader import read_config
+
+    return validate(Model, read_config(path))

@@ -95,8 +95,7 @@ class CsvFile:
         """A ValueError from `parser` becomes a message with the line. An absent column is all empty cells."""
         values: list[Value] = []
         try:
-            for cell in self.cells.get(column) or [""] * len(self.lines):
-                values.append(parser(cell))
+            values.extend(map(parser, self.cells.get(column) or [""] * len(self.lines)))
         except ValueError as error:
             raise self.error(len(values), column, str(error)) from None
         return values

@@ -94,7 +94,7 @@ class Protocol(Spec):
 
 
 # The protocol of operations that a library has no kernels for. It costs nothing.
-FREE = Protocol(operations=OPERATIONS)
+FREE = Protocol.model_construct(operations=OPERATIONS)
 
 
 class Factors(Spec):

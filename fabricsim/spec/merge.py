@@ -5,12 +5,9 @@ from typing import Any
 from fabricsim.spec.base import keys_of, kinds_of, models_in
 from fabricsim.spec.document import Document, Key
 from fabricsim.spec.fabric import Fabric, Reliable
-from fabricsim.spec.strategy import Strategy
 
 # Keys whose value is one of several kinds. `transport: none` is short for `transport: {kind: none}`.
-KINDED = {name: keys_of(Fabric)[name] for name in ("layout", "flow_control", "transport")}
-KINDED["congestion_control"] = keys_of(Reliable)["congestion_control"]
-KINDED |= {"strategy": Strategy, "inner": Strategy}
+KINDED = ("layout", "flow_control", "transport", "congestion_control", "strategy", "inner")
 
 # Mappings that list things: a file that gives one gives all its entries.
 WHOLE_MAPPINGS = ("classes", "fields")
@@ -53,6 +50,15 @@ def spell_out(name: str | int, value: Any) -> Any:
     return value
 
 
+def _type_of(kinded: str) -> Any:
+    if kinded not in ("strategy", "inner"):
+        return (keys_of(Fabric) | keys_of(Reliable))[kinded]
+    # Only serving needs these models.
+    from fabricsim.spec.strategy import Strategy
+
+    return Strategy
+
+
 def _outdated(name: str | int, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """Inherited keys that `new` leaves without meaning."""
     if name in WHOLE_MAPPINGS or (name == "framing" and {"overhead", "max_payload"} <= new.keys()):
@@ -66,7 +72,7 @@ def _outdated(name: str | int, old: dict[str, Any], new: dict[str, Any]) -> list
     if name == "accelerator" and {"memory_bandwidth", "bf16"} <= new.keys() and "like" in old:
         stale.append("like")
     if name in KINDED and new.get("kind", old.get("kind")) != old.get("kind"):
-        for model in models_in(KINDED[str(name)]):
+        for model in models_in(_type_of(str(name))):
             if new["kind"] in kinds_of(model):
                 stale += [key for key in old if key not in keys_of(model)]
     return list(dict.fromkeys(stale))

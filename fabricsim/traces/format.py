@@ -141,7 +141,7 @@ class Program(Stored):
 class Trace(Stored):
     format: Literal[1]
     ranks: Count = Field(le=MAX_GPUS)
-    source: Source = Source()
+    source: Source = Source.model_construct()
     # A name stands for disjoint groups; an op that names it runs in the one that holds its rank.
     groups: dict[str, tuple[Ranks, ...]] = Field(default_factory=dict)
     programs: tuple[Program, ...] = Field(min_length=1)

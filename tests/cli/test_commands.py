@@ -187,7 +187,7 @@ HEAVY = {"chardet", "jinja2", "networkx", "numba", "pandas", "plotly", "pyarrow"
     ("arguments", "unwanted"),
     [
         (["--help"], {*HEAVY, "numpy", "pydantic"}),
-        (["run", "hgx-h100", "pair", "--json"], {*HEAVY, "simpy", "fabricsim.spec.serving"}),
+        (["run", "hgx-h100", "pair", "--json"], {*HEAVY, "simpy", "fabricsim.spec.strategy"}),
     ],
 )
 def test_commands_import_only_what_they_need(arguments, unwanted):

@@ -36,6 +36,9 @@ def test_every_form_of_a_file_gives_the_same_flows(write, text):
         ("src,dst,size\n0,1,1 B\n0,4,1 B\n", r"flows.txt:3: dst: '4' is not a rank; use 0 to 3"),
         ("src,dst,size\n1,1,1 B\n", r"flows.txt:2: dst: is the sender itself"),
         ("src,dst,size\n", "holds no flows"),
+        ("Nodes 4\n0->1 size 1\n\n1->2 size 4 KiB\n", r"flows.txt:4: .*not a plain flow"),
+        ("Nodes 4\n0->1 size 1 # one\n1->2 0\n", r"flows.txt:3: .*not a plain flow"),
+        ("Nodes 4\nTriggers 0\n1->2 start 0\n", r"flows.txt:3: .*not a plain flow"),
         ("Nodes 4\n0->1 trigger 1 size 4096\n", r"flows.txt:2: .*triggers and failures are not read"),
     ],
 )
@@ -57,6 +60,6 @@ def test_completion_percentiles_of_an_incast():
 
 
 def test_a_file_with_too_many_flows_is_refused(write, monkeypatch):
-    monkeypatch.setattr("fabricsim.runtime.traffic.flows.MAX_FLOWS", 2)
+    monkeypatch.setattr("fabricsim.runtime.traffic.flow_files.MAX_FLOWS", 2)
     with pytest.raises(fs.InputError, match="limit of 2 rows"):
         messages_of(write("flows.csv", "src,dst,size\n" + "0,1,4 KiB\n" * 3))

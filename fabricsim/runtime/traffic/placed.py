@@ -11,7 +11,7 @@ from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.sizing.endpoint import outstanding_warning
 from fabricsim.results.percentiles import summarise
 from fabricsim.results.result import Columns
-from fabricsim.runtime.traffic.flows import Flows, pattern_flows, read_flows
+from fabricsim.runtime.traffic.flows import Flows, pattern_flows
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.spec.workload import Traffic
 from fabricsim.topology.plane import Ints
@@ -19,6 +19,8 @@ from fabricsim.topology.plane import Ints
 
 def flows_of(workload: Traffic, ranks: int, seed: int) -> Flows:
     if workload.file:
+        from fabricsim.runtime.traffic.flow_files import read_flows
+
         return read_flows(workload.file, ranks, workload.columns)
     return pattern_flows(str(workload.pattern), ranks, workload.size_bytes or 0, seed, workload.receivers)
 
