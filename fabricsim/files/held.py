@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fabricsim.files.paths import is_file
+from fabricsim.files.paths import is_file, is_folder
 from fabricsim.spec.errors import InputError
 
 # No file that a study reads may be larger, so its reader refuses it without a copy.
@@ -27,6 +27,25 @@ _COPIES = ContextVar[Copies | None]("copies", default=None)
 _DOOMED = ContextVar[frozenset[Path]]("doomed", default=frozenset())
 
 
+def json_files_in(folder: Path) -> list[Path]:
+    """A folder of requests stands for these, end to end."""
+    files = sorted(path for path in folder.glob("[!.]*") if path.suffix in (".json", ".jsonl") and is_file(path))
+    if not files:
+        raise InputError(f"{folder}: holds no .json or .jsonl files; name one file, or a folder of sessions")
+    if sum(path.stat().st_size for path in files) > _LARGEST_BYTES:
+        raise InputError(f"{folder}: its files pass the limit of {_LARGEST_BYTES:,} bytes; give a part of them")
+    return files
+
+
+def _copy(path: Path, copy: Path) -> Path:
+    """A folder becomes one file, which is what a study can digest and send to its workers."""
+    if not is_folder(path):
+        return Path(shutil.copy2(path, copy))
+    with copy.open("wb") as joined:
+        joined.writelines(each.read_bytes() + b"\n" for each in json_files_in(path))
+    return copy
+
+
 def held(path: Path) -> Path:
     """The file to open in place of `path`: itself, unless inputs are being held."""
     if _DOOMED.get() and is_file(path) and path.resolve() in _DOOMED.get():
@@ -36,10 +55,10 @@ def held(path: Path) -> Path:
     if (copies := _COPIES.get()) is None:
         return path
     if (original := path.absolute()) not in copies.paths:
-        if not is_file(path) or path.stat().st_size > _LARGEST_BYTES:
+        if not (is_file(path) or is_folder(path)) or path.stat().st_size > _LARGEST_BYTES:
             return path
         try:
-            copies.paths[original] = Path(shutil.copy2(path, copies.folder / uuid.uuid4().hex))
+            copies.paths[original] = _copy(path, copies.folder / uuid.uuid4().hex)
         except OSError as error:
             fix = f"check that it can be read, and that {copies.folder.parent} has room"
             raise InputError(f"{path}: cannot be copied for the study ({error.strerror}); {fix}") from None

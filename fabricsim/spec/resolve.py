@@ -7,7 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from fabricsim.files.paths import home_expanded, is_file
+from fabricsim.files.paths import home_expanded, is_file, is_folder
 from fabricsim.files.versions import check_format
 from fabricsim.spec import presets
 from fabricsim.spec.document import Document, Key, RangedSource, leaves, parse_document, parse_value, read_document
@@ -194,7 +194,7 @@ def _expand(document: Document, folder: Path, chain: tuple[Path, ...]) -> frozen
                 named.add(inner)
             elif name in _PATHS and isinstance(value, str):
                 path = folder / home_expanded(value)
-                if is_file(path):
+                if is_file(path) or (inner[-2:] == ("requests", "file") and is_folder(path)):
                     mapping[name] = str(path)
                 elif _PATHS[name]:
                     raise document.error(inner, f"no such file: {path}; paths are relative to this file")

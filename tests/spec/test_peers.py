@@ -76,9 +76,11 @@ def test_simai_servers_and_their_network(converted, leaf_of, kind):
 def test_other_wiring_becomes_a_graph(converted, write):
     _, crossed = converted(servers(lambda gpu: gpu in (1, 2)))
     assert (crossed.domain, crossed.scale_out.layout.kind) == (2, "graph")
+    found, unlike = converted(servers().replace("2400", "1200", 1))
+    assert unlike.scale_out is None and any("one network" in each for each in found.assumed)
     found, rails_only = converted(servers(spines=()))
-    assert rails_only.scale_out is None and any("one network" in each for each in found.assumed)
-    for dst, latency_s in ((1, 50e-9), (2, 1000e-9)):
+    assert rails_only.domain == 2 and any("no spine" in each for each in found.assumed)
+    for dst, latency_s in ((1, 50e-9), (2, 1000e-9), (3, 1000e-9)):
         assert first_byte_s(found.path, 0, dst, write) == pytest.approx(latency_s, abs=15e-9)
 
 

@@ -1,18 +1,20 @@
 """Files of requests, as services, benchmarks and other simulators write them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from fabricsim.files.columns import Account, Titles, plain_title
+from fabricsim.files.columns import Account, Titles, plain_title, some
 from fabricsim.files.csv_files import CsvFile, read_csv
-from fabricsim.files.json_files import starts_as_json
+from fabricsim.files.held import held, json_files_in
+from fabricsim.files.json_files import json_objects, starts_as_json
+from fabricsim.files.paths import is_folder
 from fabricsim.files.text import read_text
 from fabricsim.runtime.serving.cache import Ints
 from fabricsim.runtime.serving.request_blocks import USUAL_BLOCK_TOKENS, Hashes, block_tokens_of, hashes_in
-from fabricsim.runtime.serving.request_records import LENGTHS, read_records
+from fabricsim.runtime.serving.request_records import LENGTHS, Record, read_records
 from fabricsim.runtime.serving.request_times import arrivals_s, drop_false_times, time_column
 from fabricsim.runtime.serving.request_turns import Turns, fill_times, turns_of
 from fabricsim.spec.errors import InputError
@@ -36,13 +38,15 @@ _COLUMNS = _by_title(
 )
 _SECOND_CHOICES = _by_title(
     {
-        "prompt_tokens": "in inputtoks inputlen inputlens promptlen promptlength numinputtokens numprompttokens",
-        "output_tokens": "out outputtoks outputlen outputlens responselength numoutputtokens",
+        "prompt_tokens": "in inputtoks inputlen inputlens promptlen promptlength numinputtokens numprompttokens"
+        " promptsize",
+        "output_tokens": "out outputtoks outputlen outputlens responselength numoutputtokens tokensize",
         "hashes": "hashes blockhashes blockhashids",
         "block_tokens": "blocksize blocktokens",
         "session": "session sessionid conversation conversationid convid",
         "turn_id": "turnid chatid",
         "parent": "parent parentid parentchatid",
+        "waits_for": "waitsfor",
     }
 )
 
@@ -70,19 +74,34 @@ def _second_choice(title: str) -> str | None:
     return time_column(title, clear=False) or _SECOND_CHOICES.get(plain_title(title))
 
 
+def _records(path: Path, text: str) -> Iterator[tuple[Path, int, Record]]:
+    return ((path, line, record) for line, record in json_objects(path, text, "give one request to a line"))
+
+
+def _folder_records(folder: Path) -> Iterator[tuple[Path, int, Record]]:
+    for path in json_files_in(folder):
+        yield from _records(path, read_text(path, MAX_FILE_BYTES))
+
+
 def read_requests(
     path: Path, columns: Mapping[str, str] | None = None, block_tokens: int | None = None, history: str | None = None
 ) -> Rows:
     """The arguments are the keys of `requests` that say what a file leaves open."""
-    text = read_text(path, MAX_FILE_BYTES, MAX_REQUESTS)
+    text = None if is_folder(held(path)) else read_text(path, MAX_FILE_BYTES, MAX_REQUESTS)
     titles = Titles(_column_of, _second_choice, columns or {}, "--set requests.columns.{}={}")
     found, pace = Account(), None
-    if is_json := starts_as_json(text):
-        table, hashes, pace = read_records(path, text, titles, found)
+    is_json = text is None or starts_as_json(text)
+    if text is None or is_json:
+        records = _folder_records(path) if text is None else _records(path, text)
+        table, hashes, pace = read_records(path, records, titles, found)
     else:
         table = read_csv(str(path), text, LENGTHS, titles)
         drop_false_times(table)
         hashes = list(map(hashes_in, table.cells.get("hashes", ())))
+    if is_folder(path) and (others := sorted({*path.iterdir()} - {*json_files_in(path)})):
+        found.warnings.append(
+            f"{path.name}: only its .json and .jsonl files are read, not {some(p.name for p in others)}"
+        )
     lengths, kept = _lengths(path, table, found)
     units, arrival_s = dict[str, str](), None
     if any(table.cells.get("arrival", ())):

@@ -1,6 +1,7 @@
 """Requests in JSON as a table of text: one to an object, an agent's session to an object, or a benchmark's lists."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,6 @@ from typing import Any, NamedTuple
 from fabricsim.files.bench_results import BenchResult, is_bench_result
 from fabricsim.files.columns import Account, Choice, Titles
 from fabricsim.files.csv_files import CsvFile
-from fabricsim.files.json_files import json_objects
 from fabricsim.runtime.serving.request_blocks import Hashes, hashes_in
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.serving import MAX_REQUESTS
@@ -19,7 +19,11 @@ LENGTHS = ("prompt_tokens", "output_tokens")
 MAX_AGENT_DEPTH = 16
 MAX_KEYS = 1024
 
-_INNER = ("requests", "sub_requests", "turns")
+_INNER = ("requests", "sub_requests", "turns", "data")
+_OF_SESSIONS = {"session_id", "conversation_id", "hash_id_scope", "api_time", "think_time", "delay", "t"}
+_TEXTS = {"conversations", "messages", "prompt", "text", "text_input"}
+# Times are saved to a tenth of a second or better.
+_ROUNDING_S = 0.1
 # Calls of one agent that are under way together.
 _MAX_OVERLAP = 256
 _PLAIN = {int, float, str}
@@ -33,11 +37,17 @@ class Records(NamedTuple):
 
 
 def _inner_key(record: Record) -> str | None:
-    """The key of its list of requests, if it is a session."""
+    """The key of its list of requests, if it holds one."""
     for key in _INNER:
         if isinstance(inner := record.get(key), list) and (not inner or isinstance(inner[0], dict)):
             return key
     return None
+
+
+def _is_session(record: Record, key: str) -> bool:
+    """A file may also wrap requests that have nothing to do with each other in one object."""
+    keys = (name for each in (record, *record[key][:2]) for name in each)
+    return key not in ("requests", "data") or not _OF_SESSIONS.isdisjoint(keys)
 
 
 def _number(record: Record, key: str) -> float | None:
@@ -45,31 +55,45 @@ def _number(record: Record, key: str) -> float | None:
     return float(value) if isinstance(value, int | float) and abs(value) < 2**63 else None
 
 
-def _session(record: Record, key: str, place: str, name: str, depth: int = 0) -> Iterator[Record]:
-    """Its requests, each with the session's own keys, and with the request that it follows as its parent.
+def _shared_keys(record: Record, key: str, place: str) -> Record:
+    if not all(isinstance(each, dict) for each in record[key]):
+        raise InputError(f"{place}: {key}: expected a list of objects, one for each request")
+    return {title: value for title, value in record.items() if title not in (key, "id", "hash_id_scope")}
+
+
+def _session(
+    record: Record, key: str, place: str, name: str, caller: str | None = None, depth: int = 0
+) -> Iterator[Record]:
+    """Its requests, each with the session's own keys, the request that it follows, and the subagents that it awaits.
 
     In Weka's traces a subagent is a session inside the list, and `t` and `api_time` show which calls overlapped.
     """
     if depth > MAX_AGENT_DEPTH:
         raise InputError(f"{place}: agents nest deeper than the limit of {MAX_AGENT_DEPTH}; check the file")
-    own = {title: value for title, value in record.items() if title not in (key, "id", "hash_id_scope")}
-    if not all(isinstance(each, dict) for each in record[key]):
-        raise InputError(f"{place}: {key}: expected a list of objects, one for each request")
+    own = _shared_keys(record, key, place)
     # A subagent's times count from its own start in some traces, and from the session's in others.
     start_s, times_s = _number(record, "t") or 0, [_number(each, "t") for each in record[key]]
     offset_s = start_s if any(each is not None and each < start_s for each in times_s) else 0
-    ends_s: dict[str, float] = {}
+    # When each of its calls ended, and the last call of each subagent that nothing awaits yet.
+    ends_s, subagents_s = dict[str, float](), dict[str, float]()
     for number, (request, time_s) in enumerate(zip(record[key], times_s, strict=True)):
         turn, request = f"{name}.{number}", own | request | ({} if time_s is None else {"t": time_s + offset_s})
+        by_s = math.inf if time_s is None else time_s + offset_s + _ROUNDING_S
+        parent = next((each for each in islice(reversed(ends_s), _MAX_OVERLAP) if ends_s[each] <= by_s), caller)
         if inner := _inner_key(request):
-            yield from _session(request, inner, place, turn, depth + 1)
+            calls = list(_session(request, inner, place, turn, parent, depth + 1))
+            subagents_s |= {str(call["turn_id"]): _end_s(call) for call in calls[-1:]}
+            yield from calls
             continue
-        # Times are saved to a tenth of a second or better.
-        ended = (
-            each for each in islice(reversed(ends_s), _MAX_OVERLAP) if time_s is None or ends_s[each] <= time_s + 0.1
-        )
-        yield {"turn_id": turn, "parent": next(ended, None)} | request
-        ends_s[turn] = (time_s or 0) + (_number(request, "api_time") or 0)
+        awaited = [each for each in islice(reversed(subagents_s), _MAX_OVERLAP) if subagents_s[each] <= by_s]
+        for each in awaited:
+            del subagents_s[each]
+        yield {"turn_id": turn, "parent": parent} | ({"waits_for": " ".join(awaited)} if awaited else {}) | request
+        ends_s[turn] = _end_s(request)
+
+
+def _end_s(request: Record) -> float:
+    return (_number(request, "t") or 0) + (_number(request, "api_time") or 0)
 
 
 def _bench_requests(path: Path, result: BenchResult, account: Account) -> Iterator[Record]:
@@ -85,10 +109,11 @@ def _bench_requests(path: Path, result: BenchResult, account: Account) -> Iterat
         yield {"input_lens": prompt, "output_lens": output} | start
 
 
-def read_records(path: Path, text: str, titles: Titles, account: Account) -> Records:
+def read_records(path: Path, records: Iterable[tuple[Path, int, Record]], titles: Titles, account: Account) -> Records:
+    """`records` come with their file, which is `path` or one in that folder, and their line."""
     table, pace = _Table(path, titles), None
-    for number, (line, record) in enumerate(json_objects(path, text, "give one request to a line")):
-        place, scope = f"{path}:{line}", None
+    for number, (file, line, record) in enumerate(records):
+        place, scope = f"{file}:{line}", None
         if table.is_whole or (is_bench_result(record) and number):
             raise InputError(f"{place}: holds more than one result of a benchmark; keep the one to repeat")
         if is_bench_result(record):
@@ -96,7 +121,9 @@ def read_records(path: Path, text: str, titles: Titles, account: Account) -> Rec
             requests: Iterator[Record] = _bench_requests(path, result, account)
             if (pace := None if result.start_times else result.pace) and not result.max_concurrency:
                 account.notes.append(f"{path.name}: it saved no times, so they are drawn at its {pace[0]:g} a second")
-        elif key := _inner_key(record):
+        elif (key := _inner_key(record)) and not _is_session(record, key):
+            requests = map(_shared_keys(record, key, place).__or__, record[key])
+        elif key:
             requests = _session(record, key, place, str(number))
             # Each session numbers its blocks from the start, unless it says otherwise.
             scope = (
@@ -105,7 +132,9 @@ def read_records(path: Path, text: str, titles: Titles, account: Account) -> Rec
         else:
             requests = iter([record])
         for request in requests:
-            table.add(line, request, scope)
+            # An OpenAI-style answer holds its lengths in `usage`.
+            usage = request.pop("usage") if isinstance(request.get("usage"), dict) else None
+            table.add(place, line, usage | request if usage else request, scope)
     titles.check_found(str(path), list(table.keys))
     return Records(table.finished(), table.hashes, pace)
 
@@ -120,7 +149,7 @@ class _Table:
         self.hashes: Hashes = []
         self.is_whole = False
 
-    def _keys_by_column(self, line: int, keys: tuple[str, ...]) -> dict[str, str]:
+    def _keys_by_column(self, place: str, keys: tuple[str, ...]) -> dict[str, str]:
         table, found = self._table, dict[str, str]()
         choices: list[Choice | None] = self._titles.choose(table.label, keys)
         for key, choice in zip(keys, choices, strict=True):
@@ -134,23 +163,26 @@ class _Table:
                     choice.column in ("arrival", "delay", "pause") and key.lower() != table.title(choice.column).lower()
                 ):
                     problem = f"has '{key}' where earlier ones have '{table.title(choice.column)}'; use one title"
-                    raise InputError(f"{table.label}:{line}: {problem}")
+                    raise InputError(f"{place}: {problem}")
         if len(self.keys) > MAX_KEYS:
-            raise InputError(f"{table.label}:{line}: passes the limit of {MAX_KEYS:,} different keys; check the file")
+            raise InputError(f"{place}: passes the limit of {MAX_KEYS:,} different keys; check the file")
         for column in (each for each in LENGTHS if each not in found):
-            self._titles.check_found(f"{table.label}:{line}", keys)
-            raise InputError(f"{table.label}:{line}: no key '{table.title(column)}'; add it, or {table.advice}")
+            self._titles.check_found(place, keys)
+            if texts := sorted(_TEXTS.intersection(keys)):
+                fix = f"count its tokens with the model's tokenizer, and add them as '{column}'"
+                raise InputError(f"{place}: holds text in '{texts[0]}', which is not read; {fix}")
+            raise InputError(f"{place}: no key '{table.title(column)}'; add it, or {table.advice}")
         return found
 
-    def add(self, line: int, record: Record, scope: int | None) -> None:
+    def add(self, place: str, line: int, record: Record, scope: int | None) -> None:
         table = self._table
         if (keys := tuple(record)) not in self._choices:
-            self._choices[keys] = self._keys_by_column(line, keys)
+            self._choices[keys] = self._keys_by_column(place, keys)
         by_column, names = self._choices[keys], list[Hashable]()
         for column, cells in table.cells.items():
             value = record[by_column[column]] if column in by_column else None
             if column == "hashes":
-                names, value = list(self._names(line, value)), None
+                names, value = list(self._names(place, value)), None
             cells.append("" if value is None else str(value))
         # Blocks are shared only after equal prefixes, so the first keeps a session's apart.
         if names and scope is not None:
@@ -162,11 +194,11 @@ class _Table:
                 f"{table.label}: holds more than the limit of {MAX_REQUESTS:,} requests; give a part of it"
             )
 
-    def _names(self, line: int, value: object) -> Sequence[Hashable]:
+    def _names(self, place: str, value: object) -> Sequence[Hashable]:
         if isinstance(value, str) and value.startswith("["):
             return hashes_in(value)
         if not isinstance(names := value or [], list) or not _PLAIN.issuperset(map(type, names)):
-            raise InputError(f"{self._table.label}:{line}: {self._table.title('hashes')}: expected a list of numbers")
+            raise InputError(f"{place}: {self._table.title('hashes')}: expected a list of numbers")
         return names
 
     def finished(self) -> CsvFile:

@@ -16,8 +16,8 @@ _SPELLINGS |= {"microseconds": "us", "nanoseconds": "ns"}
 _UNIT = "|".join([*UNITS_S, *_SPELLINGS, ""])
 _CLEAR = re.compile(r"(?:timestamp|arrivedat|arrivaltime|arrival|time)(?:|s|sec|seconds|ms|us|ns)")
 _TITLES = {
-    "arrival": "timestamps?|arrivedat|arrivaltimes?|arrival|time|starttimes?|startedat|start|t|ts|createdat|datetime"
-    "|(?:request|send|submit)time|(?:arrival|request|start)timestamp",
+    "arrival": "timestamps?|arrivedat|arrivaltimes?|arrival|time|starttimes?|startedat|start|t|ts"
+    "|created(?:at)?|datetime|(?:request|send|submit)time|(?:arrival|request|start)timestamp",
     # Before a turn, from the end of the one before; and after one, until the next.
     "delay": "delay|thinktime",
     "pause": "pause|toolduration",
@@ -82,6 +82,14 @@ def arrivals_s(table: CsvFile, is_json: bool, account: Account) -> tuple[np.ndar
     if titled and counted and titled != counted and 1.5e9 < times.min() * UNITS_S[counted] < 2.1e9:
         problem = f"{table.title('arrival')} was read in {titled}, though it looks like {counted} since 1970"
         account.warnings.append(f"{PurePath(table.label).name}: {problem}; check its title")
+    if (
+        re.fullmatch(f"time({_UNIT})", plain_title(table.titles["arrival"]))
+        and np.count_nonzero(np.diff(times) < 0) > len(times) / 4
+    ):
+        problem = f"{table.title('arrival')} was read as when requests arrive, though it is not in order"
+        account.warnings.append(
+            f"{PurePath(table.label).name}: {problem}; if it is how long they took, --set requests.columns.arrival=none"
+        )
     unit = titled or counted or _bare_unit(table, times, is_json, account)
     return (times - times.min()) * UNITS_S[unit], unit
 
@@ -91,15 +99,19 @@ def _bare_unit(table: CsvFile, times: np.ndarray, is_json: bool, account: Accoun
     if not is_json and 36_526 < times.min() < times.max() < min(73_050, times.min() + 60):
         fix = "format the column as dates, or title it arrival_s if it holds seconds"
         raise table.error(0, "arrival", f"looks like a spreadsheet's day number; {fix}")
-    span = float(np.ptp(times))
+    title, span = plain_title(table.titles["arrival"]), float(np.ptp(times))
+    # Weka's traces and Qwen's are known to be in seconds.
+    if (title == "t" and "block_tokens" in table.cells) or plain_title(table.title("parent")) == "parentchatid":
+        return "s"
     gap, unit, is_guess = span / max(1, len(times) - 1), "s", False
-    # Mooncake's `timestamp` is in whole milliseconds. Qwen's traces have the same title in seconds.
-    is_mooncakes = plain_title(table.titles["arrival"]) == "timestamp" and (is_json or "hashes" in table.cells)
-    if is_mooncakes and plain_title(table.title("parent")) != "parentchatid":
+    # Mooncake's `timestamp` is in whole milliseconds.
+    if title == "timestamp" and (is_json or "hashes" in table.cells):
         is_guess = any(not cell.isdigit() for cell in table.cells["arrival"])
         unit = "s" if is_guess and (gap < 1 or (gap < 100 and span < 10_000)) else "ms"
-    gap_s = gap * UNITS_S[unit]
-    if span and (is_guess or not _USUAL_GAPS_S[0] <= gap_s <= _USUAL_GAPS_S[1]):
+    usual = {each for each in ("s", "ms") if _USUAL_GAPS_S[0] <= gap * UNITS_S[each] <= _USUAL_GAPS_S[1]}
+    # With Mooncake's titles a file may be in either unit, and only the load can tell.
+    has_mooncakes_titles = title == "timestamp" and plain_title(table.title("prompt_tokens")) == "inputlength"
+    if span and (is_guess or unit not in usual or (len(usual) > 1 and (unit == "ms" or has_mooncakes_titles))):
         outcome = f"{len(times):,} requests arrive over {span * UNITS_S[unit]:,.4g} s"
         account.warnings.append(_doubt(table, "arrival", unit, outcome))
     return unit

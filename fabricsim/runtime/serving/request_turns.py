@@ -5,10 +5,10 @@ from pathlib import PurePath
 
 import numpy as np
 
-from fabricsim.files.columns import Account
+from fabricsim.files.columns import Account, plain_title
 from fabricsim.files.csv_files import CsvFile
 from fabricsim.runtime.serving.cache import Ints
-from fabricsim.runtime.serving.request_blocks import Hashes
+from fabricsim.runtime.serving.request_blocks import Hashes, hashes_in
 from fabricsim.runtime.serving.request_times import waits_s
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.strategy import MAX_TOKENS
@@ -29,6 +29,8 @@ class Turns:
     prompt_tokens: Ints
     # Whether its prompt starts with the prompt and the answer of that one.
     continues: np.ndarray
+    # The further requests that some wait for, as an agent does for its subagents.
+    also_after: dict[int, list[int]]
 
 
 def _names(table: CsvFile, column: str) -> list[str | None]:
@@ -37,7 +39,11 @@ def _names(table: CsvFile, column: str) -> list[str | None]:
 
 def _sessions(table: CsvFile) -> list[str | None]:
     # With no parents, a `chat_id` can only name a conversation.
-    return _names(table, "session" if "session" in table.cells or "parent" in table.cells else "turn_id")
+    is_chat = plain_title(table.titles.get("turn_id", "")) == "chatid" and not table.cells.keys() & {
+        "session",
+        "parent",
+    }
+    return _names(table, "turn_id" if is_chat else "session")
 
 
 def fill_times(table: CsvFile) -> None:
@@ -66,6 +72,29 @@ def _earlier(table: CsvFile, rows: Ints, account: Account) -> Ints:
     return after
 
 
+def _awaited(table: CsvFile, rows: Ints, after: Ints, account: Account) -> dict[int, list[int]]:
+    """Only within one conversation: a closed loop may not start another before this one ends."""
+    if "waits_for" not in table.cells:
+        return {}
+    sessions, ids, strays = _sessions(table), _names(table, "turn_id"), 0
+    found, places, firsts = dict[int, list[int]](), dict[object, int](), list[int]()
+    for place, (row, before) in enumerate(zip(rows.tolist(), after.tolist(), strict=True)):
+        firsts.append(place if before < 0 else firsts[before])
+        for name in hashes_in(table.cells["waits_for"][row]):
+            if (other := places.get((sessions[row], name))) is not None and firsts[other] == firsts[place]:
+                found.setdefault(place, []).append(other)
+            else:
+                strays += 1
+        places[sessions[row], ids[row]] = place
+    name = PurePath(table.label).name
+    account.notes += [f"{name}: {len(found):,} turns also wait for others, such as subagents"] * bool(found)
+    if strays:
+        account.warnings.append(
+            f"{name}: {strays:,} waits are for no earlier turn of their conversation, and are dropped"
+        )
+    return found
+
+
 def turns_of(
     table: CsvFile,
     rows: Ints,
@@ -81,7 +110,8 @@ def turns_of(
     has_names = table.cells.keys() & {"session", "turn_id"}
     after = _earlier(table, rows, account) if has_names else np.full(len(rows), -1)
     later = np.flatnonzero(after >= 0)
-    unused = [table.title(each) for each in waits] + ["requests.history"] * bool(history) if not len(later) else []
+    idle = [each for each in (*waits, "waits_for") if each in table.cells]
+    unused = [table.title(each) for each in idle] + ["requests.history"] * bool(history) if not len(later) else []
     unused += [table.title("parent")] if "parent" in table.cells and "turn_id" not in table.cells else []
     if unused:
         fix = "name each conversation in a column session_id, or each turn in turn_id and parent"
@@ -122,4 +152,4 @@ def turns_of(
     account.notes.append(
         f"{name}: {len(later):,} turns wait for the end of an earlier one; {table.title('prompt_tokens')} is {lengths}"
     )
-    return Turns(after, delay_s, prompts, continues)
+    return Turns(after, delay_s, prompts, continues, _awaited(table, rows, after, account))

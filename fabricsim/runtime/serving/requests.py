@@ -169,6 +169,11 @@ class RequestLoad:
         """Those that wait for this one, each with the picoseconds from its end."""
         return [(self.requests[index], delay_ps) for index, delay_ps in self._next.get(request.index, ())]
 
+    @property
+    def awaited(self) -> dict[int, list[int]]:
+        """For a turn that waits for more than the one before, those others."""
+        return self._turns.also_after if self._turns else {}
+
     def prompt(self, request: Request, *before: Context) -> Context:
         """`before` is the turn before with its answer, and without, for when a strategy answered at greater length."""
         tokens = request.prompt_tokens

@@ -52,6 +52,19 @@ def _joins_all(links: list[Link], gpus: int) -> bool:
     return 0 in graph and nx.node_connected_component(graph, 0) >= set(range(gpus))
 
 
+def _are_bare_rails(links: list[Link], gpus: int, per_server: int) -> bool:
+    """Whether each GPU has one link, all alike, to a switch that holds that GPU of every server and nothing else."""
+    ends = [sorted(link[:2], key=lambda end: isinstance(end, str)) for link in links]
+    switch_of = {gpu: switch for gpu, switch in ends if isinstance(gpu, int) and isinstance(switch, str)}
+    if not len(links) == len(switch_of) == gpus or len({link[2:] for link in links}) > 1:
+        return False
+    return (
+        len({(gpu % per_server, switch) for gpu, switch in switch_of.items()})
+        == len({*switch_of.values()})
+        == per_server
+    )
+
+
 def _networks(links: list[Link], gpus: int, per_server: int, peer: str) -> Converted:
     inner, outer = list(filter(_is_nvlink, links)), [link for link in links if not _is_nvlink(link)]
     if not inner or not outer:
@@ -61,6 +74,14 @@ def _networks(links: list[Link], gpus: int, per_server: int, peer: str) -> Conve
         networks = {"fabric": (network_keys(server, per_server), "nvlink")}
         networks["scale_out"] = network_keys(outer, gpus, per_server), "roce"
         return Converted(peer, gpus, networks, links, per_server)
+    if server and _are_bare_rails(outer, gpus, per_server):
+        joined = [Link(gpu, "switch", *outer[0][2:]) for gpu in range(gpus)]
+        networks = {
+            "fabric": (network_keys(server, per_server), "nvlink"),
+            "scale_out": (network_keys(joined, gpus), "roce"),
+        }
+        note = "the rails, which no spine joins, are one switch, so traffic between them needs no hop over NVLink"
+        return Converted(peer, gpus, networks, links, per_server, notes=[note])
     note = (
         "NVSwitches and switches are one network, as the servers differ or the switches do not join all GPUs; "
         "GPUs forward nothing, so two with no path through switches cannot reach each other"

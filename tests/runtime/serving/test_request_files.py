@@ -44,6 +44,11 @@ def timed(title, times, **keys):
         (timed("timestamp", [0.25, 3.25, 6.25]), 6, True),
         (timed("timestamp", [0.25, 3000.5, 6000.25]), 6, True),
         (timed("timestamp", [0, 3, 6]), 0.006, True),
+        (timed("timestamp", [0, 30, 60]), 0.06, True),
+        ("timestamp,input_length,output_length\n0,9,1\n60,9,1\n", 60, True),
+        ("time_ms,isl,osl\n900,9,1\n200,9,1\n700,9,1\n", 0.7, True),
+        ("arrival_timestamp,prompt_size,token_size\n0.5,9,1\n6.5,9,1\n", 6, False),
+        (lines(*({"created": 1_730_000_000 + s, "usage": request()} for s in (0, 6))), 6, False),
         (timed("arrival_time_ns", [0, 6 * 10**9]), 6, False),
         (timed("timestamp_ms", [1_700_000_000, 1_700_000_006]), 0.006, True),
         ("start_time,isl,osl\n0,9,1\n6,9,1\n", 6, False),
@@ -209,8 +214,47 @@ def test_an_agents_calls_and_subagents(read, inner_s):
     subagent = {"type": "subagent", "t": 2, "requests": [call(inner_s, 64)]}
     calls = [call(0, 128, api_time=1.5), call(1, 64, api_time=60), subagent, call(4, 192, think_time=2.5)]
     rows = read(json.dumps({"id": "s", "block_size": 64, "requests": calls}, indent=1))
-    assert (list(rows.arrival_s), list(rows.turns.after)) == ([0, 1, 2.5, 4], [-1, -1, -1, 0])
-    assert rows.turns.delay_s[3] == 2.5
+    assert (list(rows.arrival_s), list(rows.turns.after)) == ([0, 1, 2.5, 4], [-1, -1, 0, 0])
+    assert (rows.turns.delay_s[3], rows.turns.also_after) == (2.5, {3: [2]})
+
+
+def test_an_agent_waits_for_the_subagents_that_had_ended(serve):
+    ended, running = (
+        {"t": 0, "requests": [call(0, 64, api_time=time_s) | {"out": out}]} for time_s, out in ((0, 12), (9, 40))
+    )
+    session = {"block_size": 64, "requests": [call(0, 128), ended, running, call(0, 192)]}
+    table = serve(json.dumps(session), concurrency=1).table("requests")
+    ends_s = table["arrival_s"] + table["latency_s"]
+    assert ends_s[0] < ends_s[1] == pytest.approx(table["arrival_s"][3]) and ends_s[3] < ends_s[2]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"requests": [request(arrival_s=0), request(arrival_s=1)]}),
+        json.dumps({"data": [request(arrival_s=0), request(arrival_s=1)]}),
+        "turn_id,arrival_s,isl,osl\n0,0,9,1\n0,1,9,1\n",
+    ],
+)
+def test_requests_that_are_no_conversation_wait_for_none(read, text):
+    assert (read(text).turns, list(read(text).arrival_s)) == (None, [0, 1])
+
+
+def test_text_in_place_of_lengths_is_named(read):
+    with pytest.raises(InputError, match=r"holds text in 'conversations'.*tokenizer"):
+        read(json.dumps([{"id": "a", "conversations": [{"from": "human", "value": "hi"}]}]))
+
+
+def test_a_folder_of_sessions_is_read_by_runs_and_studies(write, tmp_path):
+    for name, tokens in (("a.json", 128), ("b.json", 192), ("notes.txt", 64)):
+        write(f"traces/{name}", json.dumps({"block_size": 64, "requests": [call(0, tokens)]}))
+    workload = {"kind": "serving", "model": "llama-3.1-8b", "requests": {"file": str(tmp_path / "traces")}}
+    for run in (fs.run("hgx-h100", workload).to_dict(), *fs.sweep("hgx-h100", workload, {"gpus": [1]}, jobs=1).runs):
+        assert (run["serving"]["prompt_tokens"], run["serving"]["cached_tokens"]) == (320, 0)
+        assert any("not notes.txt" in each for each in run["warnings"])
+    write("traces/c.json", "{}")
+    with pytest.raises(InputError, match=r"c\.json:1: no key"):
+        fs.run("hgx-h100", workload)
 
 
 @pytest.mark.parametrize(("scope", "cached"), [("local", 0), ("global", 128)])
@@ -241,7 +285,7 @@ def test_a_benchmarks_result(read, serve):
         (lines(request(arrival_s=1), request(arrival_ms=5)), "use one title"),
         ("time,isl,osl\n2024-01-01 10:00,5,1\nnow,5,1\n", "'now' is not a time"),
         ("time,isl,osl\n01/13/2024 10:00,5,1\n14/01/2024 10:00,5,1\n", ":3: time: '14/01"),
-        ('{"requests": [' * 20 + "{}" + "]}" * 20, "limit of 16"),
+        ('{"t": 0, "requests": [' * 20 + "{}" + "]}" * 20, "limit of 16"),
     ],
 )
 def test_what_is_refused(read, text, message):
