@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fabricsim.api.runs import told_apart
-from fabricsim.api.views import View
+from fabricsim.api.views import View, remembering_inputs
 from fabricsim.files.held import inputs_held
 from fabricsim.interruption import partial_result
 from fabricsim.report.availability import availability_figures, availability_tables, span
@@ -66,6 +66,7 @@ def _as_json(value: Any) -> Any:
     return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
+@remembering_inputs
 @inputs_held()
 def availability(
     topology: Source | Sequence[Source],

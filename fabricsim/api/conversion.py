@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from fabricsim.files.ownership import sealed
 from fabricsim.files.paths import home_expanded, is_file
 from fabricsim.files.writing import check_output, write_output
 from fabricsim.results.header import header
@@ -60,7 +61,7 @@ def convert(file: str | Path, output: str | Path | None = None) -> Conversion:
     keys = {"format": FORMAT} | {key: value for key, value in topology.items() if key != "sources"}
     body = yaml.dump(keys, Dumper=dumper, sort_keys=False, default_flow_style=None, width=116)
     body += yaml.dump({"sources": topology["sources"]}, Dumper=dumper, sort_keys=False)
-    text = f"# Converted by fabricsim from {found.peer}. `caveat` says what was assumed.\n{body}"
+    text = sealed(f"# Converted by fabricsim from {found.peer}. `caveat` says what was assumed.\n{body}")
     if target:
         if not _fits_in_a_file(text):
             raise InputError(

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from fabricsim.api.views import Comparison, Result
+from fabricsim.api.views import Comparison, Result, remembering_inputs
 from fabricsim.files.held import inputs_held
 from fabricsim.interruption import partial_result, viewed
 from fabricsim.results import comparison
@@ -16,6 +16,7 @@ from fabricsim.spec.topology import Topology
 from fabricsim.study import compare as study
 
 
+@remembering_inputs
 def run(
     topology: Source,
     workload: Source | None = None,
@@ -34,6 +35,7 @@ def run(
     return viewed(Result, simulate, load_scenario(topology, workload, set), RunOptions(fidelity, seed, audit))
 
 
+@remembering_inputs
 @inputs_held()
 def compare(
     workload: Source,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from fabricsim.api.study_views import BreakEven, Explanation, Frontier, Sensitivity, Sweep
+from fabricsim.api.views import remembering_inputs
 from fabricsim.files.held import inputs_held
 from fabricsim.interruption import viewed
 from fabricsim.spec.options import RunOptions
@@ -34,6 +35,7 @@ def _loader(topology: Source, workload: Source, fixed: Overrides | None) -> Call
     return lambda changes: load_scenario(topology, workload, grid.over(fixed or {}, changes))
 
 
+@remembering_inputs
 @inputs_held()
 def sweep(
     topology: Source,
@@ -57,6 +59,7 @@ def sweep(
     return viewed(Sweep, grid.sweep, topology, workload, vary, set or {}, options, seeds, batch)
 
 
+@remembering_inputs
 @inputs_held()
 def explain(
     workload: Source,
@@ -77,6 +80,7 @@ def explain(
     return viewed(Explanation, attribution.explain, start, end, metric, options, batch)
 
 
+@remembering_inputs
 @inputs_held()
 def break_even(
     workload: Source,
@@ -100,6 +104,7 @@ def break_even(
     return viewed(BreakEven, crossing.break_even, load, reference, vary, parse_share(within), between, metric, options)
 
 
+@remembering_inputs
 @inputs_held()
 def sensitivity(
     workload: Source,
@@ -132,6 +137,7 @@ def sensitivity(
     )
 
 
+@remembering_inputs
 @inputs_held()
 def frontier(
     workload: Source,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fabricsim.api.collectives import Values, listed, parse_op, within
-from fabricsim.api.views import View
+from fabricsim.api.views import View, remembering_inputs
 from fabricsim.files.bench_results import holds_bench_results
 from fabricsim.files.text import read_text
 from fabricsim.files.writing import check_output
@@ -17,11 +17,13 @@ from fabricsim.results import validation
 from fabricsim.results.result import Columns
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
+from fabricsim.spec.recognise import refuse_known_format
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides
 from fabricsim.spec.topology import MAX_GPUS
 from fabricsim.study.measured import score
 from fabricsim.study.measured.cases import Cases
+from fabricsim.study.measured.logs import is_log
 from fabricsim.study.measured.series import Hints
 from fabricsim.study.measured.tables import MAX_FILE_BYTES, is_serving_table
 
@@ -73,7 +75,12 @@ def _hints(
 
 def kind_of(path: Path, columns: Mapping[str, str]) -> str:
     text = read_text(path, MAX_FILE_BYTES)
-    return "benchmark" if holds_bench_results(text) else "serving" if is_serving_table(text, columns) else "collectives"
+    if holds_bench_results(text):
+        return "benchmark"
+    if is_log(text):
+        return "collectives"
+    refuse_known_format(path)
+    return "serving" if is_serving_table(text, columns) else "collectives"
 
 
 def _report(done: int, rows: int) -> None:
@@ -81,6 +88,7 @@ def _report(done: int, rows: int) -> None:
         log.info("simulated %d of %d rows", done, rows)
 
 
+@remembering_inputs
 def validate(
     files: Files,
     *,

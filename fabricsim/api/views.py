@@ -4,11 +4,14 @@ Plotting and HTML are imported on use, since they cost more than a short run.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
 
+from fabricsim.files.held import inputs_noted
 from fabricsim.files.paths import home_expanded
+from fabricsim.interruption import partial_result
 from fabricsim.report.files import as_csv, as_json, as_parquet
 from fabricsim.report.folder import PARTIAL, REPORT, RESULT, TIMELINE, holds_whole_result, save_folder
 from fabricsim.report.tables import Table, comparison_tables, comparison_warnings, run_tables
@@ -20,8 +23,15 @@ from fabricsim.spec.errors import InputError, suggest
 if TYPE_CHECKING:
     import plotly.graph_objects as go
 
+Arguments = ParamSpec("Arguments")
+Shown = TypeVar("Shown", bound="View")
+
 
 class View(ABC):
+    # The files that it was made from. A slot, since `vars` of a view are the fields of its result.
+    __slots__ = ("_inputs",)
+    _inputs: set[Path]
+
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
@@ -65,7 +75,7 @@ class View(ABC):
         files = {name: text.encode() for name, text in (texts | self._other_files()).items()}
         for name, columns in tables.items():
             files |= {f"{name}.csv": as_csv(columns).encode(), f"{name}.parquet": as_parquet(columns)}
-        save_folder(folder, files, list(tables), is_partial)
+        save_folder(folder, files, list(tables), is_partial, getattr(self, "_inputs", ()))
         return folder / REPORT
 
     def __repr__(self) -> str:
@@ -77,6 +87,21 @@ class View(ABC):
         from fabricsim.report.html import as_html
 
         return as_html(*self._summary())
+
+
+def remembering_inputs(call: Callable[Arguments, Shown]) -> Callable[Arguments, Shown]:
+    """So that saving the result never replaces one of them."""
+
+    @wraps(call)
+    def remembering(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Shown:
+        def remember(view: Shown) -> Shown:
+            view._inputs = inputs
+            return view
+
+        with inputs_noted() as inputs, partial_result(remember):
+            return remember(call(*args, **kwargs))
+
+    return remembering
 
 
 class _RunsView(View):

@@ -25,6 +25,7 @@ class Copies:
 
 _COPIES = ContextVar[Copies | None]("copies", default=None)
 _DOOMED = ContextVar[frozenset[Path]]("doomed", default=frozenset())
+_READ = ContextVar[set[Path] | None]("read", default=None)
 
 
 def json_files_in(folder: Path) -> list[Path]:
@@ -46,12 +47,16 @@ def _copy(path: Path, copy: Path) -> Path:
     return copy
 
 
+def would_be_replaced(path: Path) -> InputError:
+    return InputError(f"{path}: is an input, and saving the result there would replace it; copy it, or save elsewhere")
+
+
 def held(path: Path) -> Path:
     """The file to open in place of `path`: itself, unless inputs are being held."""
     if _DOOMED.get() and is_file(path) and path.resolve() in _DOOMED.get():
-        raise InputError(
-            f"{path}: is an input, and saving to --out would replace it; copy it elsewhere, or change --out"
-        )
+        raise would_be_replaced(path)
+    if (read := _READ.get()) is not None:
+        read.add(path.absolute())
     if (copies := _COPIES.get()) is None:
         return path
     if (original := path.absolute()) not in copies.paths:
@@ -95,3 +100,13 @@ def never_reading(paths: Iterable[Path]) -> Iterator[None]:
         yield
     finally:
         _DOOMED.reset(token)
+
+
+@contextmanager
+def inputs_noted() -> Iterator[set[Path]]:
+    """The files that are read inside."""
+    token = _READ.set(read := set[Path]())
+    try:
+        yield read
+    finally:
+        _READ.reset(token)

@@ -74,11 +74,11 @@ class _Rank:
         """
         starts_ps, ends_ps = self.times_ps()
         rows = self._ops.collective_rows[[seat is not None for seat in self._seats]]
-        instances = [seat[0] for seat in self._seats if seat]
         arrive_ps, finish_ps = starts_ps[rows], ends_ps[rows]
-        library_ps = np.array([seat[0].library_of_ps(seat[1]) for seat in self._seats if seat], np.int64)
+        own_ps = [seat[0].ready_and_library_ps(seat[1]) for seat in self._seats if seat]
+        ready_ps, library_ps = np.array(own_ps, np.int64).reshape(-1, 2).T
         library_ps = np.minimum(library_ps, finish_ps - arrive_ps)
-        all_here_ps = np.array([each.ready_ps for each in instances], np.int64).clip(arrive_ps, finish_ps - library_ps)
+        all_here_ps = ready_ps.clip(arrive_ps, finish_ps - library_ps)
         kernels, gaps = (self._time_ps > 0) & ~on_host, self._gap_ps > 0
         computed_ps = (starts_ps + self._time_ps)[kernels]
         slowed = ends_ps[kernels] > computed_ps
@@ -127,8 +127,9 @@ class Execution:
         yield call.arrive(places[0]) if len(places) == 1 else self.env.all_of(map(call.arrive, places))
         instance.finished += len(places)
         instance.finish_ps, instance.algorithm, instance.library_ps = int(self.env.now), call.algorithm, call.library_ps
-        if is_transfer and 0 in places:
-            instance.send_library_ps = call.library_ps
+        if (is_transfer and 0 in places) or len(instance.arrived) < len(instance.ranks):
+            instance.early_ps = instance.early_ps or {}
+            instance.early_ps[places] = instance.ready_ps, call.library_ps
         if instance.finished == len(instance.ranks):
             instance.call = None
 

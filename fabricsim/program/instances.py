@@ -43,11 +43,11 @@ class Instance:
     call: Call | None = None
     algorithm: str = ""
     library_ps: int = 0
-    # A send's own, which leaves out what its receive spends afterwards.
-    send_library_ps: int | None = None
+    # `ready_ps` and `library_ps` as they stood when a send ended, or a member that did not wait for the last.
+    early_ps: dict[tuple[int, ...], tuple[int, int]] | None = None
 
-    def library_of_ps(self, places: tuple[int, ...]) -> int:
-        return self.send_library_ps if self.send_library_ps is not None and 0 in places else self.library_ps
+    def ready_and_library_ps(self, places: tuple[int, ...]) -> tuple[int, int]:
+        return (self.early_ps and self.early_ps.get(places)) or (self.ready_ps, self.library_ps)
 
     @property
     def first(self) -> Entrant:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fabricsim.files.held import would_be_replaced
 from fabricsim.files.ownership import is_free, is_ours, not_ours
 from fabricsim.files.paths import is_file
 from fabricsim.files.writing import replace_together
@@ -102,10 +103,14 @@ def holds_whole_result(folder: Path) -> bool:
     return bool(index := _index(folder)) and not (index or {}).get("partial") and is_file(folder / RESULT)
 
 
-def save_folder(folder: Path, files: Mapping[str, bytes], tables: list[str], is_partial: bool) -> None:
+def save_folder(
+    folder: Path, files: Mapping[str, bytes], tables: list[str], is_partial: bool, inputs: Iterable[Path]
+) -> None:
     """`result.json` goes first and comes last, so it never stands beside another result's files."""
     owned = owned_files(folder)
     check_names(folder, files, owned)
+    for path in {path.resolve() for path in inputs} & {path.resolve() for path in owned}:
+        raise would_be_replaced(path)
     digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     index = {"format": FORMAT, "tables": tables, "files": digests} | ({"partial": True} if is_partial else {})
     new = {INDEX: (as_json(index) + "\n").encode()} | {name: files[name] for name in sorted(files, key=RESULT.__eq__)}

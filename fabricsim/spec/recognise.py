@@ -63,6 +63,16 @@ _KNOWN_FORMATS = [
         "a GOAL schedule, for LogGOPSim or ATLAHS",
         "give `fabricsim import` the profile that it was made from, or list its sends as flows of `kind: traffic`",
     ),
+    (
+        r"={5} Serving Benchmark Result ={5}",
+        "what `vllm bench serve` prints",
+        "run it with --save-result --save-detailed, and give that JSON to `fabricsim validate`",
+    ),
+    (
+        r"(?m)^# OSU .* Test",
+        "the output of an OSU micro-benchmark",
+        "give `fabricsim validate` its sizes and latencies as CSV, with the columns op, ranks, bytes and time_us",
+    ),
     (r"(?im)^[ \t]*SwitchName=", "Slurm's topology.conf", _AS_GRAPH),
     (r"(?m)^(?:Switch|Ca)[ \t]+\d+[ \t]+\"[SH]-", "the output of ibnetdiscover", _AS_GRAPH),
     (

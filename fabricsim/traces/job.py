@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from fabricsim.spec.errors import InputError
 from fabricsim.traces.format import MAX_BYTES
+from fabricsim.traces.kernel_names import function_of
 from fabricsim.traces.recording import CARRIERS, DTYPE_BYTES, EXPERT_OPS, TRANSFERS, Communication, Recording, Supplied
 
 Group = tuple[int, ...]
@@ -92,6 +93,8 @@ def _settle_size(job: RecordedJob, recording: Recording, place: int, supplied: S
             fix = f"give it, as in --size {facts.op}=1MiB"
             if "PyTorch" in recording.form:
                 fix += ", or profile without CUDA graphs and with record_shapes=True"
+            elif "Nsight" in recording.form:
+                fix += ", or profile without CUDA graphs, with `-t cuda,nvtx`, and export with --include-blobs=true"
             raise InputError(f"{recording.path}: the size of '{name}' is not in the file; {fix}")
         facts.size_bytes = given
         job.used_options.add(f"--size {facts.op if facts.op in supplied.sizes_bytes else None}")
@@ -125,7 +128,8 @@ def settle(job: RecordedJob, rank: int, supplied: Supplied, users: dict[str, Gro
             continue
         if facts.op in CARRIERS:
             facts.op = "all_to_all"
-            recording.notes[f"'{recording.names[place][:30]}' does not name its operation; taken as all_to_all"] += 1
+            note = f"'{function_of(recording.names[place])[:40]}' does not name its operation; taken as all_to_all"
+            recording.notes[f"{note}, unless you give --kernel NAME=OP"] += 1
         if facts.op in ("gather", "scatter"):
             recording.keep_recorded_time(place, "fabricsim has no such operation")
             continue

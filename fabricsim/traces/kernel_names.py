@@ -29,9 +29,14 @@ class Role(NamedTuple):
     phase: str | None = None
 
 
-_LIBRARY = re.compile(r"(nccl|rccl|msccl)(Dev|Sym\w*|pp)?_?Kernel", re.IGNORECASE)
+_LIBRARY = re.compile(r"(nccl|rccl|msccl)(Dev|Sym\w*|pp|Generic|_main)?_?Kernel", re.IGNORECASE)
 # Inductor names its kernels after their neighbours, collectives among them.
-_OWN = re.compile(rf"(?!triton_)(?!.*(matmul|gemm)).*({COLLECTIVE}|cross_device_reduce)", re.IGNORECASE)
+# So do libraries with the kernels that prepare a collective, or that follow it in its namespace.
+_OWN = re.compile(
+    r"(?!triton_)(?!.*(matmul|gemm|prepare|metadata|initialize|::(rms|layer)_?norm\w*$))"
+    rf".*({COLLECTIVE}|cross_device_reduce)",
+    re.IGNORECASE,
+)
 
 _OP = r"(?P<op>dispatch|combine)"
 # DeepEP, and those who follow it: UCCL, Mooncake, Primus-Turbo, HybridEP, and NCCL's, RCCL's and NIXL's own.

@@ -119,6 +119,8 @@ class Communication:
     span_ns: tuple[int, int] | None = None
     # Its kernel was launched before the recording began.
     missed_launch: bool = False
+    # The others that its kernel carries, where the kernel's own record lists them.
+    beside: tuple["Communication", ...] = ()
     # Set once the group and the type are settled.
     size_bytes: int = 0
 

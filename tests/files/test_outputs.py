@@ -203,3 +203,27 @@ def test_a_full_disk_under_standard_output_is_one_message():
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
     assert done.returncode == 2
     assert done.stderr.splitlines()[-1].startswith("error: standard output: cannot be written")
+
+
+def test_saving_from_python_keeps_a_table_that_the_run_read(tmp_path, chat):
+    before = contents(chat.save(tmp_path).parent)
+    again = fs.run(TOPOLOGY, CHAT | {"requests": {"file": str(tmp_path / "requests.csv")}})
+    with pytest.raises(InputError, match=r"requests\.csv: is an input"):
+        again.save(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_converted_topology_that_was_edited_is_the_users(write, tmp_path):
+    peer, path = write("ns3.txt", "3 1 2\n0\n0 1 100Gbps 1us 0\n0 2 100Gbps 1us 0\n"), tmp_path / "t.yaml"
+    text = fs.convert(peer, path).text
+    write("t.yaml", text.replace("\n", "\r\n"))
+    fs.convert(peer, path)
+    for edited in (text.replace("100 Gb/s", "200 Gb/s"), text + "name: mine\n", text[: text.rindex("#")]):
+        with pytest.raises(InputError, match="is not replaced"):
+            fs.convert(peer, write("t.yaml", edited))
+
+
+def test_a_trace_from_a_users_own_script_is_theirs(write):
+    mine = json.dumps({"format": 1, "ranks": 1} | json.loads(TRACE.read_text()), indent=1)
+    with pytest.raises(InputError, match="is not replaced"):
+        check_output(write("t.json", mine), "trace")

@@ -6,10 +6,12 @@ import re
 import pytest
 from nccl_logs import HEADER, TIMES_US, log, read
 
+import fabricsim as fs
 from fabricsim.api.validation import Validation, calibrate_collectives, validate
 from fabricsim.files.columns import Account
 from fabricsim.spec.errors import InputError
 from fabricsim.study.measured.logs import read_log
+from fabricsim.study.measured.runs import system_of
 from fabricsim.study.measured.series import Hints
 
 DEBUG = "node01:100:100 [0] NCCL INFO comm 0x1 rank 0 took 1.50 2.25 s\n"
@@ -134,3 +136,38 @@ def test_nothing_is_fitted_to_an_unknown_system(write, tmp_path, text, options, 
 
 def test_a_system_that_is_named_is_believed(write):
     assert not validate(write("a.log", log(times_us={2**24: 1200.0})), topology="hgx-h100").warnings
+
+
+@pytest.mark.parametrize(
+    ("added", "warning"),
+    [
+        ("# warmup iters: 1 iters: 20 agg iters: 20\n", "-m 20"),
+        ("# Blocking Enabled: wait for completion and barrier after each collective\n", "-z"),
+        ("host0:1:1 [0] NCCL INFO NCCL_P2P_DISABLE set by environment to 1.\n", "NCCL_P2P_DISABLE=1"),
+        ("host0:1:1 [0] NCCL INFO NCCL_P2P_DISABLE set by environment to 0.\n", None),
+        ("4096 8192 fp4_e2m1 sum -1 20.00 0.20 0.36 0\n", "the type 'fp4_e2m1' is not known"),
+    ],
+)
+def test_how_a_test_ran_and_rows_of_other_types_are_named(added, warning):
+    _, warnings = read(log() + added)
+    assert [warning in each for each in warnings] == [True] * bool(warning)
+
+
+def test_amds_cards_name_their_presets():
+    assert [system_of(f"AMD Instinct {card}") for card in ("MI300X OAM", "MI355X", "MI210")] == [
+        "mi300x",
+        "mi355x",
+        None,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "way"),
+    [
+        ("===== Serving Benchmark Result =====\nMean TPOT (ms): 7\n", "--save-result"),
+        ("# OSU MPI Latency Test\n", "CSV, with"),
+    ],
+)
+def test_the_output_of_other_benchmarks_is_named(write, text, way):
+    with pytest.raises(fs.InputError, match=way):
+        fs.validate(write("out.txt", text))

@@ -3,6 +3,7 @@ from profiler_traces import found, graph, layer, warned
 
 import fabricsim as fs
 from fabricsim.api.traces import export_trace, import_trace
+from fabricsim.traces.kernel_names import KernelNames
 
 EXPERTS = {"experts": (16, 2, 8), "size": {"dispatch": "1 KiB", "combine": "2 KiB"}}
 BOTH = [("dispatch", 1024, 4), ("combine", 2048, 4)]
@@ -135,3 +136,17 @@ def test_the_option_names_a_chakra_node_too(imported, tmp_path):
     export_trace(imported(graph(("gemm", 9), ("our_sum", 5)))[0].path, tmp_path / "et")
     summary = import_trace(tmp_path / "et", tmp_path / "t.json", kernels={"our_sum": "all_reduce"}, size="1 KiB")
     assert (summary.kernels, found(summary)) == (1, [("all_reduce", 1024, 4)])
+
+
+@pytest.mark.parametrize(
+    ("name", "communicates"),
+    [
+        ("void rccl_main_kernel<1, false>(ncclDevComm*)", True),
+        ("void rcclGenericKernel<2, false>(int)", True),
+        ("void flashinfer::trtllm_mnnvl_allreduce::rmsNormLamport<8>(int)", False),
+        ("void tensorrt_llm::kernels::moe_prepare::allToAllMetadataDevice<8>(int*)", False),
+    ],
+)
+def test_a_kernel_that_only_stands_beside_a_collective_is_none_but_draws_a_warning(name, communicates):
+    kernels = KernelNames({})
+    assert (kernels.role(name) is not None, kernels.is_suspect(name)) == (communicates, True)

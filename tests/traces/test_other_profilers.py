@@ -1,7 +1,9 @@
 """Nsight Systems and rocprof, and the formats that are only named."""
 
 import gzip
+import json
 import sqlite3
+import struct
 from contextlib import closing
 
 import pytest
@@ -92,13 +94,63 @@ def rocprof_results(rank):
 )
 def test_each_profiler_gives_the_same_trace(make, accelerator, write, tmp_path):
     files = make(write, tmp_path)
-    with pytest.raises(fs.InputError, match=r"--size all_reduce=1MiB$"):
+    with pytest.raises(fs.InputError, match=r"--size all_reduce=1MiB($|.*include-blobs)"):
         import_trace(files, tmp_path / "t.json")
     summary = import_trace(files, tmp_path / "t.json", size="16 B")
     assert (summary.ranks, summary.kernels, found(summary)) == (2, 2, [("all_reduce", 16, 2)])
     assert (summary.kernel_time_s, summary.copy_time_s) == (110.5e-6, 2e-6)
     assert load_trace(summary.path).source.accelerator == accelerator
     assert 310.5e-6 < fs.run("sue-72", summary.workload, set={"library": "ideal"}).time_s < 316e-6
+
+
+def nccl_export(path, calls_of, as_json):
+    """Two ranks whose one kernel is launched by the last of their calls, each of which is a name, bytes and a peer."""
+    fields = [("NCCL communicator ID", 18, None), ("Message size [bytes]", 22, 8), ("Peer rank", 5, 16)]
+    ranges, ran, launches = [], [], []
+    for rank, process in enumerate((70 << 24, 71 << 24)):
+        for at, (name, *values) in enumerate(calls_of(rank)):
+            values = [9, *values, 0, 0][:3]
+            text = json.dumps({field[0]: value for field, value in zip(fields, values, strict=True)})
+            data = struct.pack("<IIIIQQQQi4x", 1, 0, 2**24, 0, 24, 56, *values)
+            ranges.append((10 * at, 10 * at + 9, process + 5, name, *((text, None) if as_json else (None, data))))
+        launches.append((1, 10 * at + 1, 10 * at + 2, process + 5, 3))
+        ran.append((0, 1000, 9000, process, rank, 7, 3))
+    return database(
+        path,
+        StringIds=("id,value", [(0, "ncclDevKernel_Generic(int)"), (1, "cuLaunchKernelEx")]),
+        CUPTI_ACTIVITY_KIND_KERNEL=("demangledName,start,end,globalPid,deviceId,streamId,correlationId", ran),
+        CUPTI_ACTIVITY_KIND_RUNTIME=("nameId,start,end,globalTid,correlationId", launches),
+        NVTX_EVENTS=("start,end,globalTid,text,jsonText,binaryData", ranges),
+        NVTX_PAYLOAD_SCHEMA_ENTRIES=("domainId,schemaId,name,type,offset", [(1, 2**24, *each) for each in fields]),
+    )
+
+
+def group(*calls):
+    return [("ncclGroupStart",), *calls, ("ncclGroupEnd",)]
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+@pytest.mark.parametrize(
+    ("calls_of", "expected"),
+    [
+        # The first call launches nothing, as under a CUDA graph's capture.
+        (lambda _: [("ncclAllReduce", 64), ("ncclAllGather", 512)], [("all_gather", 1024, 2)]),
+        (lambda _: group(*[("ncclAllReduce", 512)] * 3), [("all_reduce", 1536, 2)]),
+        (
+            lambda _: group(*((op, 512, peer) for peer in (0, 1) for op in ("ncclSend", "ncclRecv"))),
+            [("all_to_all", 1024, 2)],
+        ),
+        (lambda r: group(("ncclSend", 64, 1 - r), ("ncclRecv", 64, 1 - r)), [("send", 64, 2), ("recv", 64, 2)]),
+    ],
+)
+def test_nccls_ranges_give_its_kernels_their_ops_and_sizes(calls_of, expected, as_json, tmp_path):
+    assert found(import_trace(nccl_export(tmp_path / "a.sqlite", calls_of, as_json), tmp_path / "t.json")) == expected
+
+
+def test_only_the_names_of_kernels_and_calls_count_towards_their_limit(tmp_path, monkeypatch):
+    names = ("id,value", list(enumerate([*NAMES, "cudaLaunchKernel", *(f"op_id = {n}" for n in range(9))])))
+    monkeypatch.setattr(nsight, "MAX_STRINGS", 5)
+    assert import_trace(nsight_export(tmp_path / "a.db", StringIds=names), tmp_path / "t.json", size="16 B").ranks == 2
 
 
 def test_a_graph_that_nsight_recorded_whole_keeps_its_time_with_a_warning(tmp_path):

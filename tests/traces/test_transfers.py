@@ -37,3 +37,14 @@ def test_export_warns_of_ops_that_astra_sim_lacks(op, warns, write, tmp_path):
     ops = [{"kind": "collective", "op": op, "bytes": 64}] * 2
     warnings = export_trace(trace_of(write, ops, ops), tmp_path / "out").warnings
     assert ["ASTRA-sim" in each and op in each for each in warnings] == [True] * warns
+
+
+@pytest.mark.parametrize("fidelity", ["fast", "packet"])
+def test_a_root_that_does_not_wait_for_a_late_member_books_its_sending_as_wire(fidelity, write):
+    op = {"kind": "collective", "op": "broadcast", "bytes": SIZE_BYTES}
+    trace = trace_of(write, [op], [op | {"gap_ns": 5_000_000}])
+    run = fs.run(
+        {"gpus": 2, "fabric": {"link": {"rate": "1 GB/s"}}}, trace, set={"library": "ideal"}, fidelity=fidelity
+    )
+    # One of the two ranks sends.
+    assert run.breakdown_s["wire"] == pytest.approx(SIZE_BYTES / 1e9 / 2, rel=0.05)

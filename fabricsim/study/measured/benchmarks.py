@@ -66,10 +66,11 @@ def read_benchmarks(path: Path, text: str, system: str | None, account: Account)
         (row,) = rows_of(table, path)
         if not (tpot_ms := row.numbers.get("tpot_ms") or row.numbers.get("tpot_p50_ms")):
             raise InputError(f"{path}:{line}: no key 'mean_tpot_ms'; run it with --percentile-metrics ttft,tpot")
-        for column, fix in (("system", "give --topology"), ("model", "add the key model_id")):
+        system_fix = "give --topology, such as hgx-h100, and if it ran on N GPUs, --set parallel.tp=N"
+        for column, fix in (("system", system_fix), ("model", "add the key model_id")):
             if not row.texts[column]:
                 what = f"this result of `vllm bench serve`, with a TPOT of {tpot_ms:.4g} ms,"
-                raise InputError(f"{path}:{line}: {what} does not name its {column}; {fix}, and --set parallel.tp=N")
+                raise InputError(f"{path}:{line}: {what} does not name its {column}; {fix}")
         if not result.max_concurrency:
             del row.numbers["concurrency"]
         requests = _requests(path, result, len(records) == 1)

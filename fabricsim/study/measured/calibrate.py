@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-from fabricsim.files.writing import write_atomically
+from fabricsim.files.ownership import sealed
+from fabricsim.files.writing import write_output
 from fabricsim.results.validation import Score, Validation
 from fabricsim.spec.base import file_key, validate
 from fabricsim.spec.describe import format_value
@@ -76,7 +77,8 @@ def calibrate(cases: Cases, output: Path, options: RunOptions) -> Validation:
     heading = (
         f"# {start.name}, calibrated. Use it with --library, or in a topology as `libraries: {{{start.name}: FILE}}`.\n"
     )
-    write_atomically(output, heading + yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=120))
+    body = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=120)
+    write_output(output, sealed(heading + body), "library")
     written = validate(Library, resolve("library", output))
     after = score.validate(replace(cases, found=[replace(case, library=written) for case in cases.found]), (), options)
     changes = {f"{each.protocol}.{file_key(each.attribute)}": values[each] for each in moved}

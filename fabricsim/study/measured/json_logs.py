@@ -51,11 +51,14 @@ class _Device(_Part):
 class _Config(_Part):
     nthreads: int = Field(default=1, ge=1, le=64)
     ngpus: int = Field(default=1, ge=1, le=128)
+    aggregated_iterations: int = 1
+    blocking_collectives: bool = False
     devices: list[_Device] = Field(default=[], max_length=MAX_GPUS)
 
 
 class _Report(_Part):
     args: list[str] = []
+    env: list[str] = []
     config: _Config = _Config()
     results: list[_Result]
 
@@ -65,6 +68,9 @@ def _run(place: str, line: int, record: dict[str, Any]) -> Run:
     program, config = PurePosixPath(report.args[0]).name if report.args else "", report.config
     # A program that was renamed says nothing of its operation.
     run = Run(line, program if "_perf" in program else "")
+    run.note_options(config.aggregated_iterations, config.blocking_collectives)
+    for variable in report.env:
+        run.note_environment(variable)
     listed = {each.rank: Device(each.group, each.hostname, each.device_info.strip()) for each in config.devices}
     # Only the first GPU of each process is listed.
     each_gpus = config.nthreads * config.ngpus

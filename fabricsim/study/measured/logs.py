@@ -27,6 +27,8 @@ _ROW = re.compile(
 # A row as far as it is its own: it is printed in three pieces, and anything may come between them.
 _PIECE = re.compile(rf"{_HEAD}(?:\s+(?:-1|N/A|{_NUMBER}))*\s?")
 _REST = re.compile(rf"(?<![\w.:-]){_FIGURES}\s+(?:N/A|{_NUMBER})")
+_OTHER_TYPE = re.compile(r"(?<![\w.])(\d{1,20})\s+\d{1,20}\s+([a-z]\w{0,20})\s+[a-z]{3,6}\s+-?\d+\s+\d+\.")
+_AGGREGATED = re.compile(r"agg iters: (\d{1,9})")
 _RANK = re.compile(r"#\s+Rank\s+(\d{1,6})\s+(?:Group\s+(\d{1,9}))?.*?\bon\s+(\S+)\s+device\s+\d+\s+\[.*?\]\s*(.*)")
 _NAMED = re.compile(r"test (starting|concluded):\s*(\w+)")
 _START = re.compile(r"#\s+nThread\s")
@@ -66,6 +68,8 @@ class _Rows:
                 self._started = piece
         elif self._started and (rest := _REST.search(_TAG.sub(" ", line))):
             self._started = None if self._take(f"{self._started[0]} {rest[0]}") else self._started
+        elif other := _OTHER_TYPE.search(line):
+            self.run.leave_out(int(other[1]), f"the type '{other[2]}' is not known")
 
     def end(self) -> None:
         if self._started:
@@ -94,6 +98,9 @@ def _runs(label: str, text: str) -> list[Run]:
             rows = _Rows(runs[-1])
             if len(runs) > MAX_RUNS:
                 raise InputError(f"{label}: holds more than the limit of {MAX_RUNS:,} tests; give a part of it")
+        aggregated = _AGGREGATED.search(line)
+        runs[-1].note_options(int(aggregated[1]) if aggregated else 1, "Blocking Enabled" in line)
+        runs[-1].note_environment(line)
         if named:
             runs[-1].name = named[2]
         elif rank:

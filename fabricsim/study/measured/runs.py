@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from fabricsim.files.columns import Account, some
@@ -12,14 +13,21 @@ from fabricsim.study.benchmark import MAX_BYTES, Point, bus_factor, op_name
 from fabricsim.study.measured.series import Hints, Series
 
 TYPE_BYTES = {"int8": 1, "uint8": 1, "char": 1, "f8e4m3": 1, "f8e5m2": 1, "half": 2, "bfloat16": 2, "float": 4}
-TYPE_BYTES |= {"int32": 4, "uint32": 4, "int": 4, "double": 8, "int64": 8, "uint64": 8}
+TYPE_BYTES |= {"int32": 4, "uint32": 4, "int": 4, "double": 8, "int64": 8, "uint64": 8, "fp8_e4m3": 1, "fp8_e5m2": 1}
 
 _SYSTEMS = {"GB200": "gb200-nvl72", "GB300": "gb300-nvl72", "GH200": "gh200-quad"}
 _SYSTEMS |= {gpu: f"hgx-{gpu.lower()}" for gpu in ("A100", "H100", "H200", "H800", "B200", "B300")}
+_SYSTEMS |= {gpu: gpu.lower() for gpu in ("MI300X", "MI325X", "MI355X")}
 # The same chips on cards with no NVSwitch, or cut into instances.
 _OTHER_FORMS = {"PCIE", "NVL", "MIG"}
 # A time of seconds is printed to two digits.
 _TIME_ROUNDING = 0.06
+# Those that change a collective's path or algorithm.
+_SETTING = re.compile(
+    r"\b(NCCL_(?:ALGO|PROTO|(?:P2P|SHM|IB|PXN)_DISABLE|(?:NVLS|COLLNET|MNNVL)_ENABLE|MAX_(?:NCHANNELS|CTAS)))"
+    r"(?: set by environment to |=)([\w,;:^]{1,60})"
+)
+_DEFAULT = re.compile(r"_DISABLE=0|(NVLS|MNNVL)_ENABLE=[12]|COLLNET_ENABLE=0")
 
 
 class Rate(NamedTuple):
@@ -57,6 +65,18 @@ class Run:
     # The sizes of rows that were not taken, and of those that were but are in doubt, by the reason.
     left_out: dict[str, list[int]] = field(default_factory=dict)
     wrong: list[int] = field(default_factory=list)
+    # What it ran with that changes its times, and is not simulated.
+    settings: dict[str, None] = field(default_factory=dict)
+
+    def note_options(self, aggregated: int, is_blocking: bool) -> None:
+        if aggregated > 1:
+            self.settings[f"-m {aggregated}, which shares one launch among that many"] = None
+        if is_blocking:
+            self.settings["-z, which adds the host's wait to each time"] = None
+
+    def note_environment(self, text: str) -> None:
+        if (match := _SETTING.search(text)) and not _DEFAULT.search(setting := f"{match[1]}={match[2]}"):
+            self.settings[setting] = None
 
     def leave_out(self, size_bytes: int, reason: str) -> None:
         self.left_out.setdefault(reason, []).append(size_bytes)
@@ -162,6 +182,8 @@ def _series(run: Run, place: str, hints: Hints, account: Account) -> Series:
         found.append(f"--nodes {hints.nodes} is not used, as the log lists {nodes} servers")
     if len(own) == ranks and max(hosts.values()) - min(hosts.values()) > 1:
         found.append(f"its servers hold {some(hosts.values())} ranks, and are simulated with equal shares")
+    if run.settings:
+        found.append(f"it ran with settings that are not simulated: {'; '.join(islice(run.settings, 12))}")
     if run.wrong:
         found.append(f"the results of {some(run.wrong)} B were wrong, so their times may mean nothing")
     account.warnings += [f"{place}: {each}" for each in found]

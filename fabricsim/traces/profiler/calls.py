@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +16,12 @@ RECORD, C10D, ANNOTATION, FRAMEWORK, GLOO, WAIT = range(6)
 
 _FRAMEWORK_OP = re.compile(rf"(?!aten)\w+::(?!\w*(matmul|gemm))\w*({COLLECTIVE})\w*|_?c10d_functional\w*::broadcast_?")
 _KERNEL_DTYPE = re.compile(r"(?<![a-z])(bfloat16|bf16|half|f16|float|f32|double|f64)(?![a-z\d])")
+# The argument of a kernel under which another profiler's reader puts what it knows the kernel to carry.
+CARRIED = "carried"
+
+
+class Carried(tuple[Communication, ...]):
+    """A type that no file's JSON can have."""
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +60,8 @@ def _dtype_in(name: str) -> str | None:
 
 
 def describe_kernel(name: str, role: Role | None, args: dict[str, Any]) -> Communication:
+    if isinstance(batch := args.get(CARRIED), Carried):
+        return replace(batch[0], beside=batch[1:])
     facts = _from_record(args) or Communication()
     op, facts.phase = role or Role(op_named(function_of(name)))
     facts.op = facts.op or op

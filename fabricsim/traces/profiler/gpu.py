@@ -79,7 +79,7 @@ class Gpu:
         self.launched = _column(by_launch[self.used[by_launch]])
         self.launched_ns = _column(launches_ns[self.launched])
         # A kernel may carry a batch of sends and receives.
-        self.batches = {op: [facts] for op, facts in events.communications.items()}
+        self.batches = {op: [facts, *facts.beside] for op, facts in events.communications.items()}
         events.communications.clear()
         self.claimed: set[int] = set()
         # For a launch that only sends, the one that receives.

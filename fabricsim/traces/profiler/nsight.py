@@ -1,17 +1,21 @@
 """Nsight Systems' SQLite export, as the events of a profiler trace. Its times are nanoseconds."""
 
+import json
 import sqlite3
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing
+import struct
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from fabricsim.spec.errors import InputError
 from fabricsim.traces.limits import MAX_OPS
+from fabricsim.traces.profiler.calls import CARRIED, Carried
 from fabricsim.traces.profiler.events import event_of, too_many_kernels
+from fabricsim.traces.profiler.nccl_ranges import GROUP_END, GROUP_START, OPS, Range, carried
 from fabricsim.traces.profiler.reader import recordings_of
-from fabricsim.traces.recording import NotATrace, Recording, Supplied, whole_number
+from fabricsim.traces.recording import NotATrace, Recording, Supplied, mapped, whole_number
 from fabricsim.traces.streams import MAX_ITEM_BYTES, MAX_STREAM_BYTES
 
 SQLITE_MARK = b"SQLite format 3\0"
@@ -20,6 +24,10 @@ MAX_STRINGS = 2_000_000
 _KERNELS, _GRAPHS = "CUPTI_ACTIVITY_KIND_KERNEL", "CUPTI_ACTIVITY_KIND_GRAPH_TRACE"
 _COPIES = {"CUPTI_ACTIVITY_KIND_MEMCPY": "Memcpy", "CUPTI_ACTIVITY_KIND_MEMSET": "Memset"}
 _CALLS = ("CUPTI_ACTIVITY_KIND_RUNTIME", "CUPTI_ACTIVITY_KIND_DRIVER")
+_NAMES = ("demangledName", "mangledName", "shortName")
+_RANGES, _NCCL_CALLS = "NVTX_EVENTS", {GROUP_START, GROUP_END, *OPS}
+# A payload follows its domain, its schema and two sizes. The widths are of NVTX's int, uint64 and size_t.
+_PAYLOAD_HEAD, _WIDTHS = struct.Struct("<I4xI20x"), {5: 4, 18: 8, 22: 8}
 # CUPTI's kinds of copy.
 _DIRECTIONS = {1: " HtoD", 2: " DtoH", 8: " DtoD", 10: " PtoP"}
 _WHOLE_GRAPHS = (
@@ -38,13 +46,13 @@ class _Export:
     def count(self, table: str) -> int:
         return int(self._database.execute(f"SELECT COUNT(*) FROM {table}").fetchone()[0]) if table in self.tables else 0
 
-    def rows(self, table: str, *columns: str) -> Iterator[Any]:
+    def rows(self, table: str, *columns: str, distinct: bool = False) -> Iterator[Any]:
         """Versions differ in their tables and columns. One that is missing gives no rows, or None."""
         if table not in self.tables:
             return iter(())
         present = {row[1] for row in self._database.execute(f"PRAGMA table_info({table})")}
         chosen = ", ".join(f'"{column}"' if column in present else "NULL" for column in columns)
-        return self._database.execute(f"SELECT {chosen} FROM {table}")
+        return self._database.execute(f"SELECT {'DISTINCT ' * distinct}{chosen} FROM {table}")
 
     def _on_gpu(self, table: str, *columns: str) -> Iterator[tuple[dict[str, Any], list[Any]]]:
         common = ("start", "end", "globalPid", "deviceId", "streamId", "correlationId")
@@ -52,11 +60,60 @@ class _Export:
             args = {"device": device, "stream": stream, "correlation": correlation}
             yield event_of(self.path, table, start, end) | {"pid": f"{_label(process)} {device}", "args": args}, rest
 
+    def _strings(self) -> dict[object, str]:
+        """Only those that are needed: a job that numbers its NVTX ranges has millions."""
+        used = {key for keys in self.rows(_KERNELS, *_NAMES, distinct=True) for key in keys}
+        used |= {key for table in _CALLS for (key,) in self.rows(table, "nameId", distinct=True)}
+        if len(used) > MAX_STRINGS:
+            raise InputError(f"{self.path}: holds more than the limit of {MAX_STRINGS:,} names; record fewer steps")
+        listed = self.rows("StringIds", "id", "value")
+        return {key: str(text)[:1000] for key, text in listed if key in used or text in _NCCL_CALLS}
+
+    def _nccl_ranges(self, strings: dict[object, str]) -> dict[object, list[Range]]:
+        """By thread."""
+        fields, found = defaultdict[object, dict[str, slice]](dict), defaultdict[object, list[Range]](list)
+        entries = self.rows("NVTX_PAYLOAD_SCHEMA_ENTRIES", "domainId", "schemaId", "name", "type", "offset")
+        for domain, schema, name, kind, offset in (entry for entry in entries if entry[3] in _WIDTHS):
+            first = _PAYLOAD_HEAD.size + (whole_number(offset) or 0)
+            fields[domain, schema][name] = slice(first, first + _WIDTHS[kind])
+        columns = ("start", "end", "globalTid", "text", "textId", "jsonText", "binaryData")
+        for start, end, thread, text, key, as_json, data in self.rows(_RANGES, *columns):
+            if (name := text or strings.get(key)) not in _NCCL_CALLS or type(start) is not int or type(end) is not int:
+                continue
+            payload: dict[str, Any] = {}
+            if isinstance(data, bytes) and len(data) > _PAYLOAD_HEAD.size:
+                own = fields[_PAYLOAD_HEAD.unpack_from(data)].items()
+                payload = {field: int.from_bytes(data[at], "little") for field, at in own if at.stop <= len(data)}
+            with suppress(ValueError, RecursionError):
+                payload = payload or mapped(json.loads(as_json) if isinstance(as_json, str) else None)
+            found[thread].append(Range(start, end, name, payload))
+        return found
+
+    def _carried(self, strings: dict[object, str]) -> dict[Hashable, Carried]:
+        """What NCCL's ranges say of its kernels, by their process and correlation."""
+        if not (ranges := self._nccl_ranges(strings)):
+            return {}
+        names = {key for key, text in strings.items() if "nccl" in text}
+        rows = self.rows(_KERNELS, "globalPid", "correlationId", *_NAMES)
+        kernels = {(_label(process), correlation) for process, correlation, *keys in rows if names.intersection(keys)}
+        launches = defaultdict[object, dict[Hashable, int]](dict)
+        for table in _CALLS:
+            for start, thread, correlation in self.rows(table, "start", "globalTid", "correlationId"):
+                if thread in ranges and type(start) is int and (key := (_label(thread), correlation)) in kernels:
+                    launches[thread][key] = start
+        found = dict[Hashable, Carried]()
+        for thread, starts in launches.items():
+            in_order = sorted(((start, key) for key, start in starts.items()), key=lambda each: each[0])
+            found |= {key: Carried(batch) for key, batch in carried(ranges[thread], in_order) if batch}
+        return found
+
     def events(self) -> Iterator[dict[str, Any]]:
-        strings = {key: str(text)[:1000] for key, text in self.rows("StringIds", "id", "value")}
-        for event, keys in self._on_gpu(_KERNELS, "demangledName", "mangledName", "shortName"):
+        batches = self._carried(strings := self._strings())
+        for event, (process, *keys) in self._on_gpu(_KERNELS, "globalPid", *_NAMES):
             if (name := next((strings[key] for key in keys if key in strings), None)) is None:
                 raise InputError(f"{self.path}: {_KERNELS}: a kernel's name is not in StringIds; export it again")
+            if batches and (batch := batches.pop((_label(process), event["args"]["correlation"]), None)):
+                event["args"][CARRIED] = batch
             yield event | {"cat": "kernel", "name": name}
         for event, _ in self._on_gpu(_GRAPHS):
             self.notes[_WHOLE_GRAPHS] += 1
@@ -70,8 +127,8 @@ class _Export:
             ):
                 call = {"cat": "cuda_runtime", "name": strings.get(key, ""), "args": {"correlation": correlation}}
                 yield event_of(self.path, table, start, end) | call | {"pid": _label(thread), "tid": thread}
-        if self.count("NVTX_EVENTS"):
-            self.notes["NVTX ranges are not used, nor any sizes in them"] = 1
+        if self.count(_RANGES):
+            self.notes["NVTX ranges other than NCCL's are not used"] = 1
 
     def header(self) -> dict[str, Any]:
         devices = [{"id": number, "name": name} for number, name in self.rows("TARGET_INFO_GPU", "id", "name")]
@@ -95,8 +152,6 @@ def _check(export: _Export) -> None:
         raise NotATrace(f"{path}: an SQLite file, but not from Nsight Systems; give one from `nsys export -t sqlite`")
     if sum(map(export.count, (_KERNELS, _GRAPHS, *_COPIES))) > MAX_OPS:
         raise too_many_kernels(path)
-    if export.count("StringIds") > MAX_STRINGS:
-        raise InputError(f"{path}: holds more than the limit of {MAX_STRINGS:,} names; record fewer steps")
 
 
 def read_nsight(path: Path, supplied: Supplied) -> list[Recording]:
