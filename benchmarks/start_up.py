@@ -12,11 +12,9 @@ from pathlib import Path
 from against_htsim import Row, write_inputs
 from measure import LEAF_SPINE, Measured, measure
 
-REPEATS = 7
+REPEATS = 9
 LAYOUTS = {
     "leaf-spine, 4 planes": "{kind: leaf-spine, gpus_per_leaf: 64, spines: 64, planes: 4}",
-    "leaf-spine, 8 planes, 4 spines": "{kind: leaf-spine, gpus_per_leaf: 128, links_per_spine: 32, planes: 8}",
-    "rail-optimised": "{kind: rail-optimised, gpus_per_leaf: 64}",
     "single tier": "{kind: single-tier}",
     "torus, 16 x 16 x 32": "{kind: torus, dims: [16, 16, 32]}",
 }
@@ -73,6 +71,7 @@ def wiring(checkouts: Checkouts) -> None:
     fabric = "gpus: {}\nfabric: {{link: {{rate: 800 Gb/s}}, layout: {}}}"
     wire("sue-1024", "extends: sue-1024")
     wire("1,024 GPUs, leaf-spine", fabric.format(1024, "{kind: leaf-spine, gpus_per_leaf: 32, spines: 32}"))
+    wire("8,192 GPUs, servers on rails", "extends: hgx-h100\ngpus: 8192")
     for name, layout in LAYOUTS.items():
         wire(f"8,192 GPUs, {name}", fabric.format(8192, layout))
 

@@ -68,7 +68,7 @@ _MODULES = {
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return import_module("importlib.metadata").version("fabricsim")
+        return import_module("fabricsim.release").VERSION
     for module, names in _MODULES.items():
         if name in names:
             return getattr(import_module(f"fabricsim.{module}"), name)

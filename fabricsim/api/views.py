@@ -1,6 +1,6 @@
 """Results that show themselves in a terminal, in Jupyter and in a folder.
 
-Plotting and HTML are imported on use, since they cost more than a short run.
+Tables, plots and HTML are imported on use, since they cost more than a short run.
 """
 
 from abc import ABC, abstractmethod
@@ -14,7 +14,6 @@ from fabricsim.files.paths import home_expanded
 from fabricsim.interruption import partial_result
 from fabricsim.report.files import as_csv, as_json, as_parquet
 from fabricsim.report.folder import PARTIAL, REPORT, RESULT, TIMELINE, holds_whole_result, save_folder
-from fabricsim.report.tables import Table, comparison_tables, comparison_warnings, run_tables
 from fabricsim.results import comparison, result
 from fabricsim.results.header import stored_fields
 from fabricsim.results.mix import jobs_of
@@ -22,6 +21,8 @@ from fabricsim.spec.errors import InputError, suggest
 
 if TYPE_CHECKING:
     import plotly.graph_objects as go
+
+    from fabricsim.report.tables import Table
 
 Arguments = ParamSpec("Arguments")
 Shown = TypeVar("Shown", bound="View")
@@ -44,7 +45,7 @@ class View(ABC):
     def _title(self) -> str: ...
 
     @abstractmethod
-    def _summary(self) -> tuple[list[Table], list[str]]:
+    def _summary(self) -> tuple[list["Table"], list[str]]:
         """Tables and warnings."""
 
     def _csv_files(self) -> dict[str, result.Columns]:
@@ -155,7 +156,9 @@ class Result(result.Result, _RunsView):
     def _runs(self) -> Sequence[result.Result]:
         return [self]
 
-    def _summary(self) -> tuple[list[Table], list[str]]:
+    def _summary(self) -> tuple[list["Table"], list[str]]:
+        from fabricsim.report.tables import run_tables
+
         return run_tables([self]), self.warnings
 
     def _csv_files(self) -> dict[str, result.Columns]:
@@ -176,7 +179,9 @@ class Comparison(comparison.Comparison, _RunsView):
     def _runs(self) -> Sequence[result.Result]:
         return self.runs
 
-    def _summary(self) -> tuple[list[Table], list[str]]:
+    def _summary(self) -> tuple[list["Table"], list[str]]:
+        from fabricsim.report.tables import comparison_tables, comparison_warnings
+
         return comparison_tables(self), comparison_warnings(self)
 
     def _csv_files(self) -> dict[str, result.Columns]:

@@ -1,18 +1,27 @@
 """The `fabricsim` command. Each command imports what it needs when it runs, to keep `--help` quick."""
 
-import atexit
-import gc
-import io
 import logging
-import os
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 import typer
 
 import fabricsim
-from fabricsim.cli import availability, collectives, conversion, gpu, look, measured, schema, simulate, studies, traces
+from fabricsim.cli import (
+    availability,
+    collectives,
+    conversion,
+    gpu,
+    look,
+    measured,
+    process,
+    schema,
+    simulate,
+    studies,
+    traces,
+)
 from fabricsim.spec.errors import InputError, InstallationError, SimulationError
 
 _MODULES = look, simulate, collectives, studies, availability, gpu, traces, conversion, measured, schema
@@ -49,26 +58,7 @@ def _app_of(names: Iterable[str]) -> typer.Typer:
 app = _app_of(_COMMANDS)
 
 
-def _prepare_process() -> None:
-    """Settings for the whole process, which only the command may make, and never a program that imports us."""
-    # Imports make many objects and little garbage, and at exit none of it need be collected.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
-    # OpenBLAS's threads spin while numpy loads, and our matrices are too small for them.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Pydantic would read the entry points of every installed package.
-    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A Windows pipe has no character for a table's rule.
-        sys.stdout.reconfigure(errors="replace")
-
-
-def main(arguments: list[str] | None = None) -> None:
-    """Exit status: 0 done; 1 the core cannot run here; 2 bad input; 3 the simulated system stalled or failed."""
-    if arguments is None:
-        _prepare_process()
-    # Typer would prepare every command in order to run one.
-    named = _COMMANDS.keys() & (sys.argv[1:] if arguments is None else arguments)[:1]
+def _run(arguments: list[str] | None, named: set[str]) -> None:
     log, progress = logging.getLogger("fabricsim"), logging.StreamHandler(sys.stderr)
     log.addHandler(progress)
     log.setLevel(logging.INFO)
@@ -79,3 +69,14 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(2 if isinstance(error, InputError) else 3 if isinstance(error, SimulationError) else 1)
     finally:
         log.removeHandler(progress)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit status: 0 done; 1 the core cannot run here; 2 bad input; 3 the simulated system stalled or failed."""
+    # Typer would prepare every command in order to run one.
+    named = _COMMANDS.keys() & (sys.argv[1:] if arguments is None else arguments)[:1]
+    if arguments is None:
+        process.prepare()
+    # The GPU's commands run the user's own code.
+    with process.quick_exit() if arguments is None and named.isdisjoint(gpu.COMMANDS) else nullcontext():
+        _run(arguments, named)

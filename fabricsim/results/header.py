@@ -1,8 +1,9 @@
 """The keys that open every result's JSON: its format, its kind, and the release that made it."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any
+
+from fabricsim.release import VERSION
 
 FORMAT = 1
 HEADER_KEYS = ("format", "kind", "version")
@@ -10,12 +11,8 @@ HEADER_KEYS = ("format", "kind", "version")
 _FIRST_RELEASE = "0.1.0"
 
 
-@functools.cache
 def installed_version() -> str:
-    # Imported late, since it would slow down `fabricsim --help`.
-    from importlib.metadata import version
-
-    return version("fabricsim")
+    return VERSION
 
 
 def header(kind: str, version: str | None = None) -> dict[str, Any]:

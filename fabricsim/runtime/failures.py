@@ -30,8 +30,6 @@ def _has_own_code(value: object) -> bool:
 def with_failures(scenario: Scenario, options: RunOptions, run: Callable[[Scenario, RunOptions], Result]) -> Result:
     """How long a run lasts depends on what fails in it, so it is repeated until it has met all those of its time."""
     topology, error = scenario.topology, scenario.system.document.error
-    if not topology.failures:
-        return run(scenario, options)
     failures, once = Failures(Wiring(scenario.system)), _has_own_code(scenario.workload)
 
     def draw(until_s: float) -> list[Event]:

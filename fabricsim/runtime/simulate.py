@@ -7,13 +7,16 @@ from importlib import import_module
 from fabricsim.interruption import partial_result
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import Result
-from fabricsim.runtime.failures import with_failures
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.stand_ins import like, stand_in_warnings
 
 
 def simulate(scenario: Scenario, options: RunOptions) -> Result:
+    if not scenario.topology.failures:
+        return _simulate(scenario, options)
+    from fabricsim.runtime.failures import with_failures
+
     return with_failures(scenario, options, _simulate)
 
 

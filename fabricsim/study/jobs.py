@@ -4,12 +4,12 @@ import hashlib
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
+from fabricsim.release import VERSION
 from fabricsim.results.metrics import Run
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.algorithm import CustomAlgorithm
@@ -52,7 +52,7 @@ class RunJob:
             return digest_of(leaf) if isinstance(leaf, Path) else leaf
 
         specs = _map_leaves([self.scenario.topology, self.scenario.workload], identify)
-        return hashlib.sha256(repr((version("fabricsim"), specs, self.options)).encode()).hexdigest()[:24]
+        return hashlib.sha256(repr((VERSION, specs, self.options)).encode()).hexdigest()[:24]
 
     def run(self) -> Outcome:
         try:
@@ -68,8 +68,8 @@ class RunJob:
 
     def run_elsewhere(self, release: str, *contents: bytes) -> Outcome:
         """Run from copies of `files`. Messages still name the originals."""
-        if release != version("fabricsim"):
-            return InputError(f"a worker has fabricsim {version('fabricsim')}; install {release} on every worker")
+        if release != VERSION:
+            return InputError(f"a worker has fabricsim {VERSION}; install {release} on every worker")
         with tempfile.TemporaryDirectory(prefix="fabricsim-") as folder:
             copies = {path: Path(folder, str(number), path.name) for number, path in enumerate(self.files)}
             for copy, content in zip(copies.values(), contents, strict=True):

@@ -8,12 +8,12 @@ import threading
 import time
 from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from fabricsim.files.held import Copies, copies_of, held, reading_from
 from fabricsim.packet.native.loader import load_advance
+from fabricsim.release import VERSION
 from fabricsim.spec.errors import InputError, SimulationError
 from fabricsim.study.jobs import Outcome, RunJob
 
@@ -97,9 +97,8 @@ def run_on_cluster(jobs: dict[str, RunJob], scheduler: Any) -> Finished:
             print("waiting for a worker; start one with `dask worker`", file=sys.stderr)
         paths = {path for job in jobs.values() for path in job.files}
         files: dict[Path, Any] = {path: client.submit(bytes, held(path).read_bytes(), pure=False) for path in paths}
-        release = version("fabricsim")
         keys = {
-            client.submit(RunJob.run_elsewhere, job, release, *(files[path] for path in job.files), pure=False): key
+            client.submit(RunJob.run_elsewhere, job, VERSION, *(files[path] for path in job.files), pure=False): key
             for key, job in jobs.items()
         }
         try:

@@ -197,6 +197,12 @@ def test_commands_import_only_what_they_need(arguments, unwanted):
     assert "typer" in imported and not unwanted & imported
 
 
+def test_the_library_leaves_its_process_as_it_was():
+    state = "(dict(os.environ), gc.get_threshold(), gc.get_freeze_count(), sys.stdout.errors)"
+    program = f"import gc, os, sys; before = {state}; import fabricsim.cli; assert before == {state}"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
 def test_a_run_that_would_take_hours_says_so_first(caplog):
     graph = MessageGraph()
     graph.send(range(1, 128), 0, 2**42, graph.gates(1))

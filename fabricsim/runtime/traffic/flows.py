@@ -22,6 +22,11 @@ class Flows(NamedTuple):
     warnings: tuple[str, ...] = ()
 
     @property
+    def ranks(self) -> int:
+        """How many send or receive."""
+        return int(np.count_nonzero(np.bincount(np.concatenate([self.src, self.dst]))))
+
+    @property
     def sections(self) -> dict[str, list[str]]:
         return {"read_as": list(self.notes)} if self.notes else {}
 

@@ -36,7 +36,7 @@ class TrafficJob:
         self.library, self.flows = Library(), placed.flows_of(workload, ranks, seed)
         names = tuple(traffic_class or name if name == "default" else name for name in self.flows.classes)
         self.flows = self.flows._replace(classes=names)
-        self.ranks = len(np.union1d(self.flows.src, self.flows.dst)) if workload.file else ranks
+        self.ranks = self.flows.ranks if workload.file else ranks
 
     def rough_totals_over(self, gpus: tuple[int, ...], time_ps: float) -> tuple[float, float, float]:
         """`time_ps` is how long a load with no duration would go on."""

@@ -114,7 +114,7 @@ def run(scenario: Scenario, workload: Traffic, hardware: Hardware, options: RunO
         network=network,
         warnings=[*flows.warnings, *warnings, *placed.flow_warnings(deliveries, hardware)],
         sections={
-            "ranks": len(np.union1d(flows.src, flows.dst)) if workload.file else ranks,
+            "ranks": flows.ranks if workload.file else ranks,
             "messages": placed.messages_section(deliveries, tables["messages"]),
             **flows.sections,
         },
