@@ -1,6 +1,6 @@
 """The network as replicas that may stop see it: lost data is reported, and a stopped replica's operations are void.
 
-A void operation ends at once, so that whatever waited for it runs on and frees what it holds.
+A void operation ends at once, so that whatever waited for it runs on and frees what it holds. Its events give VOID.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,6 +12,8 @@ from fabricsim.collectives.operation import Operation
 from fabricsim.network.interface import Call, FatalDraw, LengthWith, Network, Occupancy, OnLoss, Series, Timing, Usage
 from fabricsim.results.result import Columns, NetworkTotals
 from fabricsim.topology.plane import Ints
+
+VOID = "void"
 
 
 class _GuardedCall:
@@ -29,7 +31,7 @@ class _GuardedCall:
 
     def arrive(self, member: int) -> simpy.Event:
         if self._call is None:
-            return self._guard.env.timeout(0)
+            return self._guard.env.timeout(0, VOID)
         inner = self._call.arrive(member)
         inner.callbacks.append(self._finish)
         finished = self._waiting[inner] = self._guard.env.event()
@@ -51,7 +53,7 @@ class _GuardedCall:
             self._call = None
             del self._guard.calls[self]
             for finished in self._waiting.values():
-                finished.succeed()
+                finished.succeed(VOID)
 
 
 class Guard:
@@ -60,6 +62,8 @@ class Guard:
         self.fidelity, self.hardware = network.fidelity, network.hardware
         self.calls: dict[_GuardedCall, None] = {}
         self._stopped: set[int] = set()
+        # A copy to or from these that loses data is void, and stops no replica.
+        self.store_ports = frozenset[int]()
         # Of the Program that is being timed: the draws in which it would lose data, with the GPUs and the time.
         self._fatal: list[tuple[FatalDraw, tuple[int, ...], float]] = []
 
@@ -72,7 +76,10 @@ class Guard:
         self._stopped.difference_update(gpus)
 
     def _lose(self, gpus: tuple[int, ...], reason: str) -> None:
-        if self._stopped.isdisjoint(gpus):
+        if not self.store_ports.isdisjoint(gpus):
+            for call in [each for each in self.calls if each.gpus == gpus]:
+                call.cancel()
+        elif self._stopped.isdisjoint(gpus):
             self._on_loss(gpus, reason)
 
     def open(self, operation: Operation, usage: Usage) -> Call:

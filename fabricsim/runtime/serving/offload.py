@@ -1,17 +1,18 @@
 """Contexts that wait are copied to host memory or a store, and read back if their GPUs have dropped them by then.
 
+A store's port that crashes or is cut off loses the contexts that are striped over it, and new ones go to the others.
 Left out: the GPU's time for the copies, and reading ahead of the call that needs a context.
 """
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import simpy
 
 from fabricsim.runtime.serving.cache import Context
-from fabricsim.runtime.serving.transfers import Outside, context_bytes, send_between
+from fabricsim.runtime.serving.transfers import Copying, Outside, context_bytes, send_between
 from fabricsim.spec.offload import Offload
 from fabricsim.spec.units import PS_PER_S, ceil_div
 
@@ -20,8 +21,10 @@ if TYPE_CHECKING:
 
 # Both assumed: what copies get of PCIe 5 x16's 63 GB/s, and a GPU's share of the 2 TB in a DGX H100.
 HOST_BPS, HOST_BYTES = 50e9, 256 * 10**9
+_FIGURES = ("written_bytes", "read_bytes", "evicted_bytes", "lost_bytes", "peak_bytes")
 
 _Process = Generator[simpy.Event, Any, None]
+_Ports = tuple[int, ...]
 
 
 class _Tier:
@@ -30,6 +33,8 @@ class _Tier:
     def __init__(self, capacity_bytes: float) -> None:
         self._capacity_bytes, self.used_bytes = capacity_bytes, 0
         self._held: OrderedDict[Context, int] = OrderedDict()
+        # Of a store: the ports that each is striped over.
+        self.ports_of: dict[Context, _Ports] = {}
         # Those that were written with the fixed state at their end, and those that are being written.
         self._with_state: set[Context] = set()
         self.coming: set[Context] = set()
@@ -45,34 +50,56 @@ class _Tier:
         for context in filter(self._held.__contains__, reversed(chain)):
             self._held.move_to_end(context)
 
-    def add(self, chain: list[Context], new: list[Context], size_bytes: int) -> int:
+    def add(self, chain: list[Context], new: list[Context], size_bytes: int, ports: _Ports) -> int:
         """Returns the bytes that had to go."""
         for context in new:
             own_bytes = size_bytes * (context.tokens - context.start) // (new[-1].tokens - new[0].start)
             self.used_bytes += own_bytes - self._held.get(context, 0)
-            self._held[context] = own_bytes
+            self._held[context], self.ports_of[context] = own_bytes, ports
         self._with_state.add(chain[-1])
         self.touch(chain)
         full_bytes = self.used_bytes
         while self.used_bytes > self._capacity_bytes:
-            context, own_bytes = self._held.popitem(last=False)
-            self._with_state.discard(context)
-            self.used_bytes -= own_bytes
+            self._drop(next(iter(self._held)))
+        return full_bytes - self.used_bytes
+
+    def _drop(self, context: Context) -> None:
+        self.used_bytes -= self._held.pop(context)
+        self._with_state.discard(context)
+        del self.ports_of[context]
+
+    def lose(self, ports: Set[int]) -> int:
+        """Returns the bytes of the contexts that had a stripe on these."""
+        full_bytes = self.used_bytes
+        for context in [each for each, own in self.ports_of.items() if not ports.isdisjoint(own)]:
+            self._drop(context)
         return full_bytes - self.used_bytes
 
 
 class Offloading:
     def __init__(self, env: simpy.Environment, spec: Offload, ports: Sequence[int]) -> None:
         """`ports` are the store's places on the fabric."""
-        self._env, self._spec, self._ports = env, spec, tuple(ports)
+        self._env, self._spec, self.ports, self._living = env, spec, tuple(ports), tuple(ports)
         self._store, self._hosts = _Tier(spec.capacity_bytes or float("inf")), dict["Rank", _Tier]()
         # One copy at a time in each direction, on a rank's host links or behind some ports of the store.
         self._turns = defaultdict[object, simpy.Resource](partial(simpy.Resource, env))
-        self._figures = Counter(dict.fromkeys(("written_bytes", "read_bytes", "evicted_bytes", "peak_bytes"), 0))
+        self._figures = Counter(dict.fromkeys(_FIGURES, 0))
 
     @property
     def figures(self) -> dict[str, int]:
         return dict(self._figures)
+
+    def lose_ports(self, dead: Set[int]) -> None:
+        """These are all that are dead now."""
+        if not dead.isdisjoint(self._living):
+            self._figures["lost_bytes"] += self._store.lose(dead)
+        self._living = tuple(port for port in self.ports if port not in dead)
+
+    def _ports_for(self, rank: "Rank", request: int) -> _Ports:
+        """A request's contexts are striped over as many of the store's ports as the rank has GPUs."""
+        ports = self._living or self.ports
+        width = min(len(rank.gpus), len(ports))
+        return tuple(ports[(request * width + at) % len(ports)] for at in range(width))
 
     def _tier(self, rank: "Rank") -> _Tier:
         if self._spec.to == "store":
@@ -84,21 +111,23 @@ class Offloading:
             yield turn
             yield self._env.timeout(time_ps)
 
-    def _copy(self, rank: "Rank", request: int, reads: bool, size_bytes: int) -> _Process:
-        """A request's contexts are striped over as many of the store's ports as the rank has GPUs."""
-        spec, width = self._spec, min(len(rank.gpus), len(self._ports))
+    def _copy(self, rank: "Rank", ports: _Ports, reads: bool, size_bytes: int) -> Copying:
+        spec = self._spec
         self._figures["read_bytes" if reads else "written_bytes"] += size_bytes
         yield self._env.timeout(spec.latency_ps)
         if spec.to == "host":
             each_bytes = ceil_div(size_bytes, len(rank.gpus))
             yield from self._hold((rank, reads), round(each_bytes * PS_PER_S / (spec.bandwidth_Bps or HOST_BPS)))
-            return
-        ports = tuple(self._ports[(request * width + at) % len(self._ports)] for at in range(width))
-        port_ps = round(size_bytes / width * PS_PER_S / spec.bandwidth_Bps) if spec.bandwidth_Bps else 0
+            return True
+        port_ps = round(size_bytes / len(ports) * PS_PER_S / spec.bandwidth_Bps) if spec.bandwidth_Bps else 0
         behind = [self._env.process(self._hold((port, reads), port_ps)) for port in ports]
         ends = (ports, rank.gpus) if reads else (rank.gpus, ports)
-        yield from send_between(rank.replica, *ends, size_bytes)
-        yield self._env.all_of(behind)
+        if has_come := (yield from send_between(rank.replica, *ends, size_bytes)):
+            yield self._env.all_of(behind)
+        if has_come and set(ports).issubset(self._living):
+            return True
+        self._figures["lost_bytes"] += 0 if rank.replica.stopped else size_bytes
+        return False
 
     def _write(self, rank: "Rank", request: int, context: Context) -> _Process:
         """Its blocks stay on the GPUs until they have been copied."""
@@ -107,10 +136,11 @@ class Offloading:
         if new:
             tier.coming.update(new)
             size_bytes = context_bytes(rank.replica.footprint, chain[-1].tokens, new[0].start)
-            yield from self._copy(rank, request, False, size_bytes)
+            ports = self._ports_for(rank, request)
+            has_come = yield from self._copy(rank, ports, False, size_bytes)
             tier.coming.difference_update(new)
-            if not rank.replica.stopped:
-                self._figures["evicted_bytes"] += tier.add(chain, new, size_bytes)
+            if has_come and not rank.replica.stopped:
+                self._figures["evicted_bytes"] += tier.add(chain, new, size_bytes, ports)
                 self._figures["peak_bytes"] = max(self._figures["peak_bytes"], tier.used_bytes)
         rank.release_lent(chain)
 
@@ -118,13 +148,15 @@ class Offloading:
         """In the background."""
         self._env.process(self._write(rank, request, context))
 
-    def source_for(self, rank: "Rank", request: int, context: Context, other: "Rank | None") -> "Outside | Rank | None":
+    def source_for(self, rank: "Rank", context: Context, other: "Rank | None") -> "Outside | Rank | None":
         """Whichever has more of the context: the `other` rank that it would else come from, or the tier."""
         tier, chain, needs_state = self._tier(rank), context.chain(), bool(rank.paging.state_blocks)
         held = tier.prefix(chain, needs_state)
         if not held or (other and other.cache.resumable(chain, other.cache.find(chain)[0]) >= held[-1].tokens):
             return other
         tier.touch(held)
-        return Outside(
-            rank.replica, partial(tier.prefix, needs_state=needs_state), partial(self._copy, rank, request, True)
-        )
+
+        def read(size_bytes: int) -> Copying:
+            return self._copy(rank, tier.ports_of[tier.prefix(chain, needs_state)[-1]], True, size_bytes)
+
+        return Outside(rank.replica, partial(tier.prefix, needs_state=needs_state), read)

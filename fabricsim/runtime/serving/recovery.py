@@ -12,22 +12,23 @@ from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.interface import Network
 from fabricsim.runtime.serving.exposure import Exposure, fatal_window_ps
 from fabricsim.runtime.serving.guard import Guard
+from fabricsim.runtime.serving.offload import Offloading
 from fabricsim.runtime.serving.pool import ReplicaPool
 from fabricsim.runtime.serving.requests import Outage
-from fabricsim.runtime.serving.roster import Roster, gpus_of, restart_ps
+from fabricsim.runtime.serving.roster import Roster, gpus_of, restarting
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.serving import Serving
 from fabricsim.spec.topology import Fault, Topology
 from fabricsim.spec.units import PS_PER_S, format_time
 from fabricsim.topology.plane import Ints
-from fabricsim.topology.reach import Reach, Strike
+from fabricsim.topology.reach import Damage, Reach, Strike
 
 # A chance this near to 0 or 1 draws no warning.
 _CERTAIN = 0.005
 
 
 def may_fail(workload: Serving, topology: Topology) -> bool:
-    return bool(topology.faults) or restart_ps(workload, topology) < math.inf
+    return bool(topology.faults or topology.failures) or workload.restart_ps is not None
 
 
 class _Down(NamedTuple):
@@ -47,7 +48,8 @@ class _Risk(NamedTuple):
 
 class Recovery:
     def __init__(self, env: simpy.Environment, network: Network, workload: Serving) -> None:
-        self._env, self._hardware, self._workload = env, network.hardware, workload
+        self._env, self._hardware = env, network.hardware
+        self._workload = restarting(workload) if network.hardware.topology.failures else workload
         self.guard, self._reach = Guard(env, network, self._lose_data), Reach(network.hardware.wiring)
         self._downs = [
             _Down(each, links, Strike.of(self._reach.wiring, [each]), each.at_ps + (each.duration_ps or math.inf))
@@ -56,7 +58,7 @@ class Recovery:
         ]
         self.outages: list[Outage] = []
         self._risks: list[_Risk] = []
-        self.restarts = restart_ps(workload, network.hardware.topology) < math.inf
+        self.restarts = self._workload.restart_ps is not None
         # When the last request ended. Outages that are under way then still get their ends, but no more start.
         self._over_ps = math.inf
         # It fires when a pool has no replica left, and none will be back.
@@ -65,8 +67,9 @@ class Recovery:
     def end(self, _: simpy.Event) -> None:
         self._over_ps = self._env.now
 
-    def watch(self, pools: Sequence[ReplicaPool], gpus: Sequence[int]) -> None:
-        """`gpus` are all that the job may use."""
+    def watch(self, pools: Sequence[ReplicaPool], gpus: Sequence[int], offloading: Offloading | None) -> None:
+        """`gpus` are all that the job may compute on."""
+        self._offloading, self.guard.store_ports = offloading, frozenset(offloading.ports if offloading else ())
         self._places = [(pool, number) for pool in pools for number in range(len(pool.replicas))]
         placed = [pool.replicas[number].stages for pool, number in self._places]
         self._pools, self._roster = pools, Roster(self._reach, placed, gpus, self._workload)
@@ -100,7 +103,8 @@ class Recovery:
             each for each in self._downs if each.fault.at_ps <= min(now_ps, self._over_ps) and now_ps < each.end_ps
         ]
         due_ps = dict(roster.back_ps)
-        stopped, _ = roster.review(now_ps, [(each.strike, each.end_ps) for each in downs])
+        stopped, damage = roster.review(now_ps, [(each.strike, each.end_ps) for each in downs])
+        self._review_store(damage)
         for number, gpus in stopped.items():
             if crash := next((each.fault for each in downs if each.strike.gpus & gpus), None):
                 self._stop(number, "gpu", crash.title, crash.title)
@@ -115,6 +119,13 @@ class Recovery:
             left = {pool for n, (pool, _) in enumerate(self._places) if roster.back_ps.get(n, 0) < math.inf}
             if len(left) < len(self._pools):
                 self.hopeless.succeed()
+
+    def _review_store(self, damage: Damage) -> None:
+        if self._offloading and (ports := self.guard.store_ports):
+            dead = ports & (damage.crashed | damage.cut_off({*self._roster.owner, *ports}))
+            self.guard.resume(ports - dead)
+            self.guard.stop(dead)
+            self._offloading.lose_ports(dead)
 
     def _lose_data(self, gpus: tuple[int, ...], reason: str) -> None:
         found = re.search(r"stalled [^:]*: ([^;\n]*)", reason)

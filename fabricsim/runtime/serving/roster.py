@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from fabricsim.runtime.serving.placement import Stages
 from fabricsim.spec.serving import Serving
 from fabricsim.spec.strategy import nested
-from fabricsim.spec.topology import Topology
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.topology.reach import Damage, Reach, Strike
 
@@ -21,10 +20,9 @@ USUAL_RESTART_PS = 90 * PS_PER_S
 InForce = Sequence[tuple[Strike, float]]
 
 
-def restart_ps(workload: Serving, topology: Topology) -> float:
-    if workload.restart_ps is not None:
-        return workload.restart_ps
-    return USUAL_RESTART_PS if topology.failures else math.inf
+def restarting(workload: Serving) -> Serving:
+    """With the usual `restart` if it gives none, for where failures keep coming."""
+    return workload.model_copy(update={"restart_ps": USUAL_RESTART_PS}) if workload.restart_ps is None else workload
 
 
 def gpus_of(stages: Stages) -> tuple[int, ...]:
@@ -43,7 +41,7 @@ class Roster:
 
     def __init__(self, reach: Reach, placed: Sequence[Stages], gpus: Sequence[int], workload: Serving) -> None:
         topology = reach.wiring.topology
-        self.stages, self.restart_ps = list(placed), restart_ps(workload, topology)
+        self.stages, self.restart_ps = list(placed), math.inf if workload.restart_ps is None else workload.restart_ps
         self._reach, self._domain_gpus, self._linked = reach, topology.domain_gpus, _sends_between_replicas(workload)
         self.owner = {gpu: number for number, stages in enumerate(placed) for gpu in gpus_of(stages)}
         self._idle = {gpu for gpu in gpus if gpu not in self.owner} if workload.spares else set()

@@ -115,7 +115,7 @@ class Rank:
                 yield from send_in_pieces(source, self, prefill.progress, tokens, held)
             yield prefill.done
         elif source and is_needed:
-            yield from send(source, self, context_bytes(self.replica.footprint, tokens, held))
+            is_needed = yield from send(source, self, context_bytes(self.replica.footprint, tokens, held))
         if is_needed:
             sequence.request.moved_tokens += tokens - held
             sequence.computed = tokens

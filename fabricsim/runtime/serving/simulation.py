@@ -101,6 +101,8 @@ def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iter
         )
     if service.offloading and not service.offloading.figures["written_bytes"]:
         yield "`offload` wrote nothing: it keeps contexts that wait, as an agent's do unless they are recomputed"
+    if service.offloading and (lost_bytes := service.offloading.figures["lost_bytes"]):
+        yield f"faults cost the store {lost_bytes:,} bytes of copies; calls that needed them prefilled again"
     if figures["preemptions"]:
         yield f"the KV cache ran out {figures['preemptions']:,} times, and a request had to be prefilled again"
     ledger = service.decode.replicas[0].ledger
@@ -193,7 +195,7 @@ class ServingRun:
         self._service = Service(env, tenants, pools[0], pools[1] if workload.prefill else None, job.seed)
         self._service.offloading = Offloading(env, workload.offload, store) if workload.offload else None
         if recovery:
-            recovery.watch(pools, gpus)
+            recovery.watch(pools, gpus, self._service.offloading)
         self.done = _offer(self._service, job.load, workload, self._ledger.progress)
         if recovery:
             self.done.callbacks.append(recovery.end)

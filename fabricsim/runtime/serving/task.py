@@ -142,7 +142,7 @@ class Task:
         if not sequence.handed_over:
             sequence.source = other = holder if self.context_policy == "move" and holder is not rank else None
             if offloading := self.service.offloading:
-                sequence.source = offloading.source_for(rank, self.request.index, sequence.context, other)
+                sequence.source = offloading.source_for(rank, sequence.context, other)
         if self._cached_on.setdefault((pool, context), rank).replica.stopped:
             self._cached_on[pool, context] = rank
         pool.count(rank, 1)

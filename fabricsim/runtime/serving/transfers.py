@@ -11,6 +11,7 @@ import simpy
 
 from fabricsim.collectives.operation import Operation
 from fabricsim.runtime.serving.cache import Context
+from fabricsim.runtime.serving.guard import VOID
 from fabricsim.runtime.serving.memory import Footprint
 from fabricsim.spec.units import ceil_div
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from fabricsim.runtime.serving.scheduler import Rank
 
 _Process = Generator[simpy.Event, Any, None]
+# It gives whether all the data came.
+Copying = Generator[simpy.Event, Any, bool]
 
 
 class Outside(NamedTuple):
@@ -27,7 +30,7 @@ class Outside(NamedTuple):
     # That of the sequence.
     replica: "Replica"
     lend: Callable[[list[Context]], list[Context]]
-    read: Callable[[int], _Process]
+    read: Callable[[int], Copying]
 
     def has_more(self, chain: list[Context], tokens: int) -> bool:
         return any(each.tokens > tokens for each in self.lend(chain)[-1:])
@@ -52,7 +55,7 @@ def _token_bytes(footprint: Footprint) -> float:
 
 def send_between(
     replica: "Replica", senders: tuple[int, ...], receivers: tuple[int, ...], total_bytes: int
-) -> _Process:
+) -> Copying:
     """Every GPU gets its own share; the wider side's GPUs take turns."""
     width, pairs = sorted((len(senders), len(receivers)))
     scale_out = replica.pipeline.target.workload.cache_network == "scale-out"
@@ -60,17 +63,19 @@ def send_between(
         places = range(first, min(pairs, first + width))
         gpus = tuple(side[place % len(side)] for side in (senders, receivers) for place in places)
         operation = Operation("send_recv", gpus, ceil_div(total_bytes, pairs), traffic_class="kv", scale_out=scale_out)
-        yield replica.ledger.start(operation)
+        if VOID in (yield replica.ledger.start(operation)).values():
+            return False
+    return True
 
 
-def send(source: "Rank | Outside", to: "Rank", total_bytes: int) -> _Process:
-    """One transfer from a rank at a time."""
+def send(source: "Rank | Outside", to: "Rank", total_bytes: int) -> Copying:
+    """One transfer from a rank at a time. Data lost between ranks stops their replicas, which the caller sees."""
     if isinstance(source, Outside):
-        yield from source.read(total_bytes)
-        return
+        return (yield from source.read(total_bytes))
     with source.sending.request() as turn:
         yield turn
         yield from send_between(source.replica, source.gpus, to.gpus, total_bytes)
+    return True
 
 
 def send_in_pieces(source: "Rank", to: "Rank", progress: simpy.Store, tokens: int, held: int) -> _Process:

@@ -17,7 +17,7 @@ from fabricsim.results.availability import Availability, interval
 from fabricsim.results.percentiles import summarise
 from fabricsim.results.result import Columns
 from fabricsim.runtime.serving.placement import place, split_store
-from fabricsim.runtime.serving.roster import USUAL_RESTART_PS
+from fabricsim.runtime.serving.roster import USUAL_RESTART_PS, restarting
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
@@ -47,11 +47,9 @@ class _Fabric:
         if not isinstance(scenario.workload, Serving):
             problem = f"availability is of goodput, which a workload of kind {scenario.workload.kind} has none of"
             raise scenario.workload_document.error("kind", f"{problem}; name one of `kind: serving`")
-        self._scenario, self._workload, self.name, self._over_ps = scenario, scenario.workload, name, over_ps
-        self._assumes_restart = self._workload.restart_ps is None
-        if self._assumes_restart:
-            # Over a month, a replica that only a listed fault stops is restarted too.
-            self._workload = self._workload.model_copy(update={"restart_ps": USUAL_RESTART_PS})
+        self._scenario, self.name, self._over_ps = scenario, name, over_ps
+        # Over a month, a replica that only a listed fault stops is restarted too.
+        self._workload, self._assumes_restart = restarting(scenario.workload), scenario.workload.restart_ps is None
         self._wiring = Wiring(scenario.system)
         self._incidents = Incidents(self._wiring)
         self.expected_events = self._incidents.failures.expected(over_ps / PS_PER_S)

@@ -97,5 +97,28 @@ def test_agents_with_fixed_states_under_pressure(serve, model, context):
     assert kept["completed"] == 4 and kept["prefill_tokens"] < without["prefill_tokens"]
 
 
+@pytest.mark.parametrize(("fidelity", "fault"), [(None, {"crash": True}), ("packet", {})])
+def test_a_dead_port_costs_its_copies_and_no_replica(serve, fidelity, fault):
+    """The four write at 0, 0.2, 0.4 and 0.6 s, to the two ports in turn, and each comes back a second later."""
+    keys = {"offload": {"to": "store", "ports": 2}, "fidelity": fidelity}
+    result = agents(serve, set={"faults": [fault | {"node": "gpu6", "at": "0.3 s"}]}, **keys)
+    figures = result.sections["serving"]
+    assert figures["completed"] == 4 and not result.sections["outages"]
+    # Only the first has lost its copy, since the third takes the port that is left.
+    assert figures["offload"]["lost_bytes"] == 1024 * TOKEN_BYTES
+    assert result.table("requests").prefill_tokens.tolist() == [1008 + 1024 + 16, 1024, 1024, 1024]
+    assert any("faults cost the store" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize(("fidelity", "at"), [("packet", "0.1 s"), (None, "1.1 s")])
+def test_a_copy_that_loses_data_on_its_way_is_prefilled_again(serve, fidelity, at):
+    """A link flaps under the first write, or the first read, which take 0.17 s. The port is never cut off."""
+    flap = {"node": "gpu7", "plane": 0, "at": at, "duration": "2 ms", "detection": "1 ms"}
+    changes = {"fabric.layout.planes": 2, "fabric.link.rate": "25 MB/s", "faults": [flap]}
+    result = agents(serve, set=changes, offload="store", fidelity=fidelity)
+    assert result.sections["serving"]["completed"] == 4 and not result.sections["outages"]
+    assert result.table("requests").prefill_tokens.tolist() == [1008 + 1024 + 16, 1024, 1024, 1024]
+
+
 def test_a_workload_that_never_waits_is_told_so(serve):
     assert any("`offload` wrote nothing" in warning for warning in serve(offload="host").warnings)
