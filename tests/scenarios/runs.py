@@ -104,7 +104,7 @@ def _summary(result, cpu_s):
         breakdown_s=result.breakdown_s,
         lost_bytes=result.network.payload_bytes - result.network.delivered_bytes,
         frame_errors=result.network.frame_errors,
-        warned=any("--fidelity packet" in each or "--audit" in each for each in result.warnings),
+        warned=any("10% off" in each for each in result.warnings),
         through_packets=through_packets,
         used_links=used_links,
         collectives_s=_rows(collectives["first_arrival_s"], collectives["finish_s"]) if collectives else [],

@@ -34,13 +34,12 @@ class FastCall:
     def __init__(self, network: "FastNetwork", operation: Operation, series: Series) -> None:
         self._network, self._env, self._operation, self._series = network, network.env, operation, series
         self._fault_free = network.fault_free_timing(series)
-        self._profile, members = self._fault_free.profiles[0], np.arange(len(operation.gpus))
+        self._profile = self._fault_free.profiles[0]
         self.algorithm, self.library_ps = self._profile.choice.algorithm, int(self._fault_free.library_ps.max())
-        plan = self._profile.point.plan
-        self._sends, self._receives = (np.isin(members, each).tolist() for each in (plan.senders, plan.receivers))
+        self._sends, self._receives = self._profile.point.roles
         self._arrivals_ps: dict[int, int] = {}
         self._awaited = sum(self._sends)
-        self._finished = [self._env.event() for _ in members]
+        self._finished = [self._env.event() for _ in operation.gpus]
         self._flow: Flow | None = None
         self._on_loss: OnLoss | None = None
 
@@ -95,8 +94,8 @@ class FastCall:
         def shot(start_ps: int) -> Shot:
             return Shot(catalogue.exact(operation), traffic_class, catalogue.job, start_ps)
 
-        source = partial(catalogue.of_single, operation, usage.silence_ps)
-        demand = Demand("single", busy_ps, time_ps, catalogue.job, traffic_class, source)
+        single = catalogue.of_single(operation, usage.silence_ps)
+        demand = Demand("single", busy_ps, time_ps, catalogue.job, traffic_class, single.source, None, single.variants)
         if operation.name == "send_recv" and busy_ps.max() >= BULK_PS:
             data_ps = np.where(busy_ps > _ANSWERS_SHARE * busy_ps.max(), busy_ps, 0)
             demand = replace(demand, kind="bulk", busy_ps=data_ps, source=partial(catalogue.of_transfer, operation))

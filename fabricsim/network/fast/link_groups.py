@@ -56,8 +56,20 @@ class LinkGroups:
             found |= (self.network == number) & has_choice & (network.fabric.routing == "ecmp")
         return found
 
+    @cached_property
+    def hashed_mask(self) -> int:
+        return self.mask(self.hashed)
+
+    @cached_property
+    def sender_mask(self) -> int:
+        """Of the groups that leave a GPU."""
+        return self.mask(self.sender >= 0)
+
+    def of_mask(self, mask: int) -> Mask:
+        return np.unpackbits(np.frombuffer(mask.to_bytes(-(-self.count // 8)), np.uint8), count=self.count).view(bool)
+
     @staticmethod
-    def mask(load: Floats | Ints) -> int:
+    def mask(load: Floats | Ints | Mask) -> int:
         """A bit for each link group that has some load."""
         return int.from_bytes(np.packbits(load > 0).tobytes())
 

@@ -48,6 +48,8 @@ _ROUTINGS = 4
 _UNCERTAIN_TIMEOUTS, _UNCERTAIN_RECOVERY = 0.75, 0.5
 # The share of errors that may end in a timeout unseen: a sample is short, and a successor may use other connections.
 _UNSEEN_TIMEOUTS = 0.01
+_MIXERS = (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))
+_SPARE_BITS = np.uint64(11)
 
 
 class _Chain(NamedTuple):
@@ -80,15 +82,18 @@ class _Struck(NamedTuple):
     counts: Floats
 
 
+@functools.lru_cache(256)
+def _offsets(count: int, salt: int) -> np.ndarray:
+    return np.arange(salt * count + 1, (salt + 1) * count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+
+
 def _uniform(chances: Ints, shape: tuple[int, ...], salt: int) -> Floats:
     """For each of `chances`, numbers from 0 to 1 that depend on nothing else: the SplitMix64 generator."""
-    count = math.prod(shape)
-    bits = chances.astype(np.uint64)[:, None] + np.arange(
-        salt * count + 1, (salt + 1) * count + 1, dtype=np.uint64
-    ) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return ((bits >> np.uint64(11)) * 2.0**-53).reshape(-1, *shape)
+    bits = chances.astype(np.uint64)[:, None] + _offsets(math.prod(shape), salt)
+    for shift, factor in _MIXERS:
+        bits ^= bits >> shift
+        bits *= factor
+    return np.reshape((bits >> _SPARE_BITS).view(np.int64) * 2.0**-53, (-1, *shape))
 
 
 def _drawn_ps(delays_ps: Floats, uniform: Floats, probability: Floats | float) -> Floats:

@@ -194,16 +194,16 @@ class FastNetwork:
         if not draws:
             return None
         busy_ps, length_ps = loads[0, 0] * epoch.ps_per_byte, int(ends_ps[0])
-        sources = functools.cache(lambda: self.catalogue.of_steps(own, length_ps))
+        steps = self.catalogue.of_steps(own, length_ps)
         demand = Demand(
             "steps",
             busy_ps,
             sum(timing.repeats * timing.time_ps for timing in own),
             self.catalogue.job,
             self.catalogue.class_of(own[0].operations[0]) if own else "",
-            lambda: sources()[0],
+            steps.source,
             lambda share: length_with([timing.slowed(share) for timing in own]) - length_ps,
-            lambda: sources()[1],
+            steps.variants,
         )
         flow = Flow(self.sharing, ends_ps[:draws], demand)
 
@@ -283,6 +283,11 @@ class FastNetwork:
                 f"the fast fidelity may be more than 10% off: {self._uncertain_share:.0%} of this run's time rests on "
                 "meetings of operations that no episode covers well, deep queues under DCQCN or without flow control, "
                 "ECMP collisions, lost frames or faults; check with --audit or --fidelity packet"
+            )
+        elif self.sharing.tail_is_uncertain:
+            warnings.append(
+                "at the fast fidelity the longest steps, and so p99 latencies, may be more than 20% off: they rest on "
+                "meetings of operations that no episode covers well; check with --fidelity packet"
             )
         totals = NetworkTotals(*(round(count) for count in self._counts))
         return totals, {"links": self.link_groups.table(link_bytes, time_ps)}, warnings

@@ -6,7 +6,7 @@ core, and that of a single sender at its busiest member's load, which shows a po
 
 import functools
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from fabricsim.topology.plane import Floats, Ints
 UNCERTAIN_SHARE = 0.4
 # A table's load is proportional to its size. It is read off at these, where rounding no longer matters.
 _UNIT_TOKENS, _UNIT_BYTES = 256, 2**18
+_SIZED_TIMES = ("floor_ps", "tail_ps", "library_ps", "estimate_ps", "issue_ps", "moving_ps")
 
 
 class Profile(NamedTuple):
@@ -65,6 +66,8 @@ class Profiles:
         if exact or len(gpus) == 1:
             point = tables.own_point(operation)
             return self._sampled(point.choice, point, point.sample, uneven)
+        if operation.name == "send_recv" and not uneven and (between := self._between_sizes(operation)):
+            return between
         choice = tables.choose(operation)
         if uneven:
             times = SamplePoint(tables, operation, choice).port_times
@@ -79,6 +82,25 @@ class Profiles:
         points = map(table.point, table.sizes(operation.size_bytes, operation.size_bytes))
         blended_ps = weights @ [point.uncertain_share * point.sample.time_ps for point in points]
         return found._replace(uncertain_ps=np.maximum(found.uncertain_ps, blended_ps))
+
+    def _between_sizes(self, operation: Operation) -> Profile | None:
+        """Transfers come in every size, and between two powers of two under one choice, all is linear."""
+        low_bytes = 1 << operation.size_bytes.bit_length() >> 1
+        if operation.size_bytes == low_bytes:
+            return None
+        ends = [replace(operation, size_bytes=size_bytes) for size_bytes in (low_bytes, 2 * low_bytes)]
+        first, last = map(self.tables.choose, ends)
+        if (first.key, first.launch_ps, first.limit) != (last.key, last.launch_ps, last.limit):
+            return None
+        low, high, share = self.of(ends[0], False), self.of(ends[1], False), operation.size_bytes / low_bytes - 1
+
+        def blend(name: str, at_low: object = low, at_high: object = high) -> Any:
+            return (value := getattr(at_low, name)) + share * (getattr(at_high, name) - value)
+
+        choice = replace(first, **{name: round(blend(name, first, last)) for name in _SIZED_TIMES})
+        point = high.point if share >= 2**0.5 - 1 else low.point
+        totals = np.rint(blend("counts")), blend("loads"), blend("uncertain_ps")
+        return Profile(choice, point, blend("time_ps"), blend("after_ps"), None, *totals)
 
     def _sampled(self, choice: Choice, point: SamplePoint, sample: Sample, uneven: bool) -> Profile:
         after_ps, ports_ps = sample.finish_ps[None, None], None

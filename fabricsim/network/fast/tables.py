@@ -40,6 +40,11 @@ class SamplePoint:
         return replace(plan, algorithm="", launch_ps=0, floor_ps=0, tail_ps=0, issuing_ps=0)
 
     @cached_property
+    def roles(self) -> list[list[bool]]:
+        """Whether each member sends, and whether each receives."""
+        return [np.isin(range(self.plan.members), each).tolist() for each in (self.plan.senders, self.plan.receivers)]
+
+    @cached_property
     def fan(self) -> int:
         """The most members that one sends to at a time."""
         return max((int(np.bincount(phase.src).max()) for phase in self.plan.phases), default=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -103,7 +104,7 @@ class FastTiming:
     def frame_errors(self) -> Floats:
         return self.counts[:, FRAME_ERRORS]
 
-    @property
+    @cached_property
     def time_ps(self) -> float:
         """Of a mean repeat in the first draw, without the launch and the tail."""
         return max(float(profile.time_ps[0].mean()) for profile in self.profiles)

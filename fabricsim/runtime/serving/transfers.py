@@ -53,9 +53,7 @@ def _token_bytes(footprint: Footprint) -> float:
     return sum(shard.tp * shard.token_bytes(stage) for shard in footprint.cached for stage in range(shard.pp))
 
 
-def send_between(
-    replica: "Replica", senders: tuple[int, ...], receivers: tuple[int, ...], total_bytes: int
-) -> Copying:
+def send_between(replica: "Replica", senders: tuple[int, ...], receivers: tuple[int, ...], total_bytes: int) -> Copying:
     """Every GPU gets its own share; the wider side's GPUs take turns."""
     width, pairs = sorted((len(senders), len(receivers)))
     scale_out = replica.pipeline.target.workload.cache_network == "scale-out"

@@ -36,6 +36,36 @@ def test_blocked_links_hold_up_a_job_that_sends_nothing_to_the_hot_receiver(mode
     assert_alike(fast["chat"], packet["chat"])
 
 
+def test_a_wait_in_a_queue_does_not_shrink_with_the_size(model):
+    """Episodes round 5 tokens up to 6, and most of each all-reduce's delay is the same full queue."""
+    own = chat(model, requests={"count": 5, "prompt_tokens": 1, "output_tokens": 3})
+    workload = mix(job("chat", own, "0-1", start="1 ms"), job("bulk", traffic("incast", "6 MB"), "0,2-3"))
+    fast, packet = (
+        each["chat"]["serving"]["tpot_s"]["mean"] - each["chat"]["alone"]["tpot_mean_s"]
+        for each in both(PLAIN, workload, set={"fabric.switch.buffer": "1 MB"})
+    )
+    assert fast == pytest.approx(packet, rel=0.05)
+
+
+def test_caches_that_share_a_link_arrive_one_after_the_other(model):
+    """So the first starts a step by itself."""
+    own = chat(model, parallel={}, prefill={"replicas": 2}, requests={"count": 2, "prompt_tokens": 16})
+    for method in ("tables", "packet"):
+        steps = run(PLAIN, own, method).tables["timeline"]
+        assert steps["sequences"][steps["kind"] == "decode"][:2].tolist() == [1, 2]
+
+
+def test_a_few_steps_that_no_episode_covers_draw_a_warning_of_the_tail(model, monkeypatch):
+    monkeypatch.setattr(courses, "RUN_HOPS", 0)
+    own = chat(model, requests={"count": 32, "prompt_tokens": 1, "output_tokens": 30})
+    result = run(PLAIN, mix(job("chat", own, "0-1"), job("bulk", traffic("pair", "1 MB"), "0,1")), "tables")
+    assert (
+        [each for each in result.warnings if "% off" in each]
+        == [each for each in result.warnings if "p99" in each]
+        != []
+    )
+
+
 def test_rate_cuts_outlast_the_incast(model):
     own = chat(model, parallel={"tp": 4}, requests={"count": 64, "prompt_tokens": 1, "output_tokens": 36})
     workload = mix(job("chat", own, "0-3"), job("bulk", traffic("incast", "30 MB"), "0,4-6"))

@@ -1,6 +1,6 @@
 """Transfers that are too brief, beside the steps that they meet, to be worth an episode."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from fabricsim.network.fast.contention.flow import Flow
@@ -18,8 +18,8 @@ class _Account:
     """Of the steps on some links: when they began, and how long and until when brief transfers have met them."""
 
     first_ps: int
-    spent_ps: int = 0
-    until_ps: int = 0
+    spent_ps: float = 0
+    until_ps: float = 0
 
 
 class BriefTransfers:
@@ -30,18 +30,13 @@ class BriefTransfers:
         if steps.mask not in self._accounts:
             self._accounts[steps.mask] = _Account(steps.start_ps)
 
-    def admit(self, transfer: Flow, steps: Sequence[Flow]) -> bool:
-        """It cannot delay the steps by much more than it lasts, and half of that counts as uncertain."""
-        now_ps, end_ps = transfer.start_ps, transfer.start_ps + transfer.period_ps
-        for each in steps:
-            account = self._accounts[each.mask]
-            spent_ps = account.spent_ps + max(0, end_ps - max(now_ps, account.until_ps))
-            allowed_ps = _ALL_BRIEF_SHARE * (now_ps - account.first_ps + each.period_ps)
-            if transfer.period_ps > _BRIEF_SHARE * each.period_ps or spent_ps > allowed_ps:
-                return False
-        for each in steps:
-            account = self._accounts[each.mask]
-            more_ps = max(0, end_ps - max(now_ps, account.until_ps))
-            account.spent_ps, account.until_ps = account.spent_ps + more_ps, max(account.until_ps, end_ps)
-            self._doubt(more_ps / 2, each.demand.busy_ps)
-        return bool(steps)
+    def admit(self, steps: Flow, now_ps: int, length_ps: float) -> bool:
+        """A transfer cannot delay the steps by much more than it lasts, and half of that counts as uncertain."""
+        account = self._accounts[steps.mask]
+        more_ps = max(0, now_ps + length_ps - max(now_ps, account.until_ps))
+        allowed_ps = _ALL_BRIEF_SHARE * (now_ps - account.first_ps + steps.period_ps)
+        if length_ps > _BRIEF_SHARE * steps.period_ps or account.spent_ps + more_ps > allowed_ps:
+            return False
+        account.spent_ps, account.until_ps = account.spent_ps + more_ps, max(account.until_ps, now_ps + length_ps)
+        self._doubt(more_ps / 2, steps.demand.busy_ps)
+        return True

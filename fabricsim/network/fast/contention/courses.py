@@ -20,8 +20,8 @@ EPISODE_HOPS, RATE_CUT_HOPS, RUN_HOPS = 3_000_000, 15_000_000, 360_000_000
 # Queues have settled once a link has carried a switch's buffer or so, and rates after this many periods of increase.
 _SETTLING_BYTES, _SETTLING_PERIODS = 100e6, 128
 _LEAST_CYCLES, _LEAST_FLOWS = 12, 32
-# Where deep queues let fewer cycles than this through, an episode is run again, so many times as long.
-_ENOUGH_CYCLES, _LONGER = 48, 8
+# Where fewer cycles than this get through, at under this speed, an episode is run again, so many times as long.
+_ENOUGH_CYCLES, _HELD_UP_SPEED, _LONGER = 48, 0.9, 8
 _EVENTS_PER_HOP = 20
 _MOST_SOURCES = 32
 # Bins whose speeds are within this share of each other count as one. So do all of a transfer shorter than this.
@@ -64,12 +64,21 @@ class Course:
             speeds = np.where(self._kinds == "bulk", rates * self.span_ps, self._speed(1 / rates))
         return list(np.where(self._kinds == "load", 1.0, speeds).tolist())
 
+    def has_too_few_cycles(self) -> bool:
+        cycles, repeats = self.record.progress[:, -1], np.isin(self._kinds, ("cycle", "burst"))
+        return bool((repeats & (cycles > 1) & (cycles < _ENOUGH_CYCLES) & np.less(self.speeds(), _HELD_UP_SPEED)).any())
+
+    def _are_alike(self, first: int, last: int) -> bool:
+        """Whether the bin after these edges has their speeds."""
+        pairs = zip(self.speeds(last, last + 1), self.speeds(first, last), strict=True)
+        return all(abs(speed - before) <= _ALIKE * before for speed, before in pairs)
+
     @functools.cached_property
     def stretches(self) -> list[tuple[int, int]]:
         """For each bin, the edges of the bins in a row in which all go much as they do in it."""
         found, first = list[tuple[int, int]](), 0
         for last in range(1, BINS + 1):
-            if last == BINS or not np.allclose(self.speeds(last, last + 1), self.speeds(first, last), _ALIKE, 0):
+            if last == BINS or not self._are_alike(first, last):
                 found, first = found + [(first, last)] * (last - first), last
         return found
 
@@ -230,8 +239,7 @@ class Courses:
         placed = canonical(sources, self._system.link_groups)
         if (key := (*(source.key for source in placed), life_ps, crowding)) not in self._known:
             course = self._course(placed, life_ps, crowding, 1)
-            cycles = course.record.progress[[each.repeats for each in placed], -1] if course else np.zeros(0)
-            if ((cycles > 1) & (cycles < _ENOUGH_CYCLES)).any():
+            if course and course.has_too_few_cycles():
                 course = self._course(placed, life_ps, crowding, _LONGER) or course
             self._known[key] = course
         return self._known[key]

@@ -1,7 +1,7 @@
 """Work that loads links, and stretches while other traffic slows it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
@@ -10,7 +10,7 @@ import numpy as np
 import simpy
 
 from fabricsim.network.fast.contention.overlaps import Shot
-from fabricsim.network.fast.contention.sources import Rare, Source
+from fabricsim.network.fast.contention.sources import Source, Variant
 from fabricsim.network.fast.link_groups import LinkGroups
 from fabricsim.topology.plane import Floats, Ints
 
@@ -32,7 +32,8 @@ class Demand:
     source: Callable[[], Source]
     # What its first period gains if its operations take longer by this share. By default, all of that.
     gained_ps: Callable[[float], float] | None = None
-    rare: Callable[[], Rare | None] = lambda: None
+    # Given the share of its time that an episode of its source takes from it.
+    variants: Callable[[float], Iterable[Variant]] = lambda _: ()
     # For one that is worth a packet run of its own, given its start.
     shot: Callable[[int], Shot] | None = None
     # Bare flows have no tables. Their length is their time at line rate, and even alone an episode tells their pace.
@@ -46,11 +47,14 @@ class Flow:
         self._sharing, self._env, self.ends_ps, self.demand = sharing, sharing.env, ends_ps, demand
         self.mask, self.done, self.start_ps = LinkGroups.mask(demand.busy_ps), self._env.event(), int(self._env.now)
         self.period_ps = max(1, int(ends_ps[0]))
+        # Whether it keeps its links busy without a pause.
+        self.is_long = demand.kind in ("bulk", "load")
         # The time that it does in a unit of real time, and the part of what it loses that may be wrong.
         self.rate, self._doubt, self.uncertain_ps = 1.0, 0.0, 0.0
         # Each time at which its rate changed, from its start, and how much of its time alone it had then done.
         self._changes_ps, self._progress_ps = [0], [0.0]
-        self._gained_ps: dict[int, float] = {}
+        # And how much of its time so far may be wrong.
+        self._uncertainties_ps = [0.0]
         self._timer: simpy.Event | None = None
         self._review_ps = math.inf
         self._set_timer()
@@ -75,11 +79,6 @@ class Flow:
         return self.use if self.demand.kind == "bulk" else self.demand.busy_ps / self.demand.busy_ps.max()
 
     @property
-    def is_long(self) -> bool:
-        """Whether it keeps its links busy without a pause."""
-        return self.demand.kind in ("bulk", "load")
-
-    @property
     def progress_ps(self) -> float:
         return self._progress_ps[-1] + (int(self._env.now) - self.start_ps - self._changes_ps[-1]) * self.rate
 
@@ -100,10 +99,24 @@ class Flow:
         longer, gained_ps = 1 / speed - 1, self.demand.gained_ps
         if gained_ps is None:
             return self.period_ps / (self.period_ps + longer * self.demand.time_ps)
-        # What overlap hides changes slowly with the delay, so a few evaluations will do.
-        if (step := round(4 * math.log2(longer))) not in self._gained_ps:
-            self._gained_ps[step] = max(0.0, gained_ps(2 ** (step / 4))) / 2 ** (step / 4)
-        return self.period_ps / (self.period_ps + longer * self._gained_ps[step])
+        # What overlap hides changes slowly with the delay and with the step, so a few evaluations will do.
+        time_ps, shown, step = max(1.0, self.demand.time_ps), self._sharing.shown, round(4 * math.log2(longer))
+        sizes = round(8 * math.log2(time_ps)), round(8 * math.log2(self.period_ps)), self.mask.bit_count()
+        if (key := (self.demand.job, *sizes, step)) not in shown:
+            shown[key] = max(0.0, gained_ps(2 ** (step / 4))) / 2 ** (step / 4) / time_ps
+        return self.period_ps / (self.period_ps + longer * shown[key] * time_ps)
+
+    def lost_share(self, speed: float) -> float:
+        """The most of its time that it loses at this speed, which is if overlap hides nothing."""
+        lost_ps = (1 - speed) * self.demand.time_ps
+        return lost_ps / max(1.0, speed * self.period_ps + lost_ps)
+
+    def doubtful_periods(self, share: float) -> int:
+        """Once done: how many have more than this share of their time uncertain."""
+        if self.uncertain_ps <= share * self.period_ps / 2:
+            return 0
+        uncertain_ps = np.diff(np.interp(self.ends_ps, self._changes_ps, self._uncertainties_ps), prepend=0)
+        return int(np.count_nonzero(uncertain_ps > share * np.diff(self.ends_ps, prepend=0)))
 
     def pace(self, rate: float, doubt: float = 0.0, review_ps: float = math.inf) -> None:
         """It asks to be paced again at `review_ps`, if it has not ended by then."""
@@ -129,6 +142,7 @@ class Flow:
         self.uncertain_ps += self._doubt * (now_ps - self._changes_ps[-1]) * (1 - self.rate)
         self._changes_ps.append(now_ps)
         self._progress_ps.append(progress_ps)
+        self._uncertainties_ps.append(self.uncertain_ps)
 
     def _set_timer(self) -> None:
         """SimPy cannot cancel a timeout, so one that was replaced does nothing."""
@@ -155,6 +169,7 @@ class Flow:
             return
         if len(self._changes_ps) > 1:
             self._mark()
+            self._changes_ps[-1] += self._sharing.last_frame_wait_ps(self)
             real_ps = np.rint(np.interp(self.ends_ps[:-1], self._progress_ps, self._changes_ps)).astype(np.int64)
             self.ends_ps = np.append(
                 np.maximum(real_ps, self.ends_ps[:-1]), max(self._changes_ps[-1], self.ends_ps[-1])

@@ -1,12 +1,14 @@
 """Of flows that are on the same links, those that can hold each other up."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import itertools
+import operator
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from fabricsim.network.fast.contention.flow import Flow
-from fabricsim.network.fast.microbenchmark import Microbenchmark
-from fabricsim.topology.plane import Mask
+from fabricsim.network.fast.link_groups import LinkGroups
 
 # Acknowledgements alone do not make a full link a crowded one.
 _CROWDED = 1.1
@@ -14,72 +16,88 @@ _CROWDED = 1.1
 _NOTABLE_USE = 0.01
 
 
-def _reached(start: Mask, meets: Mask, through: Mask) -> Mask:
-    """Those that `start` meets, and those that they meet in turn if they are among `through`."""
-    found, front = start.copy(), start
-    while front.any():
-        new = meets[front].any(axis=0) & ~found
-        found |= new
-        front = new & through
-    return found
+def _members(bits: int) -> Iterator[int]:
+    while bits:
+        yield (lowest := bits & -bits).bit_length() - 1
+        bits ^= lowest
+
+
+def _crowded(flows: Sequence[Flow], groups: LinkGroups) -> int:
+    """The mask of the link groups on which two of these can be in each other's way."""
+    used = shared = 0
+    for flow in flows:
+        used, shared = used | flow.mask, shared | used & flow.mask
+    if not shared:
+        return 0
+    hot = groups.mask(sum((flow.peak for flow in flows[1:]), flows[0].peak) > _CROWDED) | groups.hashed_mask & shared
+    spread = hot
+    for flow in flows:
+        # One sender cannot overfill a link by itself.
+        if flow.is_long and (flow.mask & hot or (flow.mask & groups.sender_mask).bit_count() > 1):
+            spread |= flow.mask
+    return spread & shared
 
 
 class Meetings:
     """Queues form where a link is asked for more than it has, or ECMP may send two connections one way.
 
     Pauses and lack of credits then spread back over every link of a long flow that has caused them.
+    Sets of flows are bits here, by their places in `flows`.
     """
 
-    def __init__(self, flows: Sequence[Flow], system: Microbenchmark) -> None:
-        self._flows = np.array(flows, dtype=object)
-        self._long = np.array([flow.is_long for flow in flows], dtype=bool)
-        self._meets = np.zeros((len(flows), len(flows)), bool)
-        if len(flows) < 2:
-            return
-        peaks, groups = np.array([flow.peak for flow in flows]), system.link_groups
-        uses = peaks > 0
-        hot = (peaks.sum(axis=0) > _CROWDED) | (groups.hashed & (uses.sum(axis=0) > 1))
-        sending = peaks[:, groups.sender >= 0]
-        # One sender cannot overfill a link by itself.
-        hot |= uses[self._long & (uses[:, hot].any(axis=1) | ((sending > 0).sum(axis=1) > 1))].any(axis=0)
-        shared = hot & (uses.sum(axis=0) > 1)
-        self._meets = uses[:, shared].astype(np.float32) @ uses[:, shared].T.astype(np.float32) > 0
-        for number in np.flatnonzero(~self._long).tolist():
-            notable = (flows[number].use[shared] * peaks[:, shared]).max(axis=1, initial=0) >= _NOTABLE_USE
-            self._meets[number] &= self._long | notable
-        self._meets |= self._meets.T
-        np.fill_diagonal(self._meets, False)
+    def __init__(self, flows: Sequence[Flow], groups: LinkGroups, apart: Container[tuple[Flow, Flow]]) -> None:
+        """Steps and transfers that are `apart` are taken not to meet."""
+        self._flows, self._meets = flows, [0] * len(flows)
+        self._long = sum(flow.is_long << number for number, flow in enumerate(flows))
+        crowded = _crowded(flows, groups)
+        present = [(number, flow) for number, flow in enumerate(flows) if flow.mask & crowded]
+        for (first, one), (second, other) in itertools.combinations(present, 2):
+            if not (common := one.mask & other.mask & crowded) or (one, other) in apart or (other, one) in apart:
+                continue
+            if not (one.is_long or other.is_long):
+                at = groups.of_mask(common)
+                if max((one.use * other.peak)[at].max(), (other.use * one.peak)[at].max()) < _NOTABLE_USE:
+                    continue
+            self._meets[first] |= 1 << second
+            self._meets[second] |= 1 << first
 
-    def _one(self, number: int) -> Mask:
-        return np.asarray(np.arange(len(self._flows)) == number)
+    def _reached(self, start: int, among: int) -> int:
+        """The flow at `start`, those `among` these that it meets, and those that they meet in turn."""
+        found = front = 1 << start
+        while front:
+            met = functools.reduce(operator.or_, map(self._meets.__getitem__, _members(front)))
+            front = met & among & ~found
+            found |= front
+        return found
 
-    def groups(self) -> Iterator[list[Flow]]:
-        """No flow meets one of another group."""
-        left = np.ones(len(self._flows), bool)
-        while left.any():
-            group = _reached(self._one(int(left.argmax())), self._meets, left)
+    def _listed(self, bits: int) -> list[Flow]:
+        return [self._flows[number] for number in _members(bits)]
+
+    def groups(self) -> Iterator[tuple[list[Flow], int]]:
+        """No flow meets one of another group. Each comes with its bits, for `views`."""
+        left = (1 << len(self._flows)) - 1
+        while left:
+            group = self._reached(next(_members(left)), left)
             left &= ~group
-            yield self._flows[group].tolist()
+            yield self._listed(group), group
 
-    def views(self, group: Sequence[Flow]) -> Iterator[tuple[list[Flow], list[Flow]]]:
+    def views(self, group: int) -> Iterator[tuple[list[Flow], list[Flow]]]:
         """Each set that runs as an episode, with those of it whose pace that tells.
 
         Steps meet their neighbours, and all the long flows that those run into. They pass nothing on themselves.
         """
-        if len(group) <= 2:
-            yield list(group), list(group)
+        if group.bit_count() <= 2:
+            yield self._listed(group), self._listed(group)
             return
-        own = np.array([flow in group for flow in self._flows], dtype=bool)
-        unseen = own & self._long
-        for number in np.flatnonzero(own & ~self._long).tolist():
-            start = self._one(number)
-            long = _reached(start, self._meets & self._long, self._long)
+        unseen = group & self._long
+        for number in _members(group & ~self._long):
+            long = self._reached(number, self._long)
             unseen &= ~long
-            yield self._flows[long | self._meets[number]].tolist(), self._flows[long].tolist()
-        while unseen.any():
-            long = _reached(self._one(int(unseen.argmax())), self._meets & self._long, self._long)
+            yield self._listed(long | self._meets[number]), self._listed(long)
+        while unseen:
+            long = self._reached(next(_members(unseen)), self._long)
             unseen &= ~long
-            yield self._flows[long].tolist(), self._flows[long].tolist()
+            yield self._listed(long), self._listed(long)
 
 
 def fair_speeds(flows: Sequence[Flow], felt: Sequence[Flow], class_weights: Mapping[str, float]) -> list[float]:

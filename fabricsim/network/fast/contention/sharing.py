@@ -1,8 +1,9 @@
 """Who meets whom on the links, and so how fast each goes."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from fabricsim.network.fast.contention.courses import SETTLED, Course, Courses, 
 from fabricsim.network.fast.contention.flow import Flow
 from fabricsim.network.fast.contention.meetings import Meetings, fair_speeds
 from fabricsim.network.fast.contention.overlaps import MOST_SHOTS, Overlaps, Shot
+from fabricsim.network.fast.contention.sources import Source
 from fabricsim.network.fast.tables import Tables
 
 # A flow that takes less of a link group, as with its acknowledgements, is in nobody's way there.
@@ -22,12 +24,15 @@ BUSY_SHARE = 0.5
 # Of the delay that fair shares give, what may be wrong: they know nothing of queues. And of what an overlap gives
 # where rates are cut, which outlasts it.
 _FAIR_DOUBT, _RATE_CUT_DOUBT = 1.0, 0.25
+# The run warns of its tail if the first share of a job's steps each have the second share of their time uncertain.
+_TAIL_SHARE, _TAIL_DOUBT = 0.01, 0.12
 
 
 @dataclass
 class _State:
-    # It is too brief for an episode.
+    # It is too brief for any episode. Otherwise, for each of the steps that it has met, whether it is so beside them.
     is_brief: bool = False
+    brief_beside: dict[Flow, bool] = field(default_factory=dict)
     # The operations with which it has run in one overlap, itself among them.
     shots: tuple[Shot, ...] = ()
     # Once it has met something that is no single operation, no overlap knows its past.
@@ -50,8 +55,15 @@ def _bins_of(course: Course, leader: Flow | None) -> tuple[int, int, float]:
     return course.bins_at(leader.period_ps, leader.progress_ps) if leader else SETTLED
 
 
-def _with_rare(speed: float, rare_speed: float, share: float) -> float:
-    return speed * rare_speed / ((1 - share) * rare_speed + share * speed)
+def _in_order(view: Sequence[Flow]) -> list[Flow]:
+    """Meetings that differ only in their GPUs' numbers then mostly come out the same."""
+    cycling = {gpu for flow in view if not flow.is_long for gpu in flow.source.gpus}
+
+    def key(flow: Flow) -> tuple[object, ...]:
+        source = flow.source
+        return flow.is_long, source.shape, [gpu not in cycling for gpu in source.gpus], source.gpus
+
+    return sorted(view, key=key)
 
 
 def _life_ps(flow: Flow) -> int:
@@ -67,6 +79,27 @@ class Sharing:
         self.left_at_ps = np.zeros(tables.benchmark.link_groups.count, np.int64)
         # For each load: the course that it follows, and where it is in that, from each of these times on.
         self.followed: dict[Flow, list[tuple[int, Course | None, int]]] = {}
+        # For steps of about one size and delay: the share of their operations' delay that no overlap hides.
+        self.shown: dict[tuple[int, ...], float] = {}
+        # When the last frame of a transfer that was held up has passed each link group.
+        self._last_frame_ps = np.zeros_like(self.left_at_ps)
+        self._steps, self._doubtful_steps = Counter[int](), Counter[int]()
+
+    @cached_property
+    def _frame_ps(self) -> int:
+        return max(int(each.time_ps(each.fabric.format.wire_bytes)) for each in self._tables.benchmark.hardware.sizings)
+
+    def last_frame_wait_ps(self, flow: Flow) -> int:
+        """Transfers that have shared a link evenly still end one after another, and a step may start in between."""
+        if flow.demand.kind != "bulk":
+            return 0
+        busy, now_ps = flow.peak > BUSY_SHARE * flow.peak.max(), int(self.env.now)
+        self._last_frame_ps[busy] = end_ps = max(now_ps, int(self._last_frame_ps[busy].max()) + self._frame_ps)
+        return end_ps - now_ps
+
+    @property
+    def tail_is_uncertain(self) -> bool:
+        return any(count > _TAIL_SHARE * self._steps[job] for job, count in self._doubtful_steps.items())
 
     @cached_property
     def courses(self) -> Courses:
@@ -85,9 +118,27 @@ class Sharing:
             self._brief.note(flow)
         elif flow.demand.kind != "load" and all(self._flows[each].is_brief for each in others if each.is_long):
             steps = [other for other in others if other.demand.kind == "steps"]
-            self._flows[flow].is_brief = self._brief.admit(flow, steps)
+            verdicts = [self._is_brief_beside(flow, each) for each in steps]
+            self._flows[flow].is_brief = bool(verdicts) and all(verdicts)
         if others or flow.demand.is_bare or self._aftermaths.on(flow, flow.start_ps):
             self.touch(flow.mask)
+
+    def _is_brief_beside(self, transfer: Flow, steps: Flow) -> bool:
+        """It may have to wait for all the long flows on its links that are not brief themselves."""
+        known = self._flows[transfer].brief_beside
+        if steps not in known:
+            ahead = (each for each, state in self._flows.items() if each.is_long and not state.is_brief)
+            ahead_ps = sum(each.left_ps for each in ahead if each.mask & transfer.mask and each is not transfer)
+            known[steps] = self._brief.admit(steps, int(self.env.now), transfer.left_ps + ahead_ps)
+        return known[steps]
+
+    def _brief_beside_steps(self, flows: Sequence[Flow]) -> Iterator[tuple[Flow, list[Flow]]]:
+        """A cache that holds up the decode steps at one end is often nothing to the prefill at the other."""
+        bulk = [flow for flow in flows if flow.demand.kind == "bulk"]
+        for steps in (flow for flow in flows if flow.demand.kind == "steps"):
+            met = [each for each in bulk if each.mask & steps.mask]
+            if met and all(self._is_brief_beside(each, steps) for each in met):
+                yield steps, met
 
     def remove(self, flow: Flow) -> None:
         if not flow.mask:
@@ -95,6 +146,9 @@ class Sharing:
         del self._flows[flow]
         self.left_at_ps[flow.demand.busy_ps > BUSY_SHARE * flow.demand.busy_ps.max()] = self.env.now
         self._doubt(flow.uncertain_ps, flow.demand.busy_ps)
+        if flow.demand.kind == "steps":
+            self._steps[flow.demand.job] += len(flow.ends_ps)
+            self._doubtful_steps[flow.demand.job] += flow.doubtful_periods(_TAIL_DOUBT)
         self._aftermaths.begin(flow, int(self.env.now))
         if any(other.mask & flow.mask for other in self._flows):
             self.touch(flow.mask)
@@ -116,18 +170,21 @@ class Sharing:
         if not flows:
             return
         brief = [flow for flow in flows if self._flows[flow].is_brief]
-        meetings = Meetings([flow for flow in flows if not self._flows[flow].is_brief], self._tables.benchmark)
+        lasting = [flow for flow in flows if not self._flows[flow].is_brief]
+        passing = dict(self._brief_beside_steps(lasting))
+        apart = {(steps, each) for steps, met in passing.items() for each in met}
+        meetings = Meetings(lasting, self._tables.benchmark.link_groups, apart)
         paces, reviews_ps, overlapping = _Paces(), dict[Flow, float](), set[Flow]()
-        for group in meetings.groups():
+        for group, bits in meetings.groups():
             if self._overlap(group):
                 overlapping.update(group)
                 continue
             for flow in group:
                 self._flows[flow].shots, self._flows[flow].may_overlap = (), len(group) == 1
-            for view, paced in meetings.views(group):
+            for view, paced in meetings.views(bits):
                 self._follow(view, paced, paces, reviews_ps)
-        if brief:
-            for flow, speed in zip(flows, self._fair(flows, brief), strict=True):
+        for sharers, felt in [(flows, brief), *(([steps, *met], [steps]) for steps, met in passing.items())]:
+            for flow, speed in zip(sharers, self._fair(sharers, felt), strict=True) if felt else ():
                 paces.slow(flow, speed, 0.0)
         for flow in flows:
             for speed, doubt, until_ps in self._aftermaths.paces(flow, int(self.env.now), self.courses):
@@ -177,7 +234,7 @@ class Sharing:
         """Slows those that are `paced` to what they get in an episode of all in the view."""
         if len(view) == 1 and not view[0].demand.is_bare:
             return
-        view = sorted(view, key=lambda flow: (flow.is_long, flow.source.shape, flow.source.gpus))
+        view = _in_order(view)
         long, now_ps = [flow for flow in view if flow.is_long], int(self.env.now)
         bulk = [flow for flow in long if flow.demand.kind == "bulk"]
         leader = max(bulk, key=lambda flow: (_life_ps(flow), flow.start_ps), default=None)
@@ -201,14 +258,26 @@ class Sharing:
             if course and flow.demand.kind == "bulk" and not flow.demand.is_bare:
                 # An episode tells its share of the line rate, of which it may have had less alone too.
                 speed *= flow.period_ps / float(flow.demand.busy_ps.max())
-            if course and speed and (rare := flow.demand.rare()):
-                own = self.courses.beside([*repeating[:number], rare.source, *repeating[number + 1 :]], scene)
-                speed = _with_rare(speed, own.speeds(*_bins_of(own, leader)[:2])[number] if own else speed, rare.share)
+            if course and speed and not flow.is_long:
+                speed = self._with_variants(flow, speed, repeating, number, scene, leader)
             paces.slow(flow, speed, doubt)
             if course and leader and course.memory_ps and not flow.is_long:
                 share = min(1.0, leader.period_ps / course.span_ps)
                 for each in bulk:
                     self._aftermaths.expect(each, Aftermath(scene, flow.demand.job, flow.mask, course.memory_ps, share))
+
+    def _with_variants(
+        self, flow: Flow, speed: float, repeating: Sequence[Source], number: int, scene: Scene, leader: Flow | None
+    ) -> float:
+        """Its speed, with each further episode's for its share of the time."""
+        slowdown = 1 / speed
+        for source, share in flow.demand.variants(flow.lost_share(speed)):
+            if share and (
+                course := self.courses.beside([*repeating[:number], source, *repeating[number + 1 :]], scene)
+            ):
+                own = course.speeds(*_bins_of(course, leader)[:2])[number]
+                slowdown += share * (1 / own - 1 / speed) if own else math.inf
+        return 1 / slowdown
 
 
 def _start_of(shot: Shot) -> int:

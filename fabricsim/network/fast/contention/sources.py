@@ -1,8 +1,7 @@
 """What is on the wire, described roughly enough that packet runs of it can be used again."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -13,6 +12,7 @@ from fabricsim.collectives.plan import Phase, Plan
 from fabricsim.network.fast.cache import digest
 from fabricsim.network.fast.link_groups import LinkGroups
 from fabricsim.network.flows import FlowSet
+from fabricsim.topology.plane import Ints
 
 # A transfer with less time on the wire is a burst, whose latency matters. A longer one is a flow, whose rate does.
 BULK_PS = 30_000_000
@@ -48,8 +48,11 @@ class Placed:
         phase = Phase(src, dst, sizes, pulled=flows.pulled, issue_ps_per_byte=issue_ps)
         return cls.of(Plan("", len(gpus), 0, (phase,)), tuple(gpus[order].tolist()))
 
+    def on(self, gpus: tuple[int, ...]) -> "Placed":
+        return Placed(self.plan, gpus, self.key)
+
     def moved(self, to: dict[int, int]) -> "Placed":
-        return replace(self, gpus=tuple(to[gpu] for gpu in self.gpus))
+        return self.on(tuple(map(to.__getitem__, self.gpus)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,16 +100,25 @@ class Source:
         return replace(self, stages=tuple(tuple(each.moved(to) for each in stage) for stage in self.stages))
 
 
-class Rare(NamedTuple):
-    """An operation that comes too seldom for its step's cycle, with its share of all their time."""
+class Variant(NamedTuple):
+    """A cycle that takes another's place in a further episode, and the share of the time for which it speaks."""
 
     source: Source
     share: float
 
 
+def _lowest(gpus: Collection[int], alike: Ints) -> dict[int, int]:
+    """Each in turn takes the lowest GPU that is left of those that are like it."""
+    labels = alike.tolist()
+    free = {label: iter(np.flatnonzero(alike == label).tolist()) for label in {labels[gpu] for gpu in gpus}}
+    return {gpu: next(free[labels[gpu]]) for gpu in gpus}
+
+
 def _with_first_ends(sources: Sequence[Source], link_groups: LinkGroups) -> list[Source]:
-    """Transfers move to the first GPUs, from the cycles' on, that have the same switches and groups of each cycle."""
-    alike = link_groups.places
+    """Cycles move to the first GPUs that have the same switches, and the rest to the first in the same groups too."""
+    in_order = sorted(sources, key=lambda source: source.kind != "cycle")
+    to = _lowest(dict.fromkeys(gpu for source in in_order for gpu in source.gpus), alike := link_groups.places)
+    sources = [source.moved(to) for source in sources]
     cycles = (source for source in sources if source.kind == "cycle")
     for groups in dict.fromkeys(tuple(each.gpus for each in stage) for cycle in cycles for stage in cycle.stages):
         alike = alike * (len(groups) + 1)
@@ -114,11 +126,7 @@ def _with_first_ends(sources: Sequence[Source], link_groups: LinkGroups) -> list
             alike[list(gpus)] += number
         if alike.max() > 2**40:
             alike = np.unique(alike, return_inverse=True)[1]
-    first = min((min(source.gpus) for source in sources if source.kind == "cycle"), default=0)
-    order, to, taken = (np.arange(len(alike)) + first) % len(alike), dict[int, int](), Counter[int]()
-    for gpu in dict.fromkeys(gpu for source in sources if source.kind != "cycle" for gpu in source.gpus):
-        to[gpu] = int(order[alike[order] == alike[gpu]][taken[alike[gpu]]])
-        taken[alike[gpu]] += 1
+    to = _lowest(dict.fromkeys(gpu for source in sources if source.kind != "cycle" for gpu in source.gpus), alike)
     return [source if source.kind == "cycle" else source.moved(to) for source in sources]
 
 
