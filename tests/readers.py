@@ -9,6 +9,7 @@ from profiler_traces import NCCL_SEND_RECV, layer
 from fabricsim.api.traces import export_trace, import_trace
 from fabricsim.compute.calibration import load_calibration
 from fabricsim.compute.model import load_model
+from fabricsim.compute.routing.counts import read_counts
 from fabricsim.files.columns import Account
 from fabricsim.files.text import read_text
 from fabricsim.runtime.serving.request_files import read_requests
@@ -103,6 +104,7 @@ READERS = {
     ),
     "flows.cm": (lambda path: read_flows(path, 8), "Nodes 8\nConnections 1\n0->5 id 1 start 0 size 4096\n"),
     "faults.csv": (read_fault_trace, "server,start_day,end_day,class\n0,1.5,2,GPU\n3,4,4.25,Cable\n"),
+    "counts.csv": (lambda path: read_counts(path, 2, 2, 1), "layer,expert,count\n0,0,9\n0,1,1\n1,1,4\n"),
     "edges.txt": (_graph, "gpu0 switch0\ngpu1, switch0, 400 Gb/s, 50 ns\n"),
     "graph.graphml": (_graph, _GRAPHML),
     "requests.csv": (

@@ -18,9 +18,9 @@ def plain_title(title: str) -> str:
     return "".join(filter(str.isalnum, title.lower()))
 
 
-def some(items: Iterable[object]) -> str:
+def some(items: Iterable[object], width: int = 40) -> str:
     """The first few, for a message."""
-    texts = [str(item)[:40] for item in items]
+    texts = [str(item)[:width] for item in items]
     rest = len(texts) - _NAMED_ITEMS
     return ", ".join(texts[:_NAMED_ITEMS]) + (f" and {rest:,} more" if rest > 0 else "")
 

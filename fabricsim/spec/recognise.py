@@ -100,12 +100,15 @@ def peer_topology(path: Path) -> str | None:
     return next((name for name, pattern in _PEER_TOPOLOGIES.items() if re.search(pattern, start)), None)
 
 
-def refuse_known_format(path: Path) -> None:
-    """Say what a file is, if it has another tool's format that is no topology or workload of ours."""
+def known_format(path: Path) -> tuple[str, str] | None:
+    """What a file is and the way over, if it has another tool's format that is no topology or workload of ours."""
     start = _first_lines(path)
-    for pattern, name, way in _KNOWN_FORMATS:
-        if re.search(pattern, start):
-            raise InputError(f"{path}: this is {name}, which is not read here; {way}") from None
+    return next(((name, way) for pattern, name, way in _KNOWN_FORMATS if re.search(pattern, start)), None)
+
+
+def refuse_known_format(path: Path) -> None:
+    if known := known_format(path):
+        raise InputError(f"{path}: this is {known[0]}, which is not read here; {known[1]}") from None
 
 
 def recognise(path: Path) -> str | None:

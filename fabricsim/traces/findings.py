@@ -1,20 +1,16 @@
 """What an import took its files to be, and what it assumed or did not use."""
 
 from collections import Counter
-from collections.abc import Iterable
 from functools import cache
 
+from fabricsim.files.columns import some
 from fabricsim.spec.units import PS_PER_NS, format_time
 from fabricsim.traces.job import RecordedJob
 from fabricsim.traces.kernel_names import EITHER, RECV, SEND, function_of
 from fabricsim.traces.recording import COPY, EXPERT_OPS, KERNEL, Supplied
 
-_MOST_NAMED = 8
-
-
-def _listed(texts: Iterable[str]) -> str:
-    found = list(texts)
-    return ", ".join(found[:_MOST_NAMED]) + f" and {len(found) - _MOST_NAMED} more" * (len(found) > _MOST_NAMED)
+# Kernels' names are long.
+_WIDTH = 120
 
 
 def taken(job: RecordedJob) -> list[str]:
@@ -23,13 +19,13 @@ def taken(job: RecordedJob) -> list[str]:
     files = Counter(form for form, _ in dict.fromkeys((each.form, path) for each in recordings for path in each.paths))
     lines = [f"{count} file{'s' * (count > 1)} as {form}" for form, count in files.items()]
     if labels := [f"{each.label} as rank {rank}" for rank, each in job.recordings.items() if each.label]:
-        lines.append(_listed(labels))
+        lines.append(some(labels, _WIDTH))
     names = dict.fromkeys(
         (facts.op, each.names[at]) for each in recordings for at, facts in each.communications.items()
     )
     for op in dict.fromkeys(op for op, _ in names):
         functions = dict.fromkeys(f"'{function_of(name)[:80]}'" for each, name in names if each == op)
-        lines.append(f"{_listed(functions)} as {op}")
+        lines.append(f"{some(functions, _WIDTH)} as {op}")
     return lines
 
 
@@ -49,7 +45,7 @@ def _suspects(job: RecordedJob, supplied: Supplied) -> list[str]:
         longest_ns |= by_function
     if not longest_ns:
         return []
-    found = _listed(f"'{name}' ({format_time(time_ns * PS_PER_NS, 4)})" for name, time_ns in longest_ns.most_common())
+    found = some((f"'{name}' ({format_time(each * PS_PER_NS, 4)})" for name, each in longest_ns.most_common()), _WIDTH)
     return [
         f"these kernels are named like communication, but keep their recorded time on every fabric: {found}; "
         "say what each is with --kernel NAME=OP or --kernel NAME=compute"

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from fabricsim.spec.recognise import known_format
+
 _NSYS = "convert it with `nsys export -t sqlite FILE.nsys-rep`, and import the .sqlite"
 _ROCPROF = "profile with `rocprofv3 --kernel-trace --hip-trace --output-format json`"
 _UNPACK = "unpack it, and import what it holds"
@@ -31,24 +33,6 @@ _FORMATS = (
         b"",
         "give the profiler's JSON, from `export_chrome_trace`",
     ),
-    (
-        "a SimAI workload",
-        "",
-        rb"HYBRID_\w+ +model_parallel_NPU_group:",
-        "it has no converter, so describe the model as a workload, or write its collectives as a trace",
-    ),
-    (
-        "an ASTRA-sim text workload",
-        "",
-        rb"(HYBRID_\w+|DATA|MODEL|MICRO)\b[^\n]*\n\d+\s*\n",
-        "convert it with `chakra_converter Text`, and import the .et files",
-    ),
-    (
-        "a GOAL schedule",
-        ".goal",
-        rb"num_ranks \d+",
-        "import the Nsight Systems export that it was made from, or write its ops as a trace",
-    ),
     ("an archive", "", rb"(?s)PK\x03\x04|.{257}ustar", _UNPACK),
     ("compressed, and not with gzip", "", rb"\x28\xb5\x2f\xfd|BZh\d|\xfd7zXZ", _UNPACK),
     ("a gzipped database", "", rb"SQLite format 3", _UNPACK),
@@ -60,4 +44,5 @@ def foreign_format(path: Path, start: bytes) -> str | None:
     for what, suffixes, pattern, way in _FORMATS:
         if path.name.lower().endswith(tuple(suffixes.split())) or (pattern and re.match(pattern, start)):
             return f"{what}, which is not read; {way}"
-    return None
+    known = known_format(path)
+    return known and f"{known[0]}, which is not read; {known[1]}"

@@ -107,6 +107,9 @@ def number_order(path: Path) -> str:
 
 def _files_in(folder: Path) -> list[Path]:
     files = [path for path in folder.iterdir() if path.name[0] != "." and path.name != GROUPS_FILE]
+    if files and all(map(is_folder, files)):
+        fix = f"name one, such as {min(files).name}, or if each is a rank's, give '{folder / '*'}'"
+        raise InputError(f"{folder}: holds no files, only folders; {fix}")
     if not any(map(Path.is_file, files)):
         raise InputError(f"{folder}: holds no files; name the one with the traces")
     return sorted(files, key=number_order)

@@ -43,7 +43,7 @@ def test_operator_timings(tmp_path):
     (path := tmp_path / "o.csv").write_text("m,n,k,latency,watts\n1,2,3,4.5,300\n")
     (timing,) = read_timings(path, {"time_us": "latency"}, account := Account())
     assert timing.time_ns == 4500
-    assert "not used: watts" in account.warnings[0]
+    assert "not used: watts" in account.warnings[0] and "read as bf16" in account.warnings[1]
 
 
 def test_collectives(cli, write):

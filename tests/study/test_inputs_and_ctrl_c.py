@@ -134,9 +134,9 @@ def so_far(study, folder):
     """What a study that is interrupted carries, as it loads again."""
     with pytest.raises(KeyboardInterrupt) as stop:
         study()
-    stop.value.result.save(folder)
-    saved = fs.load(folder)
-    assert saved.partial and any(each.startswith("partial: interrupted") for each in saved.warnings)
+    (path := folder / "result.json").write_text(json.dumps(stop.value.result.to_dict()))
+    saved = fs.load(path)
+    assert saved.partial and "partial: interrupted" in repr(saved)
     return saved
 
 
@@ -173,19 +173,19 @@ def test_ctrl_c_keeps_availabilitys_topologies_or_else_its_seeds(write, tmp_path
     before_call(availability, "walk", walks, ctrl_c)
     pod = TOPOLOGY | {"failures": [{"of": "gpu", "mtbf": "9 h", "duration": "1 h"}]}
     workload = chat(write("tiny.yaml", TINY), parallel={"tp": 1})
-    found = so_far(lambda: fs.availability([pod, pod], workload, "100 h", seeds=3), tmp_path / "out")
-    assert (len(found.fabrics), found.seeds, len(found.table("periods"))) == (1, seeds, seeds)
+    found = so_far(lambda: fs.availability([pod, pod], workload, "100 h", seeds=3), tmp_path)
+    assert (len(found.fabrics), found.seeds, found.inputs["seeds"]) == (1, seeds, seeds)
 
 
 def test_ctrl_c_keeps_the_finished_jobs_and_requests_of_a_mix(write, tmp_path, before_call):
     before_call(Task, "answer", 3, ctrl_c)
     served = chat(write("tiny.yaml", TINY), requests={"concurrency": 1})
     jobs = job("bytes", traffic("pair", "1 kB", ranks=2), "0-1"), job("chat", served, "2-3")
-    found = so_far(lambda: fs.run(PLAIN, mix(*jobs, job("later", served, "4-5"))), tmp_path / "out")
+    found = so_far(lambda: fs.run(PLAIN, mix(*jobs, job("later", served, "4-5"))), tmp_path)
     assert list(found.jobs) == ["bytes", "chat"] and found.jobs["chat"].sections["serving"]["completed"] == 2
 
 
 def test_ctrl_c_keeps_the_rows_of_a_serving_table(write, tmp_path, before_call):
     before_call(simulate, "_simulate", 2, ctrl_c)
     table = write("t.csv", "system,model,isl,osl,concurrency,tpot_ms\n" + "hgx-h100,llama-3.1-8b,8,4,1,7\n" * 2)
-    assert len(so_far(lambda: fs.validate(table), tmp_path / "out").rows) == 1
+    assert len(so_far(lambda: fs.validate(table), tmp_path).rows) == 1

@@ -152,3 +152,11 @@ def test_a_clock_that_is_off_by_one_layer_drops_no_collective(imported):
     layers = [("gemm", 80), all_reduce(20)] * 4
     summary, *_ = imported(graph(*layers, world_size=2), graph(*layers, rank=1, world_size=2, start=1100))
     assert (len(summary.collectives), replayed_us(summary)) == (4, pytest.approx(320, abs=8))
+
+
+def test_servers_whose_gpus_share_a_pid_are_refused_and_one_process_draws_a_warning(write, tmp_path):
+    ranks = [(rank, step(rank, world_size=4)) for rank in range(4)]
+    with pytest.raises(fs.InputError, match="4 ranks are mixed"):
+        import_trace(write("m.json", merged(ranks, lambda r: 100 + r, lambda r: r % 2)), tmp_path / "t.json")
+    summary = import_trace(write("m.json", merged(ranks, lambda _: 100, lambda _: 0)), tmp_path / "t.json")
+    assert warned(summary, "two at a time")

@@ -186,6 +186,10 @@ def read_timings(path: Path, columns: Mapping[str, str] | None = None, account: 
         raise InputError(f"{path}: holds no timings; add a row under the header")
     if account:
         account.add(table.account())
+        if blank := table.parse("kv_dtype" if "kv_dtype" in table.cells else "dtype", str).count(""):
+            account.warnings.append(
+                f"{path.name}: {blank:,} rows give no dtype, and are read as bf16; fill that column in"
+            )
     timings = []
     for at, time_us in enumerate(table.numbers("time_us")):
         size = {name: column[at] or _DEFAULTS.get(name, 0) for name, column in sizes.items()}

@@ -46,7 +46,7 @@ def _inner_key(record: Record) -> str | None:
 
 def _is_session(record: Record, key: str) -> bool:
     """A file may also wrap requests that have nothing to do with each other in one object."""
-    keys = (name for each in (record, *record[key][:2]) for name in each)
+    keys = (name for each in (record, *record[key][:2]) if isinstance(each, dict) for name in each)
     return key not in ("requests", "data") or not _OF_SESSIONS.isdisjoint(keys)
 
 

@@ -3,10 +3,13 @@
 import re
 from collections import Counter, defaultdict
 from copy import deepcopy
+from itertools import pairwise
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from fabricsim.spec.errors import InputError
 from fabricsim.traces.profiler.events import Events
 
 # A label before the process's or device's own number, as in SGLang's "[TP01] 4711".
@@ -37,6 +40,32 @@ def _owner(gpu: Events, launched: dict[str, set[int]], taken: set[str]) -> str:
     return max(launched, key=lambda pid: (len(ids & launched[pid]), pid not in taken))
 
 
+def _runs_collectives_twice(events: Events) -> bool:
+    """One stream cannot run a kernel twice at once, but two ranks whose events were mixed do in every collective."""
+    gpu, twice = events.gpu, 0
+    spans = sorted(
+        ((events.names[op], *gpu[7 * op + 1 : 7 * op + 3]), gpu[7 * op + 3], gpu[7 * op + 4])
+        for op in events.communications
+    )
+    for (lane, start, end), (next_lane, next_start, next_end) in pairwise(spans):
+        twice += lane == next_lane and 2 * (min(end, next_end) - next_start) > min(end - start, next_end - next_start)
+    return 4 * twice > len(spans)
+
+
+def _check_one_rank_each(path: Path, by_pid: dict[str, Events], notes: Counter[str]) -> None:
+    """Files that were joined as they are give the GPUs of different servers one `pid`."""
+    gpus, hosts = [each for each in by_pid.values() if each.names], sum(bool(each.launches) for each in by_pid.values())
+    fix = "give each rank's own file"
+    if not any(map(_runs_collectives_twice, gpus)):
+        if hosts > len(gpus) > 0:
+            where = "one GPU" if len(gpus) == 1 else f"{len(gpus)} GPUs"
+            notes[f"{hosts} processes launch kernels on {where}, each taken as one rank; if they are ranks, {fix}"] = 1
+    elif hosts > len(gpus):
+        raise InputError(f"{path}: the kernels of {hosts} ranks are mixed under {len(gpus)} values of `pid`; {fix}")
+    else:
+        notes[f"a stream runs collectives two at a time; if the file mixes ranks under one `pid`, {fix}"] = 1
+
+
 def _by_process(by_pid: dict[str, Events], notes: Counter[str]) -> dict[str, Events]:
     """Each GPU that takes part in the job, with the host's events for it."""
     gpus = [pid for pid, events in by_pid.items() if events.names]
@@ -54,9 +83,6 @@ def _by_process(by_pid: dict[str, Events], notes: Counter[str]) -> dict[str, Eve
             notes[f"GPUs that run no collective ({idle} of {len(gpus)}) are left out"] = 1
         host = _joined([events for pid, events in by_pid.items() if pid not in gpus])
         return {f"pid {pid}": _joined([by_pid[pid], deepcopy(host)]) for pid in communicating}
-    if len(hosts) > 1 and gpus:
-        note = f"{len(hosts)} processes launch kernels on one GPU, and are taken as one rank"
-        notes[f"{note}; if they are ranks, give each one's own file"] = 1
     return {"": _joined(list(by_pid.values()))}
 
 
@@ -78,7 +104,8 @@ def _ranks_in(labels: list[str], world_size: int | None, notes: Counter[str]) ->
     return {label: rank for rank, label in firsts.items()}
 
 
-def split_ranks(by_pid: dict[str, Events], world_size: int | None, notes: Counter[str]) -> list[Share]:
+def split_ranks(path: Path, by_pid: dict[str, Events], world_size: int | None, notes: Counter[str]) -> list[Share]:
+    _check_one_rank_each(path, by_pid, notes)
     labelled: dict[str, dict[str, Events]] = defaultdict(dict)
     for pid, events in by_pid.items():
         labelled[match[0] if (match := _LABEL.search(pid)) else ""][pid] = events

@@ -52,7 +52,7 @@ def recordings_of(
     by_pid, header = read_events(path, items, supplied.kernels, notes), read_header()
     job, recordings = mapped(header.get("distributedInfo")), []
     world_size = whole_number(job.get("world_size"))
-    shares = split_ranks(by_pid, world_size, notes)
+    shares = split_ranks(path, by_pid, world_size, notes)
     by_pid.clear()
     for label, rank, events in shares:
         recording = Recording(path, form, label, notes=notes.copy())
