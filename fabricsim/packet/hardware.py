@@ -3,6 +3,7 @@
 import ctypes
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fabricsim.packet.core import hooks, state
 from fabricsim.packet.core.connections import LEG_SLOTS
@@ -31,6 +32,7 @@ class Hardware:
         self.topology = system.topology
         self.wiring = Wiring(system)
         self._detours: dict[tuple[str, bytes], Routes] = {}
+        self._route_rows: dict[Routes, tuple[NDArray[np.int32], Ints]] = {}
         self.sizings = [size_network(system, network, self._layers(network, [])) for network in self.wiring.networks]
         # Each fault with the links that it strikes.
         self.faults = list(zip(map(self.as_noticed, self.topology.faults), self.wiring.fault_links, strict=True))
@@ -193,10 +195,27 @@ class Hardware:
         for network in self.wiring.networks:
             nodes = memory["nodes"][network.nodes].reshape(network.planes, network.plane.nodes)
             for plane_nodes, routes in zip(nodes, self.routes_without(network, dead), strict=True):
+                if routes not in self._route_rows:
+                    self._route_rows[routes] = _distinct_rows(routes)
+                rows, row_of_node = self._route_rows[routes]
                 if routes not in offsets:
                     offsets[routes] = (entries, choices)
-                    entries, choices = entries + routes.table.size, choices + routes.choices.size
-                plane_nodes["routes"] = offsets[routes][0] + np.arange(network.plane.nodes) * self.topology.gpus
+                    entries, choices = entries + rows.size, choices + routes.choices.size
+                plane_nodes["routes"] = offsets[routes][0] + row_of_node * self.topology.gpus
                 plane_nodes["choices"] = offsets[routes][1]
-        np.concatenate([routes.table.ravel() for routes in offsets], out=memory.allocate("routes", entries))
+        tables = [self._route_rows[routes][0].ravel() for routes in offsets]
+        np.concatenate(tables, out=memory.allocate("routes", entries))
         np.concatenate([routes.choices for routes in offsets], out=memory.allocate("choices", choices + 1)[:-1])
+
+
+def _distinct_rows(routes: Routes) -> tuple[NDArray[np.int32], Ints]:
+    """The rows of the table that differ, and each node's. Most nodes route alike, so these fit the cache."""
+    places: dict[bytes, int] = {}
+    row_of_node = []
+    for node, row in enumerate(routes.table):
+        if node < len(row):
+            # No GPU routes to itself, and that entry alone would make its row differ.
+            row = row.copy()
+            row[node] = row[node - 1]
+        row_of_node.append(places.setdefault(row.tobytes(), len(places)))
+    return np.frombuffer(b"".join(places), np.int32), np.array(row_of_node)

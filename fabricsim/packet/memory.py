@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fabricsim.packet.core.events import BUCKETS, CHUNK_EVENTS, DIGITS, GROUP_BITS
+from fabricsim.packet.core.lookahead import UPCOMING_ROWS
 from fabricsim.packet.core.records import CACHE_LINE_BYTES
 from fabricsim.packet.core.state import Core
 from fabricsim.spec.errors import InputError
 
-# An event's target must fit beside its kind in 31 bits.
+# The numbers of a pool's records, and of their rows, must fit in 31 bits.
 MAX_RECORDS = 2**27
 
 _FIELDS: dict[str, Any] = dict(Core._fields_)  # type: ignore[attr-defined]
@@ -39,7 +40,8 @@ class Memory:
             getattr(self.core, pool).used = 1
         self.allocate("buckets", BUCKETS)
         self.allocate("bucket_groups", BUCKETS >> GROUP_BITS)
-        self.allocate("digit_counts", DIGITS)
+        self.allocate("digit_counts", 2 * DIGITS)
+        self.allocate("upcoming", UPCOMING_ROWS)
         self.make_room()
 
     def __getitem__(self, name: str) -> NDArray[Any]:

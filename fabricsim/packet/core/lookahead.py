@@ -1,71 +1,94 @@
-"""Asking the processor for the records of events that are nearly due. It changes no result.
+"""Asking the processor for the records of the next due events. It changes no result.
 
-A large fabric's state outgrows the cache, and an event follows a chain of records. Each stage
-fetches one step of the chain, some events before the next stage reads it.
+A large fabric's state outgrows the cache, and an event follows a chain of records. Each loop here fetches one step of
+that chain for a whole batch, so that the waits for memory overlap. The batch is first divided by kind, since a
+branch on the kind in each loop would cost as much as the waits.
 """
 
-from fabricsim.packet.core.events import KIND_BITS, KIND_MASK
+from fabricsim.packet.core.events import kind_of, target_of, value_of
 from fabricsim.packet.core.pieces import message_number
 from fabricsim.packet.core.records import prefetch
-from fabricsim.packet.core.state import ARRIVE, CREDIT, NO_TRANSPORT, WAKE, Core, Event
+from fabricsim.packet.core.state import ARRIVE, ARRIVE_ANSWER, FORWARD_CONTROL, WAKE, Core
 
-STAGE_EVENTS = 4
-
-
-def _first_stage(core: Core, event: Event) -> None:
-    kind, target = event.code & KIND_MASK, event.code >> KIND_BITS
-    prefetch(core.packets, event.value if kind == ARRIVE else 0)
-    prefetch(core.links, target)
-    prefetch(core.vcs, target if kind == CREDIT else target << core.vc_shift)
+BATCH_EVENTS = 64
+# The state of a run with fewer packets than this in flight stays in the cache.
+CACHED_PACKETS = 2048
+# `Core.upcoming` has a list for each of these.
+_AT_SWITCH, _AT_END, _WAKING = range(0, 3 * BATCH_EVENTS, BATCH_EVENTS)
+UPCOMING_ROWS = 3 * BATCH_EVENTS
 
 
-def _second_stage(core: Core, event: Event) -> None:
-    kind, target = event.code & KIND_MASK, event.code >> KIND_BITS
-    if kind == ARRIVE:
-        packet = core.packets[event.value]
-        link = core.links[target]
-        prefetch(core.links, link.reverse)
-        if packet.dst == link.far_gpu or packet.dst < 0:
-            prefetch(core.connections, packet.connection)
+def _fetch_ways_out(core: Core, end: int) -> None:
+    for place in range(_AT_SWITCH, end):
+        event = core.upcoming[place]
+        node, packet = core.nodes[core.links[target_of(event)].far], core.packets[value_of(event)]
+        out = node.first_link + core.choices[node.choices + core.routes[node.routes + packet.dst] + 1]
+        prefetch(core.links, out)
+        prefetch(core.vcs, out << core.vc_shift)
+        prefetch(core.vcs, packet.vc)
+
+
+def _fetch_receivers(core: Core, end: int) -> None:
+    for place in range(_AT_END, end):
+        event = core.upcoming[place]
+        packet = core.packets[value_of(event)]
+        prefetch(core.links, core.links[target_of(event)].reverse)
+        prefetch(core.connections, packet.connection)
+        prefetch(core.flows, packet.connection * core.flow_rows)
+        if core.sent_pool.used > 1:
             prefetch(core.sent, packet.owner)
-            prefetch(core.nodes, link.far)
         else:
-            node = core.nodes[link.far]
-            out = node.first_link + core.choices[node.choices + core.routes[node.routes + packet.dst] + 1]
-            prefetch(core.links, out)
-            prefetch(core.vcs, out << core.vc_shift)
-    elif kind == WAKE:
-        vc = core.vcs[target << core.vc_shift]
+            prefetch(core.messages, message_number(packet.owner))
+
+
+def _fetch_unacked(core: Core, end: int) -> None:
+    for place in range(_AT_END, end):
+        event = core.upcoming[place]
+        packet = core.packets[value_of(event)]
+        prefetch(core.sent, core.connections[packet.connection].unacked.head)
+        if packet.owner < core.sent_pool.used and packet.owner > 0:
+            prefetch(core.messages, message_number(core.sent[packet.owner].message))
+
+
+def _fetch_heads(core: Core, end: int) -> None:
+    for place in range(_WAKING, end):
+        index = target_of(core.upcoming[place])
+        vc = core.vcs[index << core.vc_shift]
         prefetch(core.packets, vc.packets.head)
         prefetch(core.connections, vc.connections.head)
-        prefetch(core.links, core.links[target].reverse)
+        prefetch(core.connections, vc.connections.tail)
 
 
-def _third_stage(core: Core, event: Event) -> None:
-    if event.code & KIND_MASK == ARRIVE:
-        link = core.links[event.code >> KIND_BITS]
-        if link.far_gpu >= 0:
-            owner = core.packets[event.value].owner
-            reliable = core.fabrics[link.fabric].transport != NO_TRANSPORT
-            prefetch(core.messages, message_number(core.sent[owner].message) if reliable else owner)
-    elif event.code & KIND_MASK == WAKE:
-        vc = core.vcs[(event.code >> KIND_BITS) << core.vc_shift]
-        came_by = core.packets[vc.packets.head].vc
-        prefetch(core.vcs, came_by)
-        prefetch(core.links, came_by >> core.vc_shift)
-        prefetch(core.pieces, core.connections[vc.connections.head].pieces.head)
+def _fetch_behind_heads(core: Core, end: int) -> None:
+    for place in range(_WAKING, end):
+        vc = core.vcs[target_of(core.upcoming[place]) << core.vc_shift]
+        connection = core.connections[vc.connections.head]
+        prefetch(core.vcs, core.packets[vc.packets.head].vc)
+        prefetch(core.pieces, connection.pieces.head)
+        prefetch(core.sent, connection.unacked.tail)
+        prefetch(core.flows, vc.connections.head * core.flow_rows)
 
 
 def look_ahead(core: Core) -> None:
-    next_event, end = core.due_next, core.due_end
-    if next_event == 0:
-        for index in range(min(end, 3 * STAGE_EVENTS)):
-            _first_stage(core, core.due[index])
-        for index in range(min(end, 2 * STAGE_EVENTS)):
-            _second_stage(core, core.due[index])
-    if next_event + 3 * STAGE_EVENTS < end:
-        _first_stage(core, core.due[next_event + 3 * STAGE_EVENTS])
-    if next_event + 2 * STAGE_EVENTS < end:
-        _second_stage(core, core.due[next_event + 2 * STAGE_EVENTS])
-    if next_event + STAGE_EVENTS < end:
-        _third_stage(core, core.due[next_event + STAGE_EVENTS])
+    if core.packet_pool.used < CACHED_PACKETS:
+        core.fetched_end = core.due_end
+        return
+    core.fetched_end = min(core.due_end, core.due_next + BATCH_EVENTS)
+    at_switch, at_end, waking = _AT_SWITCH, _AT_END, _WAKING
+    for index in range(core.due_next, core.fetched_end):
+        event = core.due[index]
+        kind, target = kind_of(event), target_of(event)
+        prefetch(core.links, target)
+        prefetch(core.packets, value_of(event) if kind <= FORWARD_CONTROL else 0)
+        prefetch(core.vcs, target << core.vc_shift)
+        # Each list takes the event, and only its own keeps it.
+        core.upcoming[at_switch] = core.upcoming[at_end] = core.upcoming[waking] = event
+        at_switch += ARRIVE_ANSWER < kind <= FORWARD_CONTROL
+        at_end += ARRIVE <= kind <= ARRIVE_ANSWER
+        waking += kind == WAKE
+    _fetch_heads(core, waking)
+    _fetch_receivers(core, at_end)
+    _fetch_ways_out(core, at_switch)
+    _fetch_behind_heads(core, waking)
+    if core.sent_pool.used > 1:
+        _fetch_unacked(core, at_end)

@@ -3,7 +3,15 @@
 from fabricsim.packet.core.acks import send_overdue_acks
 from fabricsim.packet.core.connections import activate
 from fabricsim.packet.core.drain import drain, on_drained
-from fabricsim.packet.core.events import KIND_BITS, KIND_MASK, drop_heap_top, heap_time_ps, turn_wheel
+from fabricsim.packet.core.events import (
+    drop_heap_top,
+    due_time_ps,
+    heap_time_ps,
+    kind_of,
+    target_of,
+    turn_wheel,
+    value_of,
+)
 from fabricsim.packet.core.failover import reroute
 from fabricsim.packet.core.gates import open_gate
 from fabricsim.packet.core.link import poke, serve
@@ -15,11 +23,14 @@ from fabricsim.packet.core.state import (
     ACK_TIMER,
     ANSWER,
     ARRIVE,
+    ARRIVE_ANSWER,
     CREDIT,
     DATA,
     DRAIN,
     DRAINED,
     ENQUEUE,
+    FORWARD,
+    FORWARD_CONTROL,
     IDLE,
     NACK,
     NEVER,
@@ -35,12 +46,11 @@ from fabricsim.packet.core.state import (
     SCAN,
     START,
     TIMER,
-    TRIMMED,
     WAKE,
     Core,
 )
 from fabricsim.packet.core.striping import start_message
-from fabricsim.packet.core.switch import enqueue, forward
+from fabricsim.packet.core.switch import enqueue, forward, forward_control
 from fabricsim.packet.core.transactions import post_answer
 from fabricsim.packet.core.transport import on_answer, on_timeout, scan_timeouts, take_riders
 
@@ -48,13 +58,7 @@ from fabricsim.packet.core.transport import on_answer, on_timeout, scan_timeouts
 def _arrive(core: Core, index: int, number: int) -> None:
     link = core.links[index]
     packet = core.packets[number]
-    if packet.dst >= 0 and packet.dst != link.far_gpu:
-        forward(core, index, number)
-        return
     fabric = core.fabrics[link.fabric]
-    if packet.kind > TRIMMED:
-        on_answer(core, fabric, number)
-        return
     if fabric.receive_ps:
         core.stats[link.reverse].receiving_ps += fabric.receive_ps
     if packet.riders:
@@ -68,6 +72,12 @@ def _arrive(core: Core, index: int, number: int) -> None:
 def _handle(core: Core, kind: int, target: int, value: int) -> None:
     if kind == ARRIVE:
         _arrive(core, target, value)
+    elif kind == ARRIVE_ANSWER:
+        on_answer(core, core.fabrics[core.links[target].fabric], value)
+    elif kind == FORWARD:
+        forward(core, target, value)
+    elif kind == FORWARD_CONTROL:
+        forward_control(core, target, value)
     elif kind == WAKE:
         core.links[target].waking = 0
         serve(core, target)
@@ -115,25 +125,23 @@ def advance(core: Core) -> None:
         if core.needs_room or core.event_budget <= 0:
             core.status = PAUSED
             return
-        time_ps = heap_time_ps(core)
-        if core.due_next == core.due_end:
-            turn_wheel(core, min(time_ps, core.until_ps))
-        from_wheel = core.due_next < core.due_end and core.due[core.due_next].time_ps <= time_ps
-        if from_wheel:
-            time_ps = core.due[core.due_next].time_ps
-        if time_ps == NEVER and core.wheel_events == 0:
-            core.status = DRAINED
-            return
-        if time_ps > core.until_ps:
-            core.status = REACHED
-            return
-        if from_wheel:
+        heap_ps = heap_time_ps(core)
+        if core.due_next == core.fetched_end:
+            if core.due_next == core.due_end:
+                turn_wheel(core, min(heap_ps, core.until_ps))
             look_ahead(core)
-            code, value = core.due[core.due_next].code, core.due[core.due_next].value
+        due_ps = due_time_ps(core)
+        time_ps = min(due_ps, heap_ps)
+        if time_ps > core.until_ps or time_ps == NEVER:
+            core.status = DRAINED if time_ps == NEVER and core.filled_buckets == 0 else REACHED
+            return
+        if due_ps <= heap_ps:
+            event = core.due[core.due_next]
+            kind, target, value = kind_of(event), target_of(event), value_of(event)
             core.due_next += 1
         else:
-            code, value = core.heap[1].code, core.heap[1].value
+            kind, target, value = core.heap[1].kind, core.heap[1].target, core.heap[1].value
             drop_heap_top(core)
         core.now_ps = time_ps
         core.event_budget -= 1
-        _handle(core, code & KIND_MASK, code >> KIND_BITS, value)
+        _handle(core, kind, target, value)

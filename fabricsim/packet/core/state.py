@@ -5,9 +5,9 @@ from fabricsim.packet.core.records import Table, f64, i8, i16, i32, i64, record
 
 NEVER = 2**62
 
-# Event kinds.
-ARRIVE, WAKE, CREDIT, ENQUEUE, START, OPEN, PAUSE, NACK, REPLAY_TIMER, PACE, TIMER, SCAN, REROUTE = range(13)
-ANSWER, RELEASE, DRAIN = range(13, 16)
+# Event kinds. The first four bring a packet over a link: to its end as data or an answer, or into a switch.
+ARRIVE, ARRIVE_ANSWER, FORWARD, FORWARD_CONTROL, WAKE, CREDIT, ENQUEUE, START, OPEN, PAUSE, NACK = range(11)
+REPLAY_TIMER, PACE, TIMER, SCAN, REROUTE, ANSWER, RELEASE, DRAIN = range(11, 19)
 # A connection's timers.
 RESEND_TIMER, ACK_TIMER = range(2)
 # What a connection carries. The last two answer the first two.
@@ -48,17 +48,11 @@ class Queue:
 
 
 @record
-class Event:
-    time_ps: i64
-    code: i32
-    value: i32
-
-
-@record
 class HeapEvent:
     time_ps: i64
     order: i64
-    code: i32
+    kind: i32
+    target: i32
     value: i32
 
 
@@ -70,8 +64,8 @@ class Chunk:
 @record
 class Bucket:
     first_chunk: i32
+    # Where its next event goes in `Core.events`, or 0 while it is empty.
     end: i32
-    count: i32
 
 
 @record
@@ -152,6 +146,8 @@ class Fabric:
     signal_bytes: i32
     ack_bytes: i32
     credit_spacing_bytes: i32
+    # The most credits that a byte on the wire can cost.
+    cost_per_wire_byte: f64
     xon_gap_bytes: i64
     headroom_bytes: i64
     pause_reaction_ps: i64
@@ -495,8 +491,9 @@ class Core:
     scan_period_ps: i64
 
     tick: i64
-    wheel_events: i64
+    filled_buckets: i64
     due_next: i64
+    fetched_end: i64
     due_end: i64
     heap_order: i64
     opened_count: i64
@@ -524,11 +521,13 @@ class Core:
     buckets: Table[Bucket]
     bucket_groups: Table[i32]
     chunks: Table[Chunk]
-    events: Table[Event]
-    due: Table[Event]
-    sorting: Table[Event]
+    events: Table[i64]
+    due: Table[i64]
+    sorting: Table[i64]
     digit_counts: Table[i32]
     heap: Table[HeapEvent]
+    # The next due events, by kind.
+    upcoming: Table[i64]
 
     fabrics: Table[Fabric]
     class_costs: Table[f64]

@@ -12,7 +12,7 @@ from fabricsim.packet.core.loss import discard
 from fabricsim.packet.core.pfc import hold
 from fabricsim.packet.core.pools import push
 from fabricsim.packet.core.routing import route
-from fabricsim.packet.core.state import CREDITS, DATA, ENQUEUE, PFC, TRIMMED, Core, Fabric, Packet
+from fabricsim.packet.core.state import CREDITS, ENQUEUE, PFC, TRIMMED, Core, Fabric, Packet
 from fabricsim.packet.core.wire import serialisation_ps
 
 
@@ -52,17 +52,23 @@ def _trim(core: Core, fabric: Fabric, out: int, number: int) -> None:
     send_control(core, out, number)
 
 
+def forward_control(core: Core, index: int, number: int) -> None:
+    link = core.links[index]
+    out = route(core, core.fabrics[link.fabric], link.far, core.packets[number])
+    if out < 0:
+        discard(core, index, number, core.now_ps)
+    else:
+        send_control(core, out, number)
+
+
 def forward(core: Core, index: int, number: int) -> None:
-    """Packet `number`, which came by link `index`, has passed the switch's pipeline."""
+    """Data packet `number`, which came by link `index`, has passed the switch's pipeline."""
     link = core.links[index]
     fabric = core.fabrics[link.fabric]
     packet = core.packets[number]
     out = route(core, fabric, link.far, packet)
     if out < 0:
         discard(core, index, number, core.now_ps)
-        return
-    if packet.kind != DATA:
-        send_control(core, out, number)
         return
     out_link = core.links[out]
     # Turning from down to up the node numbers takes the next virtual channel, which rules out deadlock.

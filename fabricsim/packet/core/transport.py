@@ -63,6 +63,9 @@ def _take_cumulative(core: Core, fabric: Fabric, connection: Connection, ack: Pa
         record = pop(core.sent, connection.unacked)
         acked_bytes += core.sent[record].payload_bytes
         forget_sent(core, record)
+        # Looking at the next record would mean waiting for memory.
+        if core.sent[record].seq == ack.seq - 1:
+            break
     connection.in_flight_bytes -= acked_bytes
     while connection.resend and core.sent[connection.resend].seq < ack.seq:
         record = connection.resend
@@ -83,7 +86,7 @@ def _take_selective(core: Core, fabric: Fabric, connection: Connection, ack: Pac
     record = connection.unacked.head
     while record and core.sent[record].sent_ps <= ack.sent_ps:
         sent = core.sent[record]
-        following = sent.next
+        following = sent.next if sent.sent_ps < ack.sent_ps else 0
         arrived = 0 < sent.arrival <= ack.seq
         if ack.kind == NAK:
             lost = record == ack.owner and sent.sent_ps == ack.sent_ps

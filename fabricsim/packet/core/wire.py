@@ -9,7 +9,19 @@ import math
 from fabricsim.packet.core.chance import uniform
 from fabricsim.packet.core.events import schedule
 from fabricsim.packet.core.framing import first_frame_bytes
-from fabricsim.packet.core.state import ARRIVE, NEVER, WAKE, Core, Errors, Link
+from fabricsim.packet.core.state import (
+    ARRIVE,
+    ARRIVE_ANSWER,
+    DATA,
+    FORWARD,
+    FORWARD_CONTROL,
+    NEVER,
+    TRIMMED,
+    WAKE,
+    Core,
+    Errors,
+    Link,
+)
 
 
 def serialisation_ps(link: Link, size_bytes: int) -> int:
@@ -95,14 +107,12 @@ def propagate(core: Core, index: int, number: int, start_ps: int) -> None:
     link = core.links[index]
     packet = core.packets[number]
     last_bit_ps = link.busy_until_ps + link.latency_ps
-    if packet.dst == link.far_gpu and link.far_gpu >= 0:
-        schedule(core, last_bit_ps, ARRIVE, index, number)
+    if packet.dst == link.far_gpu or packet.dst < 0:
+        packet.tail_ps = last_bit_ps + (link.far_latency_ps if link.far_gpu < 0 else 0)
+        schedule(core, packet.tail_ps, ARRIVE_ANSWER if packet.kind > TRIMMED else ARRIVE, index, number)
         return
-    fabric = core.fabrics[link.fabric]
     packet.tail_ps = last_bit_ps + link.far_latency_ps
     ready_ps = start_ps + link.latency_ps + link.far_latency_ps
-    if packet.dst < 0:
-        ready_ps = last_bit_ps if link.far_gpu >= 0 else packet.tail_ps
-    elif not fabric.cut_through:
+    if not core.fabrics[link.fabric].cut_through:
         ready_ps += serialisation_ps(link, first_frame_bytes(packet))
-    schedule(core, ready_ps, ARRIVE, index, number)
+    schedule(core, ready_ps, FORWARD if packet.kind == DATA else FORWARD_CONTROL, index, number)

@@ -10,6 +10,7 @@ import numpy as np
 
 from fabricsim.packet.controls import Control
 from fabricsim.packet.core import state
+from fabricsim.packet.core.framing import packet_wire_bytes
 from fabricsim.packet.core.pfc import PAUSE_FRAME_BYTES
 from fabricsim.packet.sizing.base import SizingBase
 from fabricsim.packet.sizing.endpoint import size_endpoint, size_packets
@@ -135,6 +136,9 @@ class Sizing(SizingBase):
         fabric, vcs = self.fabric, self._vcs
         needed_bytes = loop_bytes + control.return_spacing_bytes
         fabric.credit_spacing_bytes = control.return_spacing_bytes
+        formats = fabric.format, fabric.request, fabric.load_data, fabric.response
+        least_bytes = min(packet_wire_bytes(each, 0, False) for each in formats if not each.prepaid)
+        fabric.cost_per_wire_byte = 1 + fabric.cell_bytes / max(1, least_bytes)
         if control.credits_bytes is None:
             self.defaults["flow_control.credits"] = self.switch_buffer_bytes // vcs
             self.check_size(
