@@ -7,6 +7,8 @@ from fabricsim.packet.memory import Memory
 from fabricsim.results.result import Columns, NetworkTotals
 from fabricsim.spec.units import PS_PER_S
 
+_SUMMED = "payload_bytes", "delivered_bytes", "wire_bytes", "retransmits", "timeouts", "packed_stores", "packed_frames"
+
 
 def totals(memory: Memory) -> NetworkTotals:
     core, stats = memory.core, memory["stats"]
@@ -22,6 +24,17 @@ def totals(memory: Memory) -> NetworkTotals:
         packed_stores=core.packed_stores,
         packed_frames=core.packed_frames,
     )
+
+
+def add_plane(whole: Memory, own: Memory, plane: int) -> None:
+    """Count the run of one plane alone as that plane of the whole system's first network."""
+    for name in _SUMMED:
+        setattr(whole.core, name, getattr(whole.core, name) + getattr(own.core, name))
+    links = own.core.fabrics[0].plane_links
+    rows = slice(plane * links, (plane + 1) * links)
+    whole["links"]["wire_bytes"][rows], whole["stats"][rows] = own["links"]["wire_bytes"][:links], own["stats"][:links]
+    whole_peaks, own_peaks = (each["vcs"]["peak_bytes"].reshape(-1, 1 << each.core.vc_shift) for each in (whole, own))
+    whole_peaks[rows, 0] = own_peaks[:links].max(axis=1)
 
 
 def link_table(hardware: Hardware, memory: Memory, time_ps: int) -> Columns:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from fabricsim.cores import stop_if_abandoned
 from fabricsim.packet.controls import BoundHooks
 from fabricsim.packet.core import state
 from fabricsim.packet.core.gates import signal_gate
@@ -46,8 +47,8 @@ class Flight:
 class Engine:
     """One run of one system. Its times are integer picoseconds."""
 
-    def __init__(self, hardware: Hardware, seed: int = 0) -> None:
-        self.hardware = hardware
+    def __init__(self, hardware: Hardware, seed: int = 0, is_quiet: bool = False) -> None:
+        self.hardware, self._is_quiet = hardware, is_quiet
         self.memory = hardware.new_memory(seed)
         self.core = self.memory.core
         self._hooks = BoundHooks(self.core)
@@ -102,7 +103,8 @@ class Engine:
         self._load_messages(messages, flight, traffic_class)
         if job:
             self._load_job(flight, job)
-        warn_if_long(self.hardware, messages.size_bytes.sum(dtype=float))
+        if not self._is_quiet:
+            warn_if_long(self.hardware, messages.size_bytes.sum(dtype=float))
 
         # A sender serves its destinations in turn, starting after its own rank.
         ahead = np.where(messages.kind == PULLED, messages.src - messages.dst, messages.dst - messages.src)
@@ -199,6 +201,8 @@ class Engine:
         while True:
             core.until_ps = self.now_ps if core.opened_count else min(until_ps, self.faults.next_ps - 1)
             self._run()
+            if core.status == state.AT_LIMIT:
+                return []
             if core.status == state.LINK_FAILED:
                 self.faults.fail_link(core.culprit)
             elif core.status in (state.REACHED, state.DRAINED):
@@ -226,7 +230,8 @@ class Engine:
             if core.status != state.PAUSED or self._events > most_events:
                 return
             self.memory.make_room()
-            if self._progress_limiter.due():
+            stop_if_abandoned()
+            if not self._is_quiet and self._progress_limiter.due():
                 done, started = (format_decimal_bytes(size, 3) for size in (core.delivered_bytes, core.payload_bytes))
                 log.info("simulated %s: %s delivered of %s started", format_time(core.now_ps, 3), done, started)
 

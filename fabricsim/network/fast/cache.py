@@ -36,6 +36,7 @@ _DECIDING_CODE = (
     "network/lowering.py",
     "network/cost.py",
     "network/flows.py",
+    "network/planes.py",
     *(f"network/fast/{name}.py" for name in _DECIDING_MODULES),
 )
 _CHECKSUM_BYTES = 32

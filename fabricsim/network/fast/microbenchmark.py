@@ -10,9 +10,9 @@ import numpy as np
 
 from fabricsim.network.fast.cache import cached, digest
 from fabricsim.network.fast.link_groups import LinkGroups
+from fabricsim.network.planes import one_plane_of
 from fabricsim.packet.counters import totals
 from fabricsim.packet.engine import Engine
-from fabricsim.packet.formats import make_format
 from fabricsim.packet.graph import MessageGraph
 from fabricsim.packet.hardware import Hardware
 from fabricsim.results.result import NetworkTotals
@@ -83,7 +83,7 @@ class Microbenchmark:
 
     @cached_property
     def one_plane(self) -> "Microbenchmark":
-        return self.variant(_one_plane_of)
+        return self.variant(one_plane_of)
 
     @cached_property
     def _key(self) -> str:
@@ -124,17 +124,6 @@ class Microbenchmark:
             [queues_bytes[each.links].max(initial=0) for each in self.hardware.wiring.networks], float
         )
         return Sample(finish_ps.max(), finish_ps, *loads, peaks_bytes, counts_of(engine))
-
-
-def _one_plane_of(fabric: Fabric) -> dict[str, Any]:
-    """It has its share of what a GPU's planes have in common."""
-    endpoint, planes = fabric.endpoint, fabric.layout.planes
-    least_bytes = make_format(fabric.framing, endpoint).command_data_bytes
-    shares = {
-        "outstanding_bytes": endpoint.outstanding_bytes and max(least_bytes, endpoint.outstanding_bytes // planes),
-        "drain_rate_Bps": endpoint.drain_rate_Bps and endpoint.drain_rate_Bps / planes,
-    }
-    return {"layout": fabric.layout.model_copy(update={"planes": 1}), "endpoint": endpoint.model_copy(update=shares)}
 
 
 def counts_of(engine: Engine) -> Floats:

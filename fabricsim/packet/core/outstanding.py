@@ -9,7 +9,7 @@ from fabricsim.packet.core.events import schedule
 from fabricsim.packet.core.framing import format_of, round_up
 from fabricsim.packet.core.pieces import message_number
 from fabricsim.packet.core.pools import pop, push
-from fabricsim.packet.core.state import LOAD, RELEASE, STORE, Connection, Core, Fabric
+from fabricsim.packet.core.state import AT_LIMIT, LOAD, RELEASE, STORE, Connection, Core, Fabric
 
 # A limit that the path can hold is handed out in this many parts for each link, so that, as with single stores,
 # hardly any of a round trip goes on sending one of them.
@@ -40,8 +40,6 @@ def _grant(core: Core, index: int, limit_bytes: int) -> bool:
     format = format_of(fabric, connection.role)
     account = core.outstanding[_account(core, connection.link, connection.src)]
     unit_bytes = format.command_data_bytes
-    if account.used_bytes and account.used_bytes + unit_bytes > limit_bytes:
-        return False
     size_bytes = limit_bytes // PARTS_PER_LINK + max(0, limit_bytes - fabric.path_bytes)
     # A frame that may wait takes the room that comes free meanwhile.
     size_bytes += int(limit_bytes * (fabric.pack_wait_ps / max(1, fabric.round_trip_ps + 4 * fabric.endpoint_ps)))
@@ -50,8 +48,11 @@ def _grant(core: Core, index: int, limit_bytes: int) -> bool:
     if piece.next == 0:
         size_bytes = min(size_bytes, round_up(piece.left_bytes, unit_bytes))
     room_bytes = limit_bytes - account.used_bytes
-    if fabric.pack_wait_ps and account.used_bytes and room_bytes < size_bytes:
-        return False
+    if room_bytes < max(size_bytes, unit_bytes):
+        if core.stops_at_limit:
+            core.status = AT_LIMIT
+        if account.used_bytes and (room_bytes < unit_bytes or fabric.pack_wait_ps):
+            return False
     size_bytes = max(1, min(size_bytes, room_bytes) // unit_bytes) * unit_bytes
     core.grants[index].size_bytes = size_bytes
     account.used_bytes += size_bytes

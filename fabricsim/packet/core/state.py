@@ -24,7 +24,7 @@ IDLE, READY, PACED = range(3)
 # `Connection.since_ack` while a probe is due, and `Packet.wants_ack` of that probe.
 PROBING, PROBE = 32_000, 2
 # Why `advance` returned.
-RUNNING, REACHED, DRAINED, PAUSED, LINK_FAILED, DATA_LOST, GAVE_UP, HOOK_FAILED = range(8)
+RUNNING, REACHED, DRAINED, PAUSED, LINK_FAILED, DATA_LOST, GAVE_UP, HOOK_FAILED, AT_LIMIT = range(9)
 
 NO_FLOW_CONTROL, CREDITS, PFC = range(3)
 NO_TRANSPORT, GO_BACK_N, SELECTIVE = range(3)
@@ -483,6 +483,8 @@ class Core:
     limited: i8
     has_jobs: i8
     rerouted: i8
+    # One plane that runs alone has only a share of each GPU's outstanding bytes, and must not be held back by that.
+    stops_at_limit: i8
     gpus: i64
     # Virtual channel `c` of link `l` is `vcs[(l << vc_shift) + c]`.
     vc_shift: i64

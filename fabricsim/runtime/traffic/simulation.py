@@ -3,6 +3,7 @@
 import numpy as np
 
 from fabricsim.network.flows import Delivery, FlowSet
+from fabricsim.network.planes import follow_apart
 from fabricsim.packet.core.state import NEVER
 from fabricsim.packet.counters import link_table, totals
 from fabricsim.packet.engine import Engine
@@ -76,6 +77,11 @@ def _follow(
     sets: list[FlowSet], hardware: Hardware, seed: int
 ) -> tuple[list[Delivery], NetworkTotals, dict[str, Columns], list[str]]:
     """The flows of each class, with totals, tables and warnings. The core's memory is freed on return."""
+    if apart := follow_apart(sets, hardware, seed):
+        finishes_ps, memory = apart
+        deliveries = [Delivery(flows, each, len(each)) for flows, each in zip(sets, finishes_ps, strict=True)]
+        time_ps = max(int(each.max()) for each in finishes_ps)
+        return deliveries, totals(memory), {"links": link_table(hardware, memory, time_ps)}, []
     engine, flights = Engine(hardware, seed), []
     for flows in sets:
         graph, end = flows.graph()

@@ -1,0 +1,159 @@
+"""Bare flows on a fabric of several planes, with each plane as a packet run of its own.
+
+Planes meet only in the GPUs. Where no flow waits for another and nothing that a GPU's planes share holds them back,
+they can run apart: side by side on threads, each in a fraction of the memory. Whether they do never depends on the
+number of threads.
+"""
+
+import logging
+import threading
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fabricsim.cores import side_by_side
+from fabricsim.network.flows import FlowSet
+from fabricsim.packet.counters import add_plane
+from fabricsim.packet.engine import PROGRESS_PERIOD_S, Engine
+from fabricsim.packet.forecast import warn_if_long
+from fabricsim.packet.formats import make_format
+from fabricsim.packet.hardware import Hardware
+from fabricsim.packet.memory import Memory
+from fabricsim.rate_limiter import RateLimiter
+from fabricsim.spec.errors import SimulationError
+from fabricsim.spec.fabric import Fabric
+from fabricsim.spec.units import PS_PER_S, ceil_div
+from fabricsim.topology.plane import Ints
+
+# With fewer packets on each plane, setting up its run would cost more than it saves.
+LEAST_PLANE_PACKETS = 16_384
+
+log = logging.getLogger(__name__)
+
+
+class _PlanesMeet(Exception):
+    """Something happened on a plane that the others would have felt."""
+
+
+class _Deal(NamedTuple):
+    """How a set's flows are striped: each has `stripes`, which go to the planes in turn from its `first_plane`."""
+
+    first_plane: Ints
+    stripes: Ints
+
+
+def one_plane_of(fabric: Fabric) -> dict[str, Any]:
+    """The keys that make it one plane, with its share of what a GPU's planes have in common."""
+    endpoint, planes = fabric.endpoint, fabric.layout.planes
+    least_bytes = make_format(fabric.framing, endpoint).command_data_bytes
+    shares = {
+        "outstanding_bytes": endpoint.outstanding_bytes and max(least_bytes, endpoint.outstanding_bytes // planes),
+        "drain_rate_Bps": endpoint.drain_rate_Bps and endpoint.drain_rate_Bps / planes,
+    }
+    return {"layout": fabric.layout.model_copy(update={"planes": 1}), "endpoint": endpoint.model_copy(update=shares)}
+
+
+def _may_run_apart(sets: list[FlowSet], hardware: Hardware) -> bool:
+    sizing, span = hardware.sizings[0], hardware.topology.domain_gpus
+    fabric = sizing.fabric
+    if fabric.planes == 1 or fabric.gpu_ports > 1 or hardware.topology.faults:
+        return False
+    if fabric.drain_ps_per_byte or fabric.staging_ps_per_byte or (sizing.control and not sizing.control.is_built_in):
+        return False
+    if sizing.spec.endpoint.outstanding_bytes and fabric.outstanding_bytes < sizing.line_rate_bytes:
+        return False
+    if any(each.issue_ps.any() or (each.src // span != each.dst // span).any() for each in sets):
+        return False
+    train_bytes, packets = fabric.format.train_packets * fabric.format.payload_bytes, 0.0
+    for each in sets:
+        pieces = np.minimum(fabric.planes, each.size_bytes // fabric.stripe_bytes + 1)
+        packets += np.maximum(pieces, each.size_bytes / train_bytes).sum()
+    return packets >= LEAST_PLANE_PACKETS * fabric.planes
+
+
+def _is_idle(dealer: Ints, start_ps: Ints, sending_ps: np.ndarray) -> np.ndarray:
+    """Whether each flow finds its GPU done with all earlier ones, if those left at line rate. They are in order."""
+    idle = np.ones(len(dealer), bool)
+    edges = np.flatnonzero(np.diff(dealer, prepend=-1, append=-1))
+    for first, stop in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True):
+        sent_ps, starts_ps = np.cumsum(sending_ps[first:stop]), start_ps[first:stop]
+        done_ps = sent_ps + np.maximum.accumulate(starts_ps - sent_ps + sending_ps[first:stop])
+        idle[first + 1 : stop] = (starts_ps[1:] > done_ps[:-1]) & (starts_ps[1:] > starts_ps[:-1])
+    return idle
+
+
+def _deal(sets: list[FlowSet], hardware: Hardware) -> list[_Deal]:
+    """As `core/striping.py` does: a busy GPU goes on round its planes, and an idle one starts by the distance."""
+    fabric, gpus, flows = hardware.sizings[0].fabric, hardware.topology.gpus, FlowSet.joined(sets)
+    dealer, peer = (flows.dst, flows.src) if flows.pulled else (flows.src, flows.dst)
+    distance, counts = (peer - dealer) % gpus, [len(each.src) for each in sets]
+    order = np.lexsort((np.repeat(np.arange(len(sets)) * gpus, counts) + distance, flows.start_ps, dealer))
+    stripes = np.maximum(1, ceil_div(flows.size_bytes, fabric.stripe_bytes))
+    ps_per_byte = PS_PER_S / hardware.wiring.networks[0].gpu_bandwidth_Bps
+    format = fabric.request if flows.pulled else fabric.format
+    sending_ps = flows.size_bytes[order] * (ps_per_byte * format.wire_bytes / format.payload_bytes)
+    idle = _is_idle(dealer[order], flows.start_ps[order], sending_ps)
+    dealt = np.cumsum(stripes[order]) - stripes[order]
+    offsets = (distance * stripes)[order][idle] - dealt[idle]
+    first_plane = np.empty_like(stripes)
+    first_plane[order] = (offsets[np.cumsum(idle) - 1] + dealt) % fabric.planes
+    edges = np.cumsum(counts)[:-1]
+    return list(map(_Deal, np.split(first_plane, edges), np.split(stripes, edges)))
+
+
+class _Planes:
+    def __init__(self, sets: list[FlowSet], hardware: Hardware, seed: int) -> None:
+        self._sets, self._deals, self._seed = sets, _deal(sets, hardware), seed
+        self._fabric, topology = hardware.sizings[0].fabric, hardware.topology
+        single = topology.fabric.model_copy(update=one_plane_of(topology.fabric))
+        self._single = Hardware(replace(hardware.system, topology=topology.model_copy(update={"fabric": single})))
+        # Of the whole system. It only gathers the planes' counters.
+        self.memory = hardware.new_memory(seed)
+        self.finish_ps = [np.zeros(len(each.src), np.int64) for each in sets]
+        self._gathering, self._done, self._progress_limiter = threading.Lock(), 0, RateLimiter(PROGRESS_PERIOD_S)
+
+    def _share(self, flows: FlowSet, deal: _Deal, plane: int) -> tuple[Ints, FlowSet]:
+        """The flows that have a stripe on this plane, and those stripes as flows."""
+        planes, stripe_bytes = self._fabric.planes, self._fabric.stripe_bytes
+        later_stripes = deal.stripes - 1 - (plane - deal.first_plane) % planes
+        rows = np.flatnonzero(later_stripes >= 0)
+        share, (rounds, past_last) = flows.rows(rows), np.divmod(later_stripes[rows], planes)
+        unused_bytes = np.where(past_last == 0, deal.stripes[rows] * stripe_bytes - share.size_bytes, 0)
+        return rows, share._replace(size_bytes=(rounds + 1) * stripe_bytes - unused_bytes)
+
+    def run(self, plane: int) -> None:
+        engine, submitted = Engine(self._single, self._seed * self._fabric.planes + plane, is_quiet=True), []
+        engine.core.stops_at_limit = 1
+        for flows, deal, finish_ps in zip(self._sets, self._deals, self.finish_ps, strict=True):
+            rows, share = self._share(flows, deal, plane)
+            graph, end = share.graph()
+            submitted.append((finish_ps, rows, engine.submit(graph, exits=end, traffic_class=flows.traffic_class)))
+            del share, graph
+        unfinished = len(submitted)
+        while unfinished:
+            opened = engine.advance()
+            if not opened or engine.core.rerouted or engine.faults.warnings:
+                raise _PlanesMeet
+            unfinished -= len(opened)
+        engine.settle()
+        with self._gathering:
+            for finish_ps, rows, flight in submitted:
+                finish_ps[rows] = np.maximum(finish_ps[rows], engine.messages(flight)["finish_ps"])
+            add_plane(self.memory, engine.memory, plane)
+            self._done += 1
+            if self._progress_limiter.due():
+                log.info("simulated %d of %d planes", self._done, self._fabric.planes)
+
+
+def follow_apart(sets: list[FlowSet], hardware: Hardware, seed: int) -> tuple[list[Ints], Memory] | None:
+    """When each set's flows finish, and the counters. None if the planes must run together."""
+    if not _may_run_apart(sets, hardware):
+        return None
+    warn_if_long(hardware, sum(each.size_bytes.sum(dtype=float) for each in sets))
+    planes = _Planes(sets, hardware, seed)
+    try:
+        side_by_side(planes.run, range(hardware.sizings[0].fabric.planes))
+    except (_PlanesMeet, SimulationError):
+        return None
+    return planes.finish_ps, planes.memory
