@@ -85,6 +85,7 @@ class Hardware:
         core.timers_on = any(getattr(fabric.transport, "timeout_ps", None) for fabric in self.topology.fabrics.values())
         core.scan_period_ps = max(1, min(sizing.fabric.timeout_ps for sizing in self.sizings) // 2)
         first_hops = max(sizing.fabric.planes * sizing.fabric.gpu_ports for sizing in self.sizings)
+        core.pair_slots = first_hops * max(sizing.fabric.traffic_classes for sizing in self.sizings)
         # A packed frame that loses its path is dealt out again command by command.
         commands = max(sizing.fabric.format.commands for sizing in self.sizings)
         memory.make_room(per_event=8 * (first_hops + commands) + first_hops * commands + 64)
@@ -104,6 +105,7 @@ class Hardware:
         self._load_dealers(memory)
         self._load_controls(memory)
         if any(sizing.fabric.ack_wait_ps for sizing in self.sizings):
+            core.holds_acks = 1
             memory.add_table("connection_pool", "held")
         if any(sizing.fabric.pack_wait_ps for sizing in self.sizings):
             core.timed = 1

@@ -1,6 +1,7 @@
 """The core's tables as numpy arrays, and growing them."""
 
 import ctypes
+import functools
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,11 @@ from fabricsim.spec.errors import InputError
 MAX_RECORDS = 2**27
 
 _FIELDS: dict[str, Any] = dict(Core._fields_)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _dtype(table: str) -> np.dtype[Any]:
+    return np.dtype(_FIELDS[table]._type_)  # type: ignore[no-any-return]
 
 
 class Memory:
@@ -49,7 +55,7 @@ class Memory:
 
     def allocate(self, name: str, rows: int, keep: int = 0) -> NDArray[Any]:
         """A new table of zeros that starts with the first `keep` rows of the old one."""
-        dtype = np.dtype(_FIELDS[name]._type_)
+        dtype = _dtype(name)
         raw = np.zeros(rows * dtype.itemsize + CACHE_LINE_BYTES, dtype=np.uint8)
         raw = raw[-raw.ctypes.data % CACHE_LINE_BYTES :][: rows * dtype.itemsize]
         if keep and name in self.tables:

@@ -28,16 +28,21 @@ def _made(core: Core, slots: Table[int], slot: int, link: int, src: int, dst: in
     return slots[slot]
 
 
+def pair_of(core: Core, src: int, dst: int, role: int, job: int) -> int:
+    return ((job * ROLES + role) * core.gpus + src) * core.gpus + dst
+
+
 def connection_for(
     core: Core, fabric: Fabric, link: int, src: int, dst: int, traffic_class: int, role: int, job: int
 ) -> int:
-    pair = ((job * ROLES + role) * core.gpus + src) * core.gpus + dst
-    if core.pairs[pair] == 0:
-        core.pairs[pair] = extend(core, core.slot_pool, fabric.traffic_classes * fabric.planes * fabric.gpu_ports)
-    plane = (link - fabric.first_link) // fabric.plane_links
-    port = link - core.nodes[core.links[link].near].first_link
-    slot = core.pairs[pair] + (traffic_class * fabric.planes + plane) * fabric.gpu_ports + port
-    index = _made(core, core.slots, slot, link, src, dst, traffic_class, role)
+    slots, slot = core.pairs, pair_of(core, src, dst, role, job)
+    if core.pair_slots > 1:
+        if core.pairs[slot] == 0:
+            core.pairs[slot] = extend(core, core.slot_pool, fabric.traffic_classes * fabric.planes * fabric.gpu_ports)
+        plane = (link - fabric.first_link) // fabric.plane_links
+        port = link - core.nodes[core.links[link].near].first_link
+        slots, slot = core.slots, core.pairs[slot] + (traffic_class * fabric.planes + plane) * fabric.gpu_ports + port
+    index = _made(core, slots, slot, link, src, dst, traffic_class, role)
     if job:
         core.jobs[index] = job
     return index

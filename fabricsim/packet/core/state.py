@@ -433,17 +433,17 @@ class Message:
     # `dst` loads it from `src`. On one link of a tree: the switch adds it to others.
     pulled: i8
     added: i8
-    size_bytes: i64
-    start_ps: i64
-    finish_ps: i64
-    # Its stores or loads are issued evenly over this time, while its GPU has less than the limit outstanding.
-    issue_ps: i64
-    limit_bytes: i64
-    # A link that the message crosses and then ends, or -1 to route it to `dst`.
-    link: i32
     done_gate: i32
     sent_gate: i32
     unsent_pieces: i32
+    # A link that the message crosses and then ends, or -1 to route it to `dst`.
+    link: i32
+    # Its stores or loads are issued evenly over `issue_ps`, while its GPU has less than the limit outstanding.
+    limit_bytes: i64
+    size_bytes: i64
+    finish_ps: i64
+    start_ps: i64
+    issue_ps: i64
     # Jobs that share GPUs have connections of their own.
     job: i32
 
@@ -478,16 +478,19 @@ class Core:
     needs_room: i8
     timers_on: i8
     scanning: i8
-    # Whether there are tables of `issues` and of `grants`, and whether routes have ever changed.
+    # Whether there are tables of `issues`, `grants`, `jobs` and `held`, and whether routes have ever changed.
     timed: i8
     limited: i8
     has_jobs: i8
+    holds_acks: i8
     rerouted: i8
     # One plane that runs alone has only a share of each GPU's outstanding bytes, and must not be held back by that.
     stops_at_limit: i8
     gpus: i64
     # Virtual channel `c` of link `l` is `vcs[(l << vc_shift) + c]`.
     vc_shift: i64
+    # The most connections that a pair of GPUs can have in one role.
+    pair_slots: i64
     seed: i64
     draws: i64
     scan_period_ps: i64
@@ -551,6 +554,7 @@ class Core:
     frames: Table[Frame]
     packets: Table[Packet]
 
+    # For each job, role and pair of GPUs: its first slot; or, where no fabric has a choice of slots, its connection.
     pairs: Table[i32]
     slots: Table[i32]
     link_slots: Table[i32]
