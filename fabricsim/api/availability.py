@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fabricsim.api.runs import told_apart
 from fabricsim.api.views import View, remembering_inputs
+from fabricsim.cores import using_cores
 from fabricsim.files.held import inputs_held
 from fabricsim.interruption import partial_result
 from fabricsim.report.availability import availability_figures, availability_tables, span
@@ -78,6 +79,7 @@ def availability(
     set: Overrides | None = None,
     fidelity: str | None = None,
     seed: int = 0,
+    jobs: int | None = None,
 ) -> Availability:
     """The share of a serving workload's goodput that is delivered `over` this time, under the topology's `failures`.
 
@@ -98,5 +100,5 @@ def availability(
         inputs = {"topologies": topologies, "workload": workload, "over": over, "seeds": found.seeds, "set": set or {}}
         return Availability(**vars(found) | {"inputs": _as_json(inputs | {"fidelity": fidelity, "seed": options.seed})})
 
-    with partial_result(view):
+    with partial_result(view), using_cores(jobs):
         return view(study.availability(scenarios, names, over_ps, options, seeds))

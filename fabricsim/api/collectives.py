@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from fabricsim.api.views import View
 from fabricsim.collectives.experts import PAYLOADS
 from fabricsim.collectives.operation import ExpertRouting
+from fabricsim.cores import using_cores
 from fabricsim.report.bandwidth import bandwidth_figures, bandwidth_table, title_of
 from fabricsim.report.tables import Table, audit_table
 from fabricsim.results import bandwidth
@@ -115,6 +116,7 @@ def collective(
     fidelity: str | None = None,
     seed: int = 0,
     audit: bool = False,
+    jobs: int | None = None,
 ) -> Bandwidth:
     """Time one operation alone on the first `ranks` GPUs, or on a few GPUs of each of `nodes` servers.
 
@@ -145,4 +147,5 @@ def collective(
         points = [Point(op, size_bytes, asked) for size_bytes in sizes_bytes]
     profile = load_library(library or ("custom" if of_experts else "nccl"), system, for_library)
     gpus = benchmark.place(ranks, nodes, system.topology)
-    return Bandwidth(**vars(benchmark.measure(system, profile, points, gpus, options)))
+    with using_cores(jobs):
+        return Bandwidth(**vars(benchmark.measure(system, profile, points, gpus, options)))

@@ -1,9 +1,9 @@
 """Running and comparing."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 from fabricsim.api.views import Comparison, Result, remembering_inputs
+from fabricsim.cores import using_cores
 from fabricsim.files.held import inputs_held
 from fabricsim.interruption import partial_result, viewed
 from fabricsim.results import comparison
@@ -13,7 +13,6 @@ from fabricsim.spec.options import RunOptions
 from fabricsim.spec.resolve import Source
 from fabricsim.spec.scenario import Overrides, load_scenario
 from fabricsim.spec.topology import Topology
-from fabricsim.study import compare as study
 
 
 @remembering_inputs
@@ -25,14 +24,16 @@ def run(
     fidelity: str | None = None,
     seed: int = 0,
     audit: bool = False,
+    jobs: int | None = None,
 ) -> Result:
     """Simulate a workload on a topology. Each is a preset's name, a path, or a mapping in the file's form.
 
     `set` changes keys of either, as in `{"fabric.switch.latency": "400 ns"}`. `fidelity` is "fast"
-    or "packet", and `audit` checks a fast run's steps and main operations packet by packet. Raises InputError for
-    bad input and SimulationError when the simulated system stalls.
+    or "packet", and `audit` checks a fast run's steps and main operations packet by packet. `jobs` is the most cores
+    to use. Raises InputError for bad input and SimulationError when the simulated system stalls.
     """
-    return viewed(Result, simulate, load_scenario(topology, workload, set), RunOptions(fidelity, seed, audit))
+    with using_cores(jobs):
+        return viewed(Result, simulate, load_scenario(topology, workload, set), RunOptions(fidelity, seed, audit))
 
 
 @remembering_inputs
@@ -45,19 +46,22 @@ def compare(
     fidelity: str | None = None,
     seed: int = 0,
     audit: bool = False,
+    jobs: int | None = None,
 ) -> Comparison:
     """Run one workload on each topology, with the same changes and seed."""
+    from fabricsim.study import compare as study
+
     if isinstance(topologies, str | Mapping) or not isinstance(topologies, Iterable):
         raise InputError("compare takes a workload, then a list of topologies, as in ['sue-256', 'nvlink-256']")
     scenarios = [load_scenario(topology, workload, set) for topology in topologies]
     names = told_apart([scenario.topology for scenario in scenarios])
 
     def view(found: comparison.Comparison) -> Comparison:
-        runs = [Result(**vars(replace(each, topology=name))) for each, name in zip(found.runs, names, strict=False)]
+        runs = [Result(**vars(each)) for each in found.runs]
         return Comparison([*runs], found.differences, found.warnings, partial=found.partial)
 
-    with partial_result(view):
-        return view(study.compare(scenarios, RunOptions(fidelity, seed, audit)))
+    with partial_result(view), using_cores(jobs):
+        return view(study.compare(scenarios, names, RunOptions(fidelity, seed, audit)))
 
 
 def told_apart(topologies: list[Topology]) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from fabricsim.api.study_views import BreakEven, Explanation, Frontier, Sensitivity, Sweep
 from fabricsim.api.views import remembering_inputs
+from fabricsim.cores import using_cores
 from fabricsim.files.held import inputs_held
 from fabricsim.interruption import viewed
 from fabricsim.spec.options import RunOptions
@@ -94,14 +95,16 @@ def break_even(
     set: Overrides | None = None,
     fidelity: str | None = None,
     seed: int = 0,
+    jobs: int | None = None,
 ) -> BreakEven:
     """The worst value of the topology's key `vary` at which it is no more than `within` worse than `against`.
 
     The search starts from the topology's own value, unless `between` gives its two ends.
     """
     load, reference = _loader(topology, workload, set), load_scenario(against, workload, set)
-    options = RunOptions(fidelity, seed)
-    return viewed(BreakEven, crossing.break_even, load, reference, vary, parse_share(within), between, metric, options)
+    options, share = RunOptions(fidelity, seed), parse_share(within)
+    with using_cores(jobs):
+        return viewed(BreakEven, crossing.break_even, load, reference, vary, share, between, metric, options)
 
 
 @remembering_inputs

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from fabricsim.api.collectives import Values, listed, parse_op, within
 from fabricsim.api.views import View, remembering_inputs
+from fabricsim.cores import using_cores
 from fabricsim.files.bench_results import holds_bench_results
 from fabricsim.files.text import read_text
 from fabricsim.files.writing import check_output
@@ -103,6 +104,7 @@ def validate(
     fidelity: str | None = None,
     seed: int = 0,
     columns: Mapping[str, str] | None = None,
+    jobs: int | None = None,
 ) -> "Validation | ServingScore":
     """Simulate every row of nccl-tests logs, of tables of collectives or expert exchanges, or of one serving table.
 
@@ -120,7 +122,8 @@ def validate(
         from fabricsim.api.serving_score import ServingScore
         from fabricsim.study.measured.benchmarks import score_benchmarks
 
-        return viewed(ServingScore, score_benchmarks, paths, topology, set, RunOptions(fidelity, seed))
+        with using_cores(jobs):
+            return viewed(ServingScore, score_benchmarks, paths, topology, set, RunOptions(fidelity, seed))
     if serving := next((path for path in paths if kinds[path] == "serving"), None):
         if len(paths) > 1 or any([topology, library, op, ranks, nodes, held_out, flagged]):
             raise InputError(
@@ -128,12 +131,14 @@ def validate(
             )
         from fabricsim.api.serving_score import score_serving
 
-        return score_serving(serving, set=set, fidelity=fidelity, seed=seed, progress=_report, columns=columns)
+        with using_cores(jobs):
+            return score_serving(serving, set=set, fidelity=fidelity, seed=seed, progress=_report, columns=columns)
     options = RunOptions(fidelity, seed)
     counts = listed("--held-out", held_out, MAX_GPUS) if held_out else []
     cases = Cases(topology, library, set, flagged, _hints(op, ranks, nodes, topology, columns))
     cases.read(paths)
-    return Validation(**vars(score.validate(cases, counts, options)))
+    with using_cores(jobs):
+        return Validation(**vars(score.validate(cases, counts, options)))
 
 
 def calibrate_collectives(

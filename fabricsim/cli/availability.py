@@ -6,6 +6,7 @@ import typer
 
 from fabricsim.cli.common import (
     FidelityOption,
+    JobsOption,
     JsonOption,
     OutOption,
     SeedOption,
@@ -32,6 +33,7 @@ def availability(
     settings: SetOption = None,
     fidelity: FidelityOption = None,
     seed: SeedOption = 0,
+    jobs: JobsOption = None,
     out: OutOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -40,7 +42,7 @@ def availability(
 
     keys: dict[str, Any] = {"set": parse_settings(settings), "fidelity": fidelity, "seed": seed, "seeds": seeds}
     deliver(
-        lambda: api.availability(topology, workload, over, against=against or (), **keys),
+        lambda: api.availability(topology, workload, over, against=against or (), jobs=jobs, **keys),
         out,
         as_json,
         ["periods", "outages", "goodput"],

@@ -7,6 +7,7 @@ import typer
 from fabricsim.cli.common import (
     AuditOption,
     FidelityOption,
+    JobsOption,
     JsonOption,
     OutOption,
     SeedOption,
@@ -48,6 +49,7 @@ def collective(
     fidelity: FidelityOption = None,
     audit: AuditOption = False,
     seed: SeedOption = 0,
+    jobs: JobsOption = None,
     out: OutOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -74,6 +76,7 @@ def collective(
             fidelity=fidelity,
             seed=seed,
             audit=audit,
+            jobs=jobs,
         ),
         out,
         as_json,

@@ -24,6 +24,7 @@ FidelityOption = Annotated[
 AuditOption = Annotated[bool, typer.Option("--audit", help="Check a fast run's steps and operations in packets.")]
 SeedOption = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same output.")]
 OutOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Write an HTML report, JSON and CSV here.")]
+JobsOption = Annotated[int | None, typer.Option(metavar="N", help="Cores to use. Default: every core.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON alone.")]
 
 

@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fabricsim.cli.common import FidelityOption, JsonOption, OutOption, SeedOption, SetOption, deliver, parse_settings
+from fabricsim.cli.common import (
+    FidelityOption,
+    JobsOption,
+    JsonOption,
+    OutOption,
+    SeedOption,
+    SetOption,
+    deliver,
+    parse_settings,
+)
 from fabricsim.spec.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,6 +54,7 @@ def validate(
     settings: SetOption = None,
     fidelity: FidelityOption = None,
     seed: SeedOption = 0,
+    jobs: JobsOption = None,
     out: OutOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -68,6 +78,7 @@ def validate(
             fidelity=fidelity,
             seed=seed,
             columns=titles,
+            jobs=jobs,
         )
 
     def table() -> str:

@@ -7,6 +7,7 @@ import typer
 from fabricsim.cli.common import (
     AuditOption,
     FidelityOption,
+    JobsOption,
     JsonOption,
     OutOption,
     SeedOption,
@@ -25,6 +26,7 @@ def run(
     fidelity: FidelityOption = None,
     audit: AuditOption = False,
     seed: SeedOption = 0,
+    jobs: JobsOption = None,
     out: OutOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -34,7 +36,7 @@ def run(
 
     changes = parse_settings(settings)
     deliver(
-        lambda: runs.run(topology, workload, set=changes, fidelity=fidelity, seed=seed, audit=audit),
+        lambda: runs.run(topology, workload, set=changes, fidelity=fidelity, seed=seed, audit=audit, jobs=jobs),
         out,
         as_json,
         files=lambda: saving.run_files(topology, workload, changes),
@@ -48,6 +50,7 @@ def compare(
     fidelity: FidelityOption = None,
     audit: AuditOption = False,
     seed: SeedOption = 0,
+    jobs: JobsOption = None,
     out: OutOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -57,7 +60,7 @@ def compare(
 
     changes = parse_settings(settings)
     deliver(
-        lambda: runs.compare(workload, topologies, set=changes, fidelity=fidelity, seed=seed, audit=audit),
+        lambda: runs.compare(workload, topologies, set=changes, fidelity=fidelity, seed=seed, audit=audit, jobs=jobs),
         out,
         as_json,
         files=lambda: saving.comparison_files(topologies, workload, changes),

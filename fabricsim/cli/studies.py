@@ -7,6 +7,7 @@ import typer
 
 from fabricsim.cli.common import (
     FidelityOption,
+    JobsOption,
     JsonOption,
     OutOption,
     SeedOption,
@@ -18,7 +19,6 @@ from fabricsim.cli.common import (
 )
 from fabricsim.spec.errors import InputError
 
-JobsOption = Annotated[int | None, typer.Option(metavar="N", help="Processes to use. Default: every core.")]
 SchedulerOption = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")]
 MetricOption = Annotated[
     str | None,
@@ -108,6 +108,7 @@ def break_even(
     settings: SetOption = None,
     fidelity: FidelityOption = None,
     seed: SeedOption = 0,
+    jobs: JobsOption = None,
     out: OutOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -115,7 +116,7 @@ def break_even(
     from fabricsim.api import studies
 
     shared = _keywords(settings, fidelity=fidelity, seed=seed, metric=metric, between=between and split_values(between))
-    deliver(lambda: studies.break_even(workload, topology, against, vary, within, **shared), out, as_json)
+    deliver(lambda: studies.break_even(workload, topology, against, vary, within, jobs=jobs, **shared), out, as_json)
 
 
 def sensitivity(

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 import simpy
 
 from fabricsim.collectives.operation import Operation
+from fabricsim.cores import side_by_side, using_cores
 from fabricsim.network.cost import CostEstimator
 from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.fast.network import FastNetwork
@@ -113,12 +114,20 @@ def time_operations(
     budget_hops: int = BUDGET_HOPS,
 ) -> tuple[list[Cost], list[str]]:
     """Each operation alone from time 0, with the system's errors and faults; and warnings."""
-    schedule, estimator, runs = FaultSchedule(hardware, library, budget_hops), CostEstimator(hardware), []
-    for number, operation in enumerate(operations):
+    schedule, estimator = FaultSchedule(hardware, library, budget_hops), CostEstimator(hardware)
+
+    def time(numbered: tuple[int, Operation]) -> tuple[Cost, list[str]]:
+        number, operation = numbered
         seeded = RunOptions(options.fidelity, (options.seed + number * 2**32) % 2**63, tables_only=options.tables_only)
         hops = estimator.rough_hops(1, len(operation.gpus) ** 2, operation.rough_bytes)
         # A lone operation's sample point is already its own packet run, and is cached.
-        runs.append(run_on_network(schedule, seeded, hops, partial(_time_alone, operation), cheap_hops=0))
+        return run_on_network(schedule, seeded, hops, partial(_time_alone, operation), cheap_hops=0)
+
+    numbered = list(enumerate(operations))
+    # The user's own code is never called from two threads.
+    has_user_code = hardware.calls_python or not all(isinstance(each.algorithm, str) for _, each in numbered)
+    with using_cores(1 if has_user_code else None):
+        runs = side_by_side(time, numbered)
     return [cost for cost, _ in runs], list(dict.fromkeys(warning for _, each in runs for warning in each))
 
 

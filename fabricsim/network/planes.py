@@ -59,9 +59,10 @@ def _may_run_apart(sets: list[FlowSet], hardware: Hardware) -> bool:
     fabric = sizing.fabric
     if fabric.planes == 1 or fabric.gpu_ports > 1 or hardware.topology.faults:
         return False
-    if fabric.drain_ps_per_byte or fabric.staging_ps_per_byte or (sizing.control and not sizing.control.is_built_in):
+    if fabric.drain_ps_per_byte or fabric.staging_ps_per_byte or hardware.calls_python:
         return False
-    if sizing.spec.endpoint.outstanding_bytes and fabric.outstanding_bytes < sizing.line_rate_bytes:
+    is_answered = sets[0].pulled or sizing.spec.answers_stores
+    if is_answered and 0 < fabric.outstanding_bytes < sizing.line_rate_bytes:
         return False
     if any(each.issue_ps.any() or (each.src // span != each.dst // span).any() for each in sets):
         return False

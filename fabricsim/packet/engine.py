@@ -15,8 +15,9 @@ from fabricsim.packet.core import state
 from fabricsim.packet.core.gates import signal_gate
 from fabricsim.packet.faults import Faults
 from fabricsim.packet.forecast import warn_if_long
-from fabricsim.packet.graph import ADDED, NO_GATE, PULLED, MessageGraph, Messages
+from fabricsim.packet.graph import MessageGraph
 from fabricsim.packet.hardware import Hardware
+from fabricsim.packet.loading import expected_records, load_gates, load_messages
 from fabricsim.packet.memory import Arena
 from fabricsim.packet.native.loader import load_advance
 from fabricsim.packet.stalls import describe_stall
@@ -93,96 +94,23 @@ class Engine:
             graph = graph.copy()
             for tree in graph.trees:
                 add_tree(graph, tree, self.hardware, self.faults.dead)
-        messages, (firsts, seconds) = graph.messages, graph.edges
+        messages = graph.messages
         entries, exits = np.asarray(entries, dtype=np.int64), np.asarray(exits, dtype=np.int64)
         gates = self._arenas["gates"].take(graph.gate_count)
         rows = self._arenas["messages"].take(len(messages.src))
-        followers = self._arenas["followers"].take(len(messages.src) + len(firsts))
+        followers = self._arenas["followers"].take(len(messages.src) + len(graph.edges[0]))
         flight = Flight(gates, rows, followers, entries + gates.start, exits + gates.start)
         self._flights.append(flight)
-        self._load_messages(messages, flight, traffic_class)
-        if job:
-            self._load_job(flight, job)
+        load_messages(self.hardware, self.memory, messages, rows, gates.start, traffic_class, job)
         if not self._is_quiet:
             warn_if_long(self.hardware, messages.size_bytes.sum(dtype=float))
-
-        # A sender serves its destinations in turn, starting after its own rank.
-        ahead = np.where(messages.kind == PULLED, messages.src - messages.dst, messages.dst - messages.src)
-        turn = np.where(messages.link < 0, ahead % self.core.gpus, 0)
-        leaders = np.concatenate([messages.after, firsts])
-        order = np.argsort(leaders * self.core.gpus + np.pad(turn, (0, len(firsts))), kind="stable")
-        targets = np.concatenate([np.arange(rows.start, rows.stop), ~(seconds + gates.start)])
-        self.memory["followers"][followers] = targets[order]
+        most_followers = load_gates(self.memory, graph, messages, gates, rows, followers, entries, exits)
+        self.memory.make_room(per_event=most_followers, **expected_records(self.hardware, self.memory, messages))
         table = self.memory["gates"][gates]
-        table["delay_ps"] = graph.delays_ps
-        table["followers"] = counts = np.bincount(leaders, minlength=graph.gate_count)
-        table["first_follower"] = followers.start + np.cumsum(counts) - counts
-        table["reported"][exits] = 1
-        for inputs in (messages.done, messages.sent, seconds, entries):
-            table["waiting"] += np.bincount(inputs[inputs != NO_GATE], minlength=graph.gate_count).astype(np.int32)
-        if len(self.memory.tables.get("opened", ())) < len(self.memory["gates"]):
-            self.memory.allocate("opened", len(self.memory["gates"]))
-        self.memory.make_room(per_event=int(counts.max(initial=0)), **self._expected_records(messages))
         for gate in np.flatnonzero(table["waiting"] == 0).tolist():
             table["waiting"][gate] = 1
             self.signal(gates.start + gate, self.now_ps)
         return flight
-
-    def _load_messages(self, messages: Messages, flight: Flight, traffic_class: str) -> None:
-        routed = messages.link < 0
-        ends = np.concatenate([messages.src[routed], messages.dst[routed]])
-        if (messages.src == messages.dst)[routed].any() or ((ends < 0) | (ends >= self.core.gpus)).any():
-            raise ValueError("a message must go from one GPU of the system to another")
-        networks, crosses = self.hardware.wiring.networks, messages.crosses(self.hardware.topology.domain_gpus)
-        fabric = np.where(routed, crosses, messages.link >= networks[0].links.stop).astype(np.intp)
-        names = [list(network.fabric.classes) for network in networks]
-        classes = [known.index(traffic_class) if traffic_class in known else 0 for known in names]
-        table = self.memory["messages"][flight.messages]
-        table["src"], table["dst"], table["link"] = messages.src, messages.dst, messages.link
-        table["size_bytes"] = table["left_bytes"] = messages.size_bytes
-        table["start_ps"] = table["finish_ps"] = -1
-        table["fabric"], table["traffic_class"] = fabric, np.array(classes)[fabric]
-        for name, gates in (("done_gate", messages.done), ("sent_gate", messages.sent)):
-            table[name] = np.where(gates == NO_GATE, 0, gates + flight.gates.start)
-        table["added"] = messages.kind == ADDED
-        self._load_transactions(messages, table, fabric)
-
-    def _load_job(self, flight: Flight, job: int) -> None:
-        memory, pairs = self.memory, (job + 1) * state.ROLES * self.core.gpus**2
-        if len(memory["pairs"]) < pairs:
-            memory.allocate("pairs", 2 * pairs, keep=len(memory["pairs"]))
-        memory.add_table("connection_pool", "jobs")
-        self.messages(flight)["job"], self.core.has_jobs = job, 1
-
-    def _load_transactions(self, messages: Messages, table: NDArray[Any], fabric: Ints) -> None:
-        """A message is under the lower of its endpoint's limit and its kernel's, if anything answers it."""
-        memory, pulled = self.memory, messages.kind == PULLED
-        table["pulled"], table["issue_ps"] = pulled, messages.issue_ps
-        for number, network in enumerate(self.hardware.wiring.networks):
-            own, spec = (fabric == number) & (messages.link < 0), network.fabric
-            if (own & (pulled | (messages.issue_ps > 0))).any():
-                self.core.fabrics[number].transacts = 1
-            if spec.endpoint.outstanding_bytes:
-                table["limit_bytes"][own & (pulled | spec.answers_stores)] = spec.endpoint.outstanding_bytes
-        kernels = np.flatnonzero(pulled & (messages.in_flight_bytes > 0))
-        limits_bytes, kernels_bytes = table["limit_bytes"][kernels], messages.in_flight_bytes[kernels]
-        table["limit_bytes"][kernels] = np.minimum(np.where(limits_bytes, limits_bytes, kernels_bytes), kernels_bytes)
-        if table["limit_bytes"].any():
-            self.core.limited = 1
-            memory.add_table("connection_pool", "grants")
-        if messages.issue_ps.any():
-            self.core.timed = 1
-            memory.add_table("piece_pool", "issues")
-
-    def _expected_records(self, messages: Messages) -> dict[str, int]:
-        """A first large graph sizes the pools in one step, since doubling would briefly hold them twice."""
-        if self.core.connection_pool.used > 1:
-            return {}
-        fabric = self.hardware.sizings[0].fabric
-        links = fabric.planes * fabric.gpu_ports
-        pieces = int(np.minimum(links, messages.size_bytes // fabric.stripe_bytes + 1).sum())
-        pieces = min(pieces, self.core.gpus**2 * links)
-        return {"connection_pool": pieces, "piece_pool": pieces, "packet_pool": pieces // 4, "sent_pool": pieces // 4}
 
     def signal(self, entry: int, time_ps: int) -> None:
         """Give one of a flight's entries its input at `time_ps`, which is now or later."""

@@ -44,6 +44,11 @@ class Hardware:
         vcs = max(sizing.fabric.classes * sizing.fabric.layers for sizing in self.sizings)
         self.vc_shift = (vcs - 1).bit_length()
 
+    @property
+    def calls_python(self) -> bool:
+        """Whether a congestion control is the user's own."""
+        return any(sizing.control and not sizing.control.is_built_in for sizing in self.sizings)
+
     def routes_without(self, network: Network, dead: Mask) -> list[Routes]:
         """Each plane's routes, given which of all the system's links are dead."""
         found = []
@@ -89,14 +94,14 @@ class Hardware:
         # A packed frame that loses its path is dealt out again command by command.
         commands = max(sizing.fabric.format.commands for sizing in self.sizings)
         memory.make_room(per_event=8 * (first_hops + commands) + first_hops * commands + 64)
-        networks = len(self.sizings)
+        core.networks = networks = len(self.sizings)
         rows = dict.fromkeys(
             ("links", "link_shares", "stats", "errors", "retries", "link_rates_Bps", "waiting"), links + 1
         )
         rows |= dict.fromkeys(("vcs", "vc_shares"), links << self.vc_shift)
         rows["link_slots"] = LEG_SLOTS * links << self.vc_shift
         rows |= {"fabrics": networks, "class_costs": networks << self.vc_shift, "nodes": self.wiring.nodes}
-        rows |= {"pairs": state.ROLES * gpus * gpus, "first_hops": first_hops}
+        rows |= {"pairs": networks * state.ROLES * gpus * gpus, "first_hops": first_hops}
         rows |= dict.fromkeys(("stripers", "outstanding"), networks * gpus)
         for name, count in rows.items():
             memory.allocate(name, count)

@@ -16,6 +16,9 @@ from fabricsim.spec.errors import InputError
 # The numbers of a pool's records, and of their rows, must fit in 31 bits.
 MAX_RECORDS = 2**27
 
+# Nothing reads a row of these before writing it, and clearing them would be most of setting up a small run.
+_WRITTEN_FIRST = "events", "due", "sorting"
+
 _FIELDS: dict[str, Any] = dict(Core._fields_)  # type: ignore[attr-defined]
 
 
@@ -56,7 +59,9 @@ class Memory:
     def allocate(self, name: str, rows: int, keep: int = 0) -> NDArray[Any]:
         """A new table of zeros that starts with the first `keep` rows of the old one."""
         dtype = _dtype(name)
-        raw = np.zeros(rows * dtype.itemsize + CACHE_LINE_BYTES, dtype=np.uint8)
+        raw = (np.empty if name in _WRITTEN_FIRST else np.zeros)(
+            rows * dtype.itemsize + CACHE_LINE_BYTES, dtype=np.uint8
+        )
         raw = raw[-raw.ctypes.data % CACHE_LINE_BYTES :][: rows * dtype.itemsize]
         if keep and name in self.tables:
             old = self.tables[name][:keep].view(np.uint8)

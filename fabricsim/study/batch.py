@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fabricsim.cores import check_jobs
 from fabricsim.files.held import held
 from fabricsim.files.writing import check_writable, write_atomically
 from fabricsim.rate_limiter import RateLimiter
@@ -45,8 +46,7 @@ class Batch:
     out: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.processes is not None and self.processes < 1:
-            raise InputError(f"--jobs: {self.processes} is too few; give 1 or more, or leave it out for every core")
+        check_jobs(self.processes)
         if self.out:
             check_writable(self.out)
 

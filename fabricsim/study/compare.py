@@ -1,15 +1,18 @@
 """One workload on several topologies, and what differs between them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fabricsim.interruption import Interrupted, interrupted
 from fabricsim.results.comparison import Comparison
-from fabricsim.runtime.simulate import simulate
+from fabricsim.results.result import Result
 from fabricsim.spec.describe import flatten
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.units import format_bytes
+from fabricsim.study.abreast import run_abreast
+from fabricsim.study.jobs import RunJob
 from fabricsim.topology.wiring import Wiring
 
 _NOT_SETTINGS = ("name", "caveat", "workload")
@@ -51,21 +54,25 @@ def _rows_that_differ(settings: list[dict[str, str]]) -> dict[str, list[str]]:
     return {key: row for key, row in sorted(rows.items()) if key.endswith(kept) or not key.startswith(tuple(told))}
 
 
-def compare(scenarios: Sequence[Scenario], options: RunOptions) -> Comparison:
+def compare(scenarios: Sequence[Scenario], names: Sequence[str], options: RunOptions) -> Comparison:
     if not scenarios:
         raise InputError("nothing to compare; name two or more topologies")
     held = [_held_equal(scenario) for scenario in scenarios]
     unequal = [name for name in held[0] if any(values[name] != held[0][name] for values in held)]
     warnings = [f"not like for like: the topologies differ in {', '.join(unequal)}"] if unequal else []
-    settings, runs = [_settings(scenario) for scenario in scenarios], []
+    finished: dict[int, Result] = {}
+
+    def comparison() -> Comparison:
+        runs = [replace(run, topology=names[place]) for place, run in finished.items()]
+        return Comparison(runs, _rows_that_differ([_settings(scenarios[place]) for place in finished]), warnings)
+
     try:
-        for scenario in scenarios:
-            runs.append(simulate(scenario, options))
+        run_abreast([RunJob(scenario, options) for scenario in scenarios], finished)
     except KeyboardInterrupt as stop:
         # Part of a run cannot be held against a whole one, so it is kept only where it is all that there is.
-        whole = len(runs)
-        if not (runs := runs or ([stop.result] if isinstance(stop, Interrupted) else [])):
-            raise
-        so_far = Comparison(runs, _rows_that_differ(settings[: len(runs)]), warnings)
-        raise interrupted(so_far, whole, len(scenarios), "topologies") from None
-    return Comparison(runs, _rows_that_differ(settings), warnings)
+        if not (whole := len(finished)):
+            if not isinstance(stop, Interrupted):
+                raise
+            finished[0] = stop.result
+        raise interrupted(comparison(), whole, len(scenarios), "topologies") from None
+    return comparison()

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from fabricsim.cores import using_cores
 from fabricsim.release import VERSION
 from fabricsim.results.metrics import Run
 from fabricsim.runtime.simulate import simulate
@@ -30,22 +31,34 @@ def _map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
     return change(value)
 
 
+def _is_user_code(leaf: Any) -> bool:
+    return callable(leaf) or isinstance(leaf, CustomAlgorithm)
+
+
 @dataclass(frozen=True, eq=False)
 class RunJob:
     scenario: Scenario
     options: RunOptions
 
     @property
-    def files(self) -> list[Path]:
+    def _leaves(self) -> list[Any]:
         found: list[Any] = []
         _map_leaves([self.scenario.topology, self.scenario.workload], found.append)
-        return list(dict.fromkeys(leaf for leaf in found if isinstance(leaf, Path)))
+        return found
+
+    @property
+    def files(self) -> list[Path]:
+        return list(dict.fromkeys(leaf for leaf in self._leaves if isinstance(leaf, Path)))
+
+    @property
+    def has_user_code(self) -> bool:
+        return any(map(_is_user_code, self._leaves))
 
     def key(self, digest_of: Callable[[Path], str]) -> str:
         """Equal for runs that must agree: it covers the release, every value, and what the files hold."""
 
         def identify(leaf: Any) -> Any:
-            if callable(leaf) or isinstance(leaf, CustomAlgorithm):
+            if _is_user_code(leaf):
                 import cloudpickle
 
                 return cloudpickle.dumps(leaf)
@@ -54,9 +67,10 @@ class RunJob:
         specs = _map_leaves([self.scenario.topology, self.scenario.workload], identify)
         return hashlib.sha256(repr((VERSION, specs, self.options)).encode()).hexdigest()[:24]
 
-    def run(self) -> Outcome:
+    def run(self, threads: int | None = None) -> Outcome:
         try:
-            return simulate(self.scenario, self.options).to_dict()
+            with using_cores(threads):
+                return simulate(self.scenario, self.options).to_dict()
         except (InputError, SimulationError) as error:
             return error.with_traceback(None)
         except KeyboardInterrupt:
@@ -80,7 +94,8 @@ class RunJob:
                 lambda leaf: copies[leaf] if isinstance(leaf, Path) else leaf,
             )
             system = replace(self.scenario.system, topology=topology)
-            outcome = RunJob(replace(self.scenario, system=system, workload=workload), self.options).run()
+            # A cluster gives each task one core.
+            outcome = RunJob(replace(self.scenario, system=system, workload=workload), self.options).run(1)
 
         def restore(leaf: Any) -> Any:
             for path, copy in copies.items() if isinstance(leaf, str) else ():

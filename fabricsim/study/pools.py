@@ -11,6 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from pathlib import Path
 from typing import Any
 
+from fabricsim.cores import cores
 from fabricsim.files.held import Copies, copies_of, held, reading_from
 from fabricsim.packet.native.loader import load_advance
 from fabricsim.release import VERSION
@@ -35,37 +36,41 @@ def _serve(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _run_from(job: RunJob, copies: Copies | None) -> Outcome:
+def new_worker() -> Any:
+    """A pool of one process, so that a crash costs only the job that caused it."""
+    import loky
+
+    # The workers must not each compile the core.
+    load_advance()
+    return loky.ProcessPoolExecutor(1, initializer=_serve, initargs=(os.getpid(),))
+
+
+def _run_from(job: RunJob, copies: Copies | None, threads: int) -> Outcome:
     with reading_from(copies):
-        return job.run()
+        return job.run(threads)
 
 
 def run_locally(jobs: dict[str, RunJob], processes: int | None) -> Finished:
-    """A pool per process, so that a crash costs only the job that caused it."""
-    import loky
-
-    count = min(processes or loky.cpu_count(), len(jobs))
+    """Processes and their threads together use no more cores than `processes`."""
+    total = processes or cores()
+    count = min(total, len(jobs))
     if count <= 1:
-        yield from ((key, job.run()) for key, job in jobs.items())
+        yield from ((key, job.run(total)) for key, job in jobs.items())
         return
-    load_advance()
-
-    def new_pool() -> Any:
-        return loky.ProcessPoolExecutor(1, initializer=_serve, initargs=(os.getpid(),))
-
-    waiting, pools = list(jobs)[::-1], [new_pool() for _ in range(count)]
+    waiting, pools = list(jobs)[::-1], [new_worker() for _ in range(count)]
     idle = list(range(count))
     running: dict[Future[Outcome], tuple[str, int]] = {}
     try:
         while waiting or running:
             while waiting and idle:
                 key, slot = waiting.pop(), idle.pop()
-                running[pools[slot].submit(_run_from, jobs[key], copies_of(jobs[key].files))] = key, slot
+                copies = copies_of(jobs[key].files)
+                running[pools[slot].submit(_run_from, jobs[key], copies, total // count)] = key, slot
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 key, slot = running.pop(future)
                 idle.append(slot)
                 if isinstance(future.exception(), BrokenExecutor):
-                    pools[slot] = new_pool()
+                    pools[slot] = new_worker()
                     yield key, SimulationError("its process was killed, perhaps for lack of memory; use fewer --jobs")
                 else:
                     yield key, future.result()

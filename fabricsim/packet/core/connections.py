@@ -28,14 +28,14 @@ def _made(core: Core, slots: Table[int], slot: int, link: int, src: int, dst: in
     return slots[slot]
 
 
-def pair_of(core: Core, src: int, dst: int, role: int, job: int) -> int:
-    return ((job * ROLES + role) * core.gpus + src) * core.gpus + dst
+def pair_of(core: Core, network: int, src: int, dst: int, role: int, job: int) -> int:
+    return (((job * core.networks + network) * ROLES + role) * core.gpus + src) * core.gpus + dst
 
 
 def connection_for(
     core: Core, fabric: Fabric, link: int, src: int, dst: int, traffic_class: int, role: int, job: int
 ) -> int:
-    slots, slot = core.pairs, pair_of(core, src, dst, role, job)
+    slots, slot = core.pairs, pair_of(core, core.links[link].fabric, src, dst, role, job)
     if core.pair_slots > 1:
         if core.pairs[slot] == 0:
             core.pairs[slot] = extend(core, core.slot_pool, fabric.traffic_classes * fabric.planes * fabric.gpu_ports)

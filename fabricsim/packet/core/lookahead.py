@@ -82,7 +82,7 @@ def _fetch_next_messages(core: Core, end: int) -> None:
 
 def _pair_back(core: Core, event: int) -> int:
     connection = core.connections[core.packets[value_of(event)].connection]
-    return max(0, pair_of(core, connection.dst, connection.src, STORE, 0))
+    return max(0, pair_of(core, core.links[target_of(event)].fabric, connection.dst, connection.src, STORE, 0))
 
 
 def _fetch_held_acks(core: Core, at_end: int, timed: int) -> None:

@@ -487,6 +487,7 @@ class Core:
     # One plane that runs alone has only a share of each GPU's outstanding bytes, and must not be held back by that.
     stops_at_limit: i8
     gpus: i64
+    networks: i64
     # Virtual channel `c` of link `l` is `vcs[(l << vc_shift) + c]`.
     vc_shift: i64
     # The most connections that a pair of GPUs can have in one role.
@@ -554,7 +555,7 @@ class Core:
     frames: Table[Frame]
     packets: Table[Packet]
 
-    # For each job, role and pair of GPUs: its first slot; or, where no fabric has a choice of slots, its connection.
+    # For each job, network, role and pair of GPUs: its first slot, or its connection where there can be only one.
     pairs: Table[i32]
     slots: Table[i32]
     link_slots: Table[i32]

@@ -1,0 +1,99 @@
+"""A few whole runs abreast: this process starts on them at once, and workers join in if they prove long."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from fabricsim.cores import cores, using_cores
+from fabricsim.files.held import Copies, copies_of, reading_from
+from fabricsim.results.result import Result
+from fabricsim.runtime.simulate import simulate
+from fabricsim.spec.errors import InputError, SimulationError
+from fabricsim.study.jobs import RunJob
+from fabricsim.study.pools import new_worker
+
+# A worker takes about this long to start, so shorter runs are better off without.
+HEAD_START_S = 0.5
+
+_Outcome = Result | InputError | SimulationError
+
+
+def _run(job: RunJob, copies: Copies | None, threads: int) -> _Outcome:
+    try:
+        with reading_from(copies), using_cores(threads):
+            return simulate(job.scenario, job.options)
+    except (InputError, SimulationError) as error:
+        return error
+
+
+def _warm_up() -> None:
+    """Calling it makes a worker import the simulator."""
+
+
+class _Abreast:
+    def __init__(self, jobs: Sequence[RunJob], outcomes: dict[int, _Outcome]) -> None:
+        self._jobs, self._outcomes, self._cores = jobs, outcomes, cores()
+        self._copies = [copies_of(job.files) for job in jobs]
+        # The user's own code may keep notes in this process.
+        self.width = 1 if any(job.has_user_code for job in jobs) else min(self._cores, len(jobs))
+        self._waiting, self._lock = deque(range(len(jobs))), threading.Lock()
+        self._over, self._workers, self._busy = threading.Event(), list[Any](), list[threading.Thread]()
+
+    def _arguments(self, place: int) -> tuple[RunJob, Copies | None, int]:
+        """Those that run together share the cores, and the last few may be fewer."""
+        together = min(self.width, len(self._jobs) - place // self.width * self.width)
+        return self._jobs[place], self._copies[place], self._cores // together
+
+    def _take(self) -> int | None:
+        """Nothing starts after a run that has failed."""
+        with self._lock:
+            failed = any(isinstance(each, Exception) for each in list(self._outcomes.values()))
+            return self._waiting.popleft() if self._waiting and not failed else None
+
+    def join_in(self) -> None:
+        if self._over.wait(HEAD_START_S):
+            return
+        # Whatever a worker fails to do is done by this process, which then reports it.
+        with suppress(Exception):
+            with self._lock:
+                if not self._waiting:
+                    return
+                self._workers.append(worker := new_worker())
+                started = worker.submit(_warm_up)
+            started.result()
+            self._busy.append(threading.current_thread())
+            while (place := self._take()) is not None:
+                self._outcomes[place] = worker.submit(_run, *self._arguments(place)).result()
+
+    def work(self) -> None:
+        while (place := self._take()) is not None:
+            self._outcomes[place] = _run(*self._arguments(place))
+        for thread in list(self._busy):
+            thread.join()
+        for place in range(len(self._jobs)):
+            if place not in self._outcomes:
+                self._outcomes[place] = _run(*self._arguments(place))
+            if isinstance(outcome := self._outcomes[place], Exception):
+                raise outcome
+
+    def close(self) -> None:
+        with self._lock:
+            self._waiting.clear()
+            self._over.set()
+        for worker in self._workers:
+            worker.shutdown(kill_workers=True)
+
+
+def run_abreast(jobs: Sequence[RunJob], finished: dict[int, Result]) -> None:
+    """Fills `finished` by each job's place, also when interrupted. It raises the error of the first that fails."""
+    outcomes: dict[int, _Outcome] = {}
+    abreast = _Abreast(jobs, outcomes)
+    try:
+        for _ in range(abreast.width - 1):
+            threading.Thread(target=abreast.join_in, daemon=True).start()
+        abreast.work()
+    finally:
+        abreast.close()
+        finished |= {place: each for place, each in sorted(outcomes.items()) if isinstance(each, Result)}
