@@ -67,10 +67,9 @@ class RunJob:
         specs = _map_leaves([self.scenario.topology, self.scenario.workload], identify)
         return hashlib.sha256(repr((VERSION, specs, self.options)).encode()).hexdigest()[:24]
 
-    def run(self, threads: int | None = None) -> Outcome:
+    def run(self) -> Outcome:
         try:
-            with using_cores(threads):
-                return simulate(self.scenario, self.options).to_dict()
+            return simulate(self.scenario, self.options).to_dict()
         except (InputError, SimulationError) as error:
             return error.with_traceback(None)
         except KeyboardInterrupt:
@@ -95,7 +94,8 @@ class RunJob:
             )
             system = replace(self.scenario.system, topology=topology)
             # A cluster gives each task one core.
-            outcome = RunJob(replace(self.scenario, system=system, workload=workload), self.options).run(1)
+            with using_cores(1):
+                outcome = RunJob(replace(self.scenario, system=system, workload=workload), self.options).run()
 
         def restore(leaf: Any) -> Any:
             for path, copy in copies.items() if isinstance(leaf, str) else ():

@@ -11,7 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 from pathlib import Path
 from typing import Any
 
-from fabricsim.cores import cores
+from fabricsim.cores import cores, using_cores
 from fabricsim.files.held import Copies, copies_of, held, reading_from
 from fabricsim.packet.native.loader import load_advance
 from fabricsim.release import VERSION
@@ -46,8 +46,8 @@ def new_worker() -> Any:
 
 
 def _run_from(job: RunJob, copies: Copies | None, threads: int) -> Outcome:
-    with reading_from(copies):
-        return job.run(threads)
+    with reading_from(copies), using_cores(threads):
+        return job.run()
 
 
 def run_locally(jobs: dict[str, RunJob], processes: int | None) -> Finished:
@@ -55,7 +55,7 @@ def run_locally(jobs: dict[str, RunJob], processes: int | None) -> Finished:
     total = processes or cores()
     count = min(total, len(jobs))
     if count <= 1:
-        yield from ((key, job.run(total)) for key, job in jobs.items())
+        yield from ((key, _run_from(job, copies_of(job.files), total)) for key, job in jobs.items())
         return
     waiting, pools = list(jobs)[::-1], [new_worker() for _ in range(count)]
     idle = list(range(count))

@@ -84,7 +84,8 @@ def test_chance_gives_the_same_bytes_on_any_number_of_threads(run):
         {"fabric.endpoint.outstanding": "600 kB"},
         {"fabric.endpoint.drain_rate": "20 GB/s"},
         {"faults": [{"plane": 1, "at": "5 us"}]},
-        {"fabric.link.frame_loss": 0.02, "fabric.link_retry.max_replays": 1},
+        # A few links reach their retry limit, and their data moves to other planes.
+        {"fabric.link.frame_loss": 0.005, "fabric.link_retry.max_replays": 1},
     ],
 )
 def test_planes_that_feel_each_other_run_together(run, changes):
