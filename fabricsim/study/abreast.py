@@ -20,12 +20,17 @@ HEAD_START_S = 0.5
 _Outcome = Result | InputError | SimulationError
 
 
-def _run(job: RunJob, copies: Copies | None, threads: int) -> _Outcome:
+def _run(job: RunJob, threads: int) -> _Outcome:
     try:
-        with reading_from(copies), using_cores(threads):
+        with using_cores(threads):
             return simulate(job.scenario, job.options)
     except (InputError, SimulationError) as error:
         return error
+
+
+def _run_from(copies: Copies | None, job: RunJob, threads: int) -> _Outcome:
+    with reading_from(copies):
+        return _run(job, threads)
 
 
 def _warm_up() -> None:
@@ -41,10 +46,10 @@ class _Abreast:
         self._waiting, self._lock = deque(range(len(jobs))), threading.Lock()
         self._over, self._workers, self._busy = threading.Event(), list[Any](), list[threading.Thread]()
 
-    def _arguments(self, place: int) -> tuple[RunJob, Copies | None, int]:
+    def _arguments(self, place: int) -> tuple[RunJob, int]:
         """Those that run together share the cores, and the last few may be fewer."""
         together = min(self.width, len(self._jobs) - place // self.width * self.width)
-        return self._jobs[place], self._copies[place], self._cores // together
+        return self._jobs[place], self._cores // together
 
     def _take(self) -> int | None:
         """Nothing starts after a run that has failed."""
@@ -65,7 +70,8 @@ class _Abreast:
             started.result()
             self._busy.append(threading.current_thread())
             while (place := self._take()) is not None:
-                self._outcomes[place] = worker.submit(_run, *self._arguments(place)).result()
+                outcome = worker.submit(_run_from, self._copies[place], *self._arguments(place))
+                self._outcomes[place] = outcome.result()
 
     def work(self) -> None:
         while (place := self._take()) is not None:

@@ -55,7 +55,10 @@ def run_locally(jobs: dict[str, RunJob], processes: int | None) -> Finished:
     total = processes or cores()
     count = min(total, len(jobs))
     if count <= 1:
-        yield from ((key, _run_from(job, copies_of(job.files), total)) for key, job in jobs.items())
+        for key, job in jobs.items():
+            with using_cores(total):
+                outcome = job.run()
+            yield key, outcome
         return
     waiting, pools = list(jobs)[::-1], [new_worker() for _ in range(count)]
     idle = list(range(count))
