@@ -16,7 +16,6 @@ REPEATS = 9
 LAYOUTS = {
     "leaf-spine, 4 planes": "{kind: leaf-spine, gpus_per_leaf: 64, spines: 64, planes: 4}",
     "single tier": "{kind: single-tier}",
-    "torus, 16 x 16 x 32": "{kind: torus, dims: [16, 16, 32]}",
 }
 # Prints the CPU seconds of wiring and routing a topology, with its imports done.
 WIRE = """
@@ -74,6 +73,7 @@ def wiring(checkouts: Checkouts) -> None:
     wire("8,192 GPUs, servers on rails", "extends: hgx-h100\ngpus: 8192")
     for name, layout in LAYOUTS.items():
         wire(f"8,192 GPUs, {name}", fabric.format(8192, layout))
+    wire("4,096 GPUs, torus", fabric.format(4096, "{kind: torus, dims: [16, 16, 16]}"))
 
 
 def compiling(checkouts: Checkouts) -> None:

@@ -17,8 +17,9 @@ def prepare() -> None:
     # Pydantic would read the entry points of every installed package.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A Windows pipe has no character for a table's rule.
-        sys.stdout.reconfigure(errors="replace")
+        # Windows would give a pipe or a file its old code page, which lacks a table's rule and most users' text.
+        is_legacy = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
+        sys.stdout.reconfigure(encoding="utf-8" if is_legacy else None, errors="replace")
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Where jobs run: in this process, on this machine's cores, or on a Dask cluster."""
 
 import contextlib
+import multiprocessing
 import os
 import signal
 import sys
@@ -28,8 +29,12 @@ def _serve(parent: int) -> None:
     """A worker leaves Ctrl-C to its parent, and ends with it even when that is killed outright."""
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
+        # Windows gives an orphan no new parent, but it does give a handle to wait on.
+        if sys.platform == "win32" and (process := multiprocessing.parent_process()):
+            process.join()
+        else:
+            while os.getppid() == parent:
+                time.sleep(0.5)
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)

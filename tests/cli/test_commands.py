@@ -177,7 +177,7 @@ def test_everything_that_list_names_can_be_shown(cli):
 @pytest.mark.parametrize(("name", "nodes"), [("nvlink-256", "spine3"), ("tpu-v5p-torus", "gpu255"), ("mi300x", "gpu7")])
 def test_show_draws_the_topology(cli, tmp_path, name, nodes):
     assert cli("show", name, "--draw", tmp_path / "drawing.html")[0] == 0
-    assert f'"{nodes}"' in (tmp_path / "drawing.html").read_text()
+    assert f'"{nodes}"' in (tmp_path / "drawing.html").read_text(encoding="utf-8")
 
 
 HEAVY = {"chardet", "jinja2", "networkx", "numba", "pandas", "plotly", "pyarrow", "rich", "scipy", "torch"}

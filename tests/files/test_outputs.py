@@ -64,7 +64,7 @@ def test_a_users_file_is_refused_before_the_run_and_by_save(cli, write, tmp_path
 def test_every_command_looks_before_it_works(cli, write, tmp_path, command, name):
     write(f"out/{name}", MINE)
     status, out, err = cli(*command.split(), "--out", tmp_path / "out")
-    assert (status, out) == (2, "") and f"{name}: exists" in err
+    assert (status, out) == (2, "") and f"{Path(name)}: exists" in err
     assert contents(tmp_path / "out") == {name: MINE.encode()}
 
 
