@@ -15,7 +15,7 @@ os.environ["NUMBA_OPT"] = "0"
 from llvmlite import binding as llvm
 
 from fabricsim.packet.native.compiler import core_module, object_code
-from fabricsim.packet.native.machine import C_FUNCTIONS, Machine
+from fabricsim.packet.native.machine import C_FUNCTIONS, PYTHON_FUNCTIONS, Machine
 
 # Each machine, its prefix for symbols, and what its system adds to every process.
 PLATFORMS = {
@@ -41,7 +41,7 @@ def main() -> None:
     for name, (machine, prefix, from_system) in PLATFORMS.items():
         code = object_code(module.clone(), machine)
         needed = symbols(code, "--undefined-only")
-        unresolved = needed - {prefix + each for each in (*C_FUNCTIONS, *from_system)}
+        unresolved = needed - {prefix + each for each in (*C_FUNCTIONS, *PYTHON_FUNCTIONS, *from_system)}
         missing = {prefix + each for each in entries} - symbols(code, "--defined-only", "--extern-only")
         print(f"{name}: {len(code) // 1024} KiB, {len(entries) - len(missing)} entries, calls", *sorted(needed))
         if unresolved or missing:

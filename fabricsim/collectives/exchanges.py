@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from fabricsim.collectives.algorithms import Schedule
-from fabricsim.collectives.experts import copies_of_rows, copies_per_token, tokens_to
+from fabricsim.collectives.experts import copies_per_token, reach_table, tokens_to
 from fabricsim.collectives.group import Group
 from fabricsim.collectives.operation import ExpertRouting
 from fabricsim.collectives.patterns import exchange
 from fabricsim.collectives.plan import Floats, Ints
+from fabricsim.loops.ports import expert_amounts
+from fabricsim.packet.native.loops import compiled
 
 EXCHANGES = ("all_to_all", "dispatch", "combine")
 _FORWARDED = ("hierarchical", "normal")
@@ -54,29 +56,25 @@ def of_experts(name: str, routing: ExpertRouting, algorithm: str, group: Group, 
 def expert_copies(
     name: str, routing: ExpertRouting, algorithm: str, group: Group, tokens: Ints, rows: Ints
 ) -> tuple[Floats, Floats]:
-    """The totals of `of_experts` without its schedule, for many draws of `rows` at once: what each member sends, and
-    receives. The first axis is the network, the fabric first, and the last is the members.
+    """The totals of `of_experts` without its schedule: what each member sends, and receives.
+
+    `rows` are [draws, repeats, members]. The totals have an axis before those, for the fabric and any network beyond.
     """
-    copies, total = copies_of_rows(routing, rows, algorithm in ONCE_PER_RANK), tokens.sum()
-    if len(group.domains) == 1:
-        sent, received = (copies.sum(axis=-1, keepdims=True) - copies)[None], copies[None]
-        # In place, since these arrays are large and this runs at every step.
-        sent *= tokens.astype(np.float64)
-        received *= (total - tokens).astype(np.float64)
-        return (received, sent) if name == "combine" else (sent, received)
-    domains, in_domain = group.domain_ids, group.domain_ids[:, None] == np.arange(len(group.domains))
-    inside = (copies @ in_domain)[..., domains]
-    if algorithm in _FORWARDED:
-        crossing = copies_of_rows(routing, rows @ in_domain, once=True)
+    domains, total, forwarded = len(group.domains), sum(tokens.tolist()), is_forwarded(algorithm, group)
+    if domains == 1:
+        weights = [tokens, total - tokens]
+    elif forwarded:
         # The tokens that a member hands on in its domain: its own, and those that land on it.
-        handed = np.bincount(group.rails[group.own_rails].ravel(), np.repeat(tokens, len(group.domains)), group.size)
-        own = crossing[..., domains]
-        sent = np.stack([handed * (inside - copies), tokens * (crossing.sum(axis=-1, keepdims=True) - own)])
-        received = np.stack([copies * (total - handed), own * (handed - tokens)])
+        handed = np.bincount(group.rails[group.own_rails].ravel(), tokens.repeat(domains), group.size)
+        weights = [handed, total - handed, tokens, handed - tokens]
     else:
-        near = (tokens @ in_domain)[domains]
-        sent = tokens * np.stack([inside - copies, copies.sum(axis=-1, keepdims=True) - inside])
-        received = np.stack([copies * (near - tokens), copies * (total - near)])
+        near = np.bincount(group.domain_ids, tokens)[group.domain_ids]
+        weights = [tokens, near - tokens, tokens, total - near]
+    tables = reach_table(routing, group.size, algorithm in ONCE_PER_RANK), reach_table(routing, domains, forwarded)
+    room = np.empty(domains, np.int64), np.empty((3, group.size))
+    sent, received = np.empty((2, min(2, domains), *rows.shape))
+    places = group.domain_ids, np.array(weights, np.float64)
+    compiled(expert_amounts)(np.ascontiguousarray(rows), routing.top_k, *tables, *places, *room, sent, received)
     return (received, sent) if name == "combine" else (sent, received)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fabricsim.collectives.operation import ExpertRouting
 from fabricsim.collectives.plan import Floats, Ints
-from fabricsim.loops.routing import copies_once
+from fabricsim.loops.routing import copies_to
 from fabricsim.packet.native.loops import compiled
 from fabricsim.spec.units import ceil_div
 
@@ -19,6 +19,7 @@ from fabricsim.spec.units import ceil_div
 PAYLOADS = {"bf16": (16, 0, 1), "fp8": (8, 4, 128), "fp4": (4, 1, 16)}
 _REACH_POINTS = 4096
 _MOST_SHUFFLED = 2**20
+_NO_TABLE = np.zeros(0)
 
 
 def token_bytes(hidden: int, dtype: str) -> int:
@@ -71,14 +72,20 @@ def _reach_per_copy(places: int, experts: int, top_k: int, groups: int, top_grou
     return np.asarray(np.clip(_reach(copies, places, experts, top_k, groups, top_groups) / copies, 1 / most_copies, 1))
 
 
-def copies_of_rows(routing: ExpertRouting, rows: Ints | Floats, once: bool) -> Floats:
-    """The copies that a token sends to each place, given the places' rows along the last axis."""
+def reach_table(routing: ExpertRouting, places: int, once: bool) -> Floats:
+    """For `loops/routing.py`. It is empty if a token sends a copy for each expert."""
     if not once:
-        return np.asarray(rows * (routing.top_k / np.maximum(1, rows.sum(axis=-1, keepdims=True))))
-    table = _reach_per_copy(rows.shape[-1], routing.experts, routing.top_k, routing.groups, routing.top_groups)
-    flat = np.ascontiguousarray(rows, np.int64).reshape(-1, rows.shape[-1])
-    compiled(copies_once)(flat, routing.top_k, table, copies := np.empty(flat.shape))
-    return copies.reshape(rows.shape)
+        return _NO_TABLE
+    return _reach_per_copy(places, routing.experts, routing.top_k, routing.groups, routing.top_groups)
+
+
+def copies_of_rows(routing: ExpertRouting, rows: Ints | Floats, once: bool) -> Floats:
+    """The copies that a token sends to each place, given the places' rows."""
+    if not once:
+        return np.asarray(rows * (routing.top_k / max(1, rows.sum())))
+    copies = np.empty(len(rows))
+    compiled(copies_to)(np.array(rows, np.int64), routing.top_k, reach_table(routing, len(rows), once), copies)
+    return copies
 
 
 def copies_per_token(routing: ExpertRouting, place_of_rank: Ints, once: bool) -> Floats:

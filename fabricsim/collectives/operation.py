@@ -45,6 +45,11 @@ class Operation:
     # A `send_recv` that takes the scale-out network even inside a scale-up domain.
     scale_out: bool = False
 
+    def __hash__(self) -> int:
+        """Of a few fields, since every step looks its operations up and a group may be large."""
+        gpus, routing = self.gpus, self.routing
+        return hash((self.name, gpus[:1], gpus[-1:], self.size_bytes, routing, self.bytes_between))
+
     @property
     def rough_bytes(self) -> float:
         """About what all its members send together."""

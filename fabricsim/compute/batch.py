@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from fabricsim.compute.attention.base import Chunks
+from fabricsim.loops.kernels import OWN, STRAGGLERS
+from fabricsim.program.form import OPEN, FilledForm, Form
 from fabricsim.program.program import Block, Kernel
 from fabricsim.topology.plane import Floats, Ints
 
@@ -38,38 +41,39 @@ class Draws(NamedTuple):
     eager: bool
 
 
-@dataclass
-class StepBlocks:
-    """Times have an entry for each draw."""
+@lru_cache(maxsize=256)
+def _lone_kernel(ranks: int, name: str) -> Form:
+    return Form(ranks, [Block([Kernel(name=name, time_ps=OPEN)])])
 
-    blocks: list[Block]
+
+@dataclass(slots=True)
+class StepBlocks:
+    filled: FilledForm
     # Of the fullest rank, without routed experts.
     kernels: int
-    own_ps: Floats
-    # Over the layers: the routed experts of each one's busiest GPU, what that exceeds the mean GPU by, and what
-    # stragglers add.
-    experts_ps: Floats
-    hot_ps: Floats
-    straggler_ps: Floats
+    # A column for each draw, and the rows of `loops/kernels.py`.
+    parts_ps: Floats
     # [draws, layers]: the busiest GPU's rows over the mean.
     imbalance: list[Floats]
+    # What the slowest host takes to launch its kernels, outside a graph.
+    launches_ps: int = 0
     # Whether a rank with too few tokens kept the others from splitting the step into micro-batches.
     vetoed: bool = False
 
     @classmethod
-    def empty(cls, draws: int) -> "StepBlocks":
-        own_ps, experts_ps, hot_ps, straggler_ps = np.zeros((4, draws))
-        return cls([], 0, own_ps, experts_ps, hot_ps, straggler_ps, [])
+    def without_kernels(cls, filled: FilledForm) -> "StepBlocks":
+        return cls(filled, 0, np.zeros((STRAGGLERS + 1, 1)), [])
 
     def followed_by(self, others: Sequence["StepBlocks"]) -> "StepBlocks":
         """Its own imbalance stands, since the others may be another model's."""
         for other in others:
-            self.blocks += other.blocks
+            self.filled = self.filled.followed_by(other.filled)
             self.kernels += other.kernels
-            for name in ("own_ps", "experts_ps", "hot_ps", "straggler_ps"):
-                setattr(self, name, getattr(self, name) + getattr(other, name))
+            self.parts_ps += other.parts_ps
+            self.launches_ps += other.launches_ps
         return self
 
     def add_kernel(self, name: str, time_ps: int) -> None:
-        self.blocks.append(Block([Kernel(name=name, time_ps=time_ps)]))
-        self.own_ps = self.own_ps + time_ps
+        form = _lone_kernel(self.filled.form.ranks, name)
+        self.filled = self.filled.followed_by(FilledForm(form, [np.full((1, 1, 1), time_ps, np.int64)], []))
+        self.parts_ps[OWN] += time_ps

@@ -1,5 +1,6 @@
 """A sharded model's kernel times for many ranks and steps at once. The replicas of a pool share them."""
 
+import math
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
@@ -12,34 +13,30 @@ from fabricsim.compute.shard import LayerKind, ShardedAttention
 from fabricsim.compute.step import Batch, Counts, Exchange
 from fabricsim.loops import knots
 from fabricsim.packet.native.loops import compiled
+from fabricsim.spec.units import ceil_div
 from fabricsim.topology.plane import Floats, Ints
 
 # Whether a megakernel takes in attention hardly depends on the context, so its launches are counted at this one.
 _USUAL_CONTEXT = 1024
+_MOST_MISSING = 256
 
 
-class _Interpolated:
+class Interpolated:
     """A time that depends on a count and a size: exact in the count, and linear in the size between fixed knots."""
 
     def __init__(self, time_ps: Callable[[int, int], int]) -> None:
         self._time_ps, self._known_ps = time_ps, np.zeros(knots.KNOTS)
+        self._missing = np.empty(_MOST_MISSING, np.int64)
 
-    def __call__(self, counts: Ints, sizes: Ints | Floats) -> Floats:
-        """`counts` broadcast to `sizes`."""
-        if (more := (int(counts.max()) + 1) * knots.KNOTS - len(self._known_ps)) > 0:
-            self._known_ps = np.append(self._known_ps, np.full(max(more, len(self._known_ps)), knots.UNKNOWN))
-        if counts.shape != sizes.shape:
-            counts = counts + np.zeros(sizes.shape, np.int64)
-        times_ps, missing = np.empty(sizes.size), np.empty(sizes.size + 1, np.int64)
-        flat = counts.ravel(), np.asarray(sizes, np.float64).ravel()
-        while True:
-            compiled(knots.interpolate)(self._known_ps, *flat, times_ps, missing)
-            if not missing[0]:
-                return times_ps.reshape(sizes.shape)
-            places = np.unique(missing[1 : 1 + missing[0]])
-            for place in np.union1d(places, places + 1).tolist():
-                count, knot = divmod(place, knots.KNOTS)
-                if self._known_ps[place] == knots.UNKNOWN:
+    def look_up(self, loop: Callable[..., int], *arguments: np.ndarray) -> None:
+        """By a loop of `loops/knots.py`, which runs again until it has found every knot that it needs."""
+        while lacking := compiled(loop)(self._known_ps, self._missing, *arguments):
+            places = self._missing[:lacking].tolist()
+            if (more := max(places) + 2 - len(self._known_ps)) > 0:
+                self._known_ps = np.append(self._known_ps, np.full(max(more, len(self._known_ps)), np.nan))
+            for place in (each + after for each in places for after in (0, 1)):
+                if math.isnan(self._known_ps[place]):
+                    count, knot = divmod(place, knots.KNOTS)
                     self._known_ps[place] = self._time_ps(count, round(knots.size_of(knot)))
 
 
@@ -64,14 +61,16 @@ class KernelTimes:
     def __init__(self, costs: StepCosts) -> None:
         self.costs, self.shard = costs, costs.shard
         self.phases, self.layers = lru_cache(2**15)(self._phases), cache(self._layers)
+        self.main_layer = cache(lambda stage: max(self.layers(stage), key=lambda each: (bool(each.kind), each.repeat)))
         self.experts_ps = cache(
-            lambda weights, permutes: _Interpolated(partial(costs.experts_ps, weights, permutes=permutes))
+            lambda weights, permutes: Interpolated(partial(costs.experts_ps, weights, permutes=permutes))
         )
         self.fused_experts_ps = lru_cache(2**10)(lambda tokens: np.array(costs.fused_experts_ps(tokens), float))
         self.prefill_attention_ps = lru_cache(2**14)(
             lambda chunks, attention: costs.attention_ps(Batch(chunks=chunks), attention)
         )
-        self._decode_ps = cache(lambda *kind: _Interpolated(partial(self._decode_attention_ps, *kind)))
+        self._decode_ps = cache(lambda *kind: Interpolated(partial(self._decode_attention_ps, *kind)))
+        self.even_experts_ps = lru_cache(2**14)(self._even_experts_ps)
         self.decode_kernels = cache(self._decode_kernels)
 
     def _cut(self, counts: Counts, stage: int) -> list[list[Phase]]:
@@ -109,14 +108,29 @@ class KernelTimes:
         if not tokens:
             return np.zeros_like(self.phases(stage, 1, 1, 1))
         phases = (phase for layer in self._cut(Counts(tokens, decode_tokens, sampled, 0), stage) for phase in layer)
-        return np.array([(*phase[:3], phase.exchange.size_bytes if phase.exchange else 0) for phase in phases])
+        rows = [(*phase[:3], phase.exchange.size_bytes if phase.exchange else 0) for phase in phases]
+        if not sampled:
+            # A rank that runs only padding gathers no logits, so its head is a phase short.
+            rows += [(0, 0, 0, 0)] * (len(self.phases(stage, 1, 1, 1)) - len(rows))
+        return np.array(rows, np.int64)
+
+    def _even_experts_ps(self, weights: Precision | None, tokens: int) -> int:
+        """In one layer, if all ranks' `tokens` were spread evenly."""
+        if not weights or not (moe := self.shard.model.experts):
+            return 0
+        rows = ceil_div(tokens * moe.top_k, self.shard.ep)
+        return self.costs.experts_ps(weights, min(rows, self.shard.experts), rows)
 
     def routed_ps(self, weights: Precision, tokens: int, experts_read: Ints, rows: Ints, permutes: bool) -> Floats:
         """What the routed experts add to a layer of the fullest rank's `tokens`."""
         table: Floats = self.fused_experts_ps(tokens)
         if len(table):
             return table.take(experts_read, mode="clip")
-        return self.experts_ps(weights, permutes)(experts_read, rows)
+        times_ps = np.empty(rows.shape)
+        self.experts_ps(weights, permutes).look_up(
+            knots.interpolate, experts_read.ravel(), rows.ravel(), times_ps.ravel()
+        )
+        return times_ps
 
     def _decode_attention_ps(
         self, attention: ShardedAttention, new: int, mixed: bool, sequences: int, context: int
@@ -126,18 +140,16 @@ class KernelTimes:
             return self.costs.attention_ps(batch, attention)
         return self.costs.decode_attention(batch, attention)[0]
 
-    def decode_attention_ps(
-        self, attention: ShardedAttention, sequences: Ints, new: Ints, mixed: Ints, contexts: Floats
-    ) -> Floats:
-        """In one layer. Each rank's sequences add `new` tokens, and `mixed` is 1 where it has prompts too.
+    def decode_tables(self, attention: ShardedAttention, new: Ints, prompts: Ints) -> list[tuple[Interpolated, Ints]]:
+        """Of one layer's attention, by sequences and their mean context, each with the ranks that it is for.
 
-        `contexts` are the means, as [steps, ranks].
+        A rank's sequences add `new` tokens each. Only a megakernel minds whether it has `prompts` too.
         """
-        times_ps, kinds = np.zeros(contexts.shape), 2 * new + (mixed if self.costs.fuses(1) else 1)
-        for kind in set(kinds.tolist()) - {0, 1}:
-            table = self._decode_ps(attention, kind // 2, bool(kind % 2))
-            times_ps += table(np.where(kinds == kind, sequences, 0), contexts)
-        return times_ps
+        kinds = 2 * new + np.sign(prompts) if self.costs.fuses(1) else 2 * new + 1
+        return [
+            (self._decode_ps(attention, kind // 2, bool(kind % 2)), (kinds == kind).nonzero()[0])
+            for kind in set(kinds.tolist()) - {0, 1}
+        ]
 
     def _decode_kernels(self, attention: ShardedAttention, sequences: int, new: int) -> int:
         """That attention adds to a layer of a batch without prompts."""

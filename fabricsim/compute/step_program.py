@@ -1,21 +1,28 @@
 """One model on one replica's GPUs, which turns a batch into the blocks of a Program."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
 from fabricsim.collectives.choice import Choice
-from fabricsim.collectives.operation import Operation
+from fabricsim.collectives.operation import ExpertRouting, Operation
 from fabricsim.compute.batch import Draws, Step, StepBlocks
 from fabricsim.compute.kernel_times import KernelTimes
 from fabricsim.compute.ops import Precision
 from fabricsim.compute.routing.router import Router
+from fabricsim.compute.stage_form import StageForm, pieces_of
 from fabricsim.compute.stage_program import StageBuilder
+from fabricsim.compute.step import expert_ops
+from fabricsim.loops.kernels import EXPERTS, HOT, OWN
 from fabricsim.network.interface import Usage
+from fabricsim.program.form import FilledForm, Traffic
 from fabricsim.program.program import Block, Collective, Groups
 from fabricsim.spec.serving import Pool, Serving
 from fabricsim.topology.plane import Floats
+
+# A builder keeps what it has worked out for batches of so many data-parallel ranks in all.
+_REMEMBERED_RANKS = 2**10
 
 
 class StepBuilder:
@@ -36,11 +43,15 @@ class StepBuilder:
         self.pool, self.stages, self.router, self.choose = pool, stages, router, choose
         self.expert_factors, self.seed = expert_factors, seed
         slow = np.isin(stages, workload.stragglers.gpus)
-        self.slowdowns = [np.where(each, workload.stragglers.slowdown, 1.0) if each.any() else None for each in slow]
+        self.slowdowns = np.where(slow, workload.stragglers.slowdown, 1.0)
+        self.straggles = bool(slow.any() or workload.stragglers.jitter)
+        self.expert_kernels = len(list(expert_ops(self.shard, "bf16", 1, 1))) if self.shard.model.experts else 0
         counts = [sum(count for kind, count in kinds.items() if kind.experts) for kinds in self.shard.stages]
         self.first_expert_layers = np.cumsum([0, *counts]).tolist()
         self.draw = lru_cache(4)(router.draw) if router else None
-        self.among_tp = lru_cache(2**12)(self._among_tp)
+        self.among_tp, self.among_experts = (lru_cache(2**12)(each) for each in (self._among_tp, self._among_experts))
+        self.pieces, self.forms = cache(partial(pieces_of, self)), cache(partial(StageForm, self))
+        self._stage_builders: dict[Hashable, StageBuilder] = {}
 
     def _among_tp(self, stage: int, name: str, sizes_bytes: tuple[int, ...]) -> tuple[tuple[Operation, ...], Groups]:
         """The operations and groups of the data-parallel ranks that have anything to send."""
@@ -57,22 +68,51 @@ class StepBuilder:
                 groups.append(ranks)
         return tuple(operations), tuple(groups)
 
+    def _among_experts(
+        self, stage: int, name: str, size_bytes: int, most_tokens: int | None
+    ) -> tuple[tuple[Operation, ...], Groups]:
+        """On all the stage's GPUs. A dispatch or a combine has the tokens of the fullest."""
+        gpus, routing = self.stages[stage], None
+        if most_tokens is not None and (moe := self.shard.model.experts):
+            routing = ExpertRouting(most_tokens, moe.top_k, moe.count, groups=moe.groups, top_groups=moe.top_groups)
+        operation = Operation(name, gpus, size_bytes, self.workload.algorithm, routing=routing)
+        return (operation,), (tuple(range(len(gpus))),)
+
     def build(self, step: Step, stage: int, draws: Draws, scale: float = 1.0) -> StepBlocks:
         """`scale` is a factor on every kernel."""
-        return StageBuilder(self, step, stage, draws, scale).build()
+        chunks = tuple([(rank, *each) for rank, each in step.chunks.items()])
+        key = stage, draws.eager, scale, step.sequences.tobytes(), step.decode_tokens.tobytes(), chunks
+        # Taken out and put back, so that the one used longest ago comes first.
+        builders = self._stage_builders
+        builders[key] = builder = builders.pop(key, None) or StageBuilder(self, step, stage, draws.eager, float(scale))
+        if len(builders) > len(self.stages) + _REMEMBERED_RANKS // len(step.sequences):
+            del builders[next(iter(builders))]
+        return builder.build(step.context, draws)
 
-    def estimate_ps(self, collective: Collective) -> int:
+    def estimate_ps(self, traffic: Traffic) -> int:
         """By formula, on an idle and fault-free fabric."""
-        return max((self.choose(each).estimate_ps for each in collective.operations), default=0)
+        return max((self.choose(each).estimate_ps for each in traffic.operations), default=0)
+
+    def gpu_share(self, traffic: Traffic) -> float:
+        """What it takes from the kernels beside it. Low-latency expert kernels post their messages and leave."""
+        if not self.engine.collective_share:
+            return 0.0
+        choice = self.choose(traffic.operations[0])
+        if choice.protocol.gpu_share is not None:
+            return choice.protocol.gpu_share
+        return 0.0 if choice.algorithm == "low-latency" else self.engine.collective_share
 
     def prefill_ps(self, step: Step, stage: int) -> tuple[float, float]:
         """What its prompts add to the kernels on a step's critical path, and by formula to its collectives."""
 
         def times_ps(step: Step) -> Floats:
             built = self.build(step, stage, Draws(0, 1, False))
-            ops = ((block.repeat, op) for block in built.blocks for op in block.ops)
-            collectives_ps = sum(repeat * self.estimate_ps(op) for repeat, op in ops if isinstance(op, Collective))
-            return np.array([(built.own_ps + built.experts_ps - built.hot_ps)[0], collectives_ps])
+            collectives = zip(built.filled.form.repeats, built.filled.traffic, strict=True)
+            collectives_ps, parts_ps = (
+                sum(repeat * self.estimate_ps(each) for repeat, each in collectives),
+                built.parts_ps,
+            )
+            return np.array([parts_ps[OWN, 0] + parts_ps[EXPERTS, 0] - parts_ps[HOT, 0], collectives_ps])
 
         kernels_ps, collectives_ps = times_ps(step) - (
             times_ps(step._replace(chunks={})) if step.sequences.any() else 0
@@ -89,8 +129,6 @@ class StepBuilder:
         operation = Operation(
             "all_to_all", gpus, bytes_between=tuple(map(tuple, sizes_bytes.tolist())), traffic_class="weights"
         )
-        built, groups = StepBlocks.empty(1), (tuple(range(len(gpus))),)
-        built.blocks.append(
-            Block([Collective(name="expert weights", operations=(operation,), groups=groups, usage=Usage())])
-        )
-        return built
+        groups = (tuple(range(len(gpus))),)
+        collective = Collective(name="expert weights", operations=(operation,), groups=groups, usage=Usage())
+        return StepBlocks.without_kernels(FilledForm.of(len(gpus), [Block([collective])]))

@@ -1,6 +1,7 @@
 """The fast fidelity's one rule for when members finish, given when they arrive. Evaluator and executor both use it.
 
-Arriving later never lets anyone finish sooner. An array of one entry stands for every member.
+Arriving later never lets anyone finish sooner. An array of one entry stands for every member. Both forms of the
+rule return the last arrival.
 """
 
 from fabricsim.loops.arrays import Ints1, Ints2
@@ -23,10 +24,11 @@ def _add_after(after_ps: Ints1, least_ps: int, finish_ps: Ints1) -> None:
             finish_ps[member] = max(finish_ps[member] + each_ps, least_ps)
 
 
-def finish_even(arrivals_ps: Ints1, after_ps: Ints1, floor_ps: int, finish_ps: Ints1) -> None:
-    last_ps, own_ps = latest(arrivals_ps), finish_ps[: len(arrivals_ps)]
-    own_ps.fill(last_ps)
-    _add_after(after_ps, last_ps + floor_ps, own_ps)
+def finish_even(arrivals_ps: Ints1, after_ps: Ints1, floor_ps: int, finish_ps: Ints1) -> int:
+    last_ps = latest(arrivals_ps)
+    for member in range(len(arrivals_ps)):
+        finish_ps[member] = last_ps + max(after_ps[member if len(after_ps) > 1 else 0], floor_ps)
+    return last_ps
 
 
 def _receiving_starts_ps(arrivals_ps: Ints1, last_ps: int, turn_ps: int, bins: Ints2) -> int:
@@ -60,7 +62,7 @@ def finish_uneven(
     receiving_ps: Ints1,
     bins: Ints2,
     finish_ps: Ints1,
-) -> None:
+) -> int:
     """Members that come early send early, and one with little to send may come late at no cost.
 
     `bins` is room to work in: [2, members + 1] or wider.
@@ -73,3 +75,4 @@ def finish_uneven(
     for member in range(members):
         finish_ps[member] = max(sent_ps, start_ps + receiving_ps[member])
     _add_after(after_ps, last_ps + floor_ps, finish_ps[:members])
+    return last_ps

@@ -92,14 +92,18 @@ def draw_reads(
                 reads[step, layer, rank] = _whole_number(mean, point[2], low, high, normals[rank], uniforms[rank])
 
 
-def copies_once(rows: Ints2, top_k: int, reach_per_copy: Floats1, copies: Floats2) -> None:
-    """Fills the chance that a token goes to each place. The table is by the square root of a place's share of rows."""
-    points = len(reach_per_copy) - 1
-    for draw in range(len(rows)):
-        total = 0
-        for place in range(rows.shape[1]):
-            total += rows[draw, place]
-        per_row = 1 / max(1, total)
-        for place in range(rows.shape[1]):
-            share = rows[draw, place] * per_row
-            copies[draw, place] = min(1.0, share * top_k * reach_per_copy[int(math.sqrt(share) * points)])
+def copies_to(rows: Ints1, top_k: int, reach_per_copy: Floats1, copies: Floats1) -> float:
+    """Fills the copies that a token sends to each place, given the places' rows, and returns their sum.
+
+    With a table, which is by the square root of a place's share of the rows, it sends at most one.
+    """
+    points, total_rows, total = len(reach_per_copy) - 1, 0, 0.0
+    for place in range(len(rows)):
+        total_rows += rows[place]
+    per_row = 1 / max(1, total_rows)
+    for place in range(len(rows)):
+        share = rows[place] * per_row
+        own = share * top_k
+        copies[place] = min(1.0, own * reach_per_copy[int(math.sqrt(share) * points)]) if points > 0 else own
+        total += copies[place]
+    return total

@@ -57,11 +57,6 @@ class Collective(Op):
     # Recorded traffic: what the ranks that run this op send to each member.
     bytes_to: tuple[int, ...] | None = None
 
-    def is_like(self, other: "Collective") -> bool:
-        """Whether the two send over much the same connections."""
-        exchanges = self.rows is not None and other.rows is not None
-        return self.groups == other.groups and (exchanges or self.operations[0].name == other.operations[0].name)
-
     def operation(self, group: int, repeat: int) -> Operation:
         """As it runs in the first draw."""
         operation = self.operations[group]

@@ -1,16 +1,18 @@
 """Running a Program: by the evaluator where the network can tell its times beforehand, and else by the executor."""
 
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import simpy
 
+from fabricsim.loops.steps import sum_rows
 from fabricsim.network.interface import Network, Occupancy, Series, Timing
-from fabricsim.program.evaluate import Evaluation
+from fabricsim.packet.native.loops import compiled
+from fabricsim.program.evaluate import SPENT, Evaluation
 from fabricsim.program.execute import Execution
-from fabricsim.program.program import Collective, Program
+from fabricsim.program.form import FilledForm, filled_form
+from fabricsim.program.program import Program
 from fabricsim.topology.plane import Floats, Ints
 
 
@@ -21,18 +23,20 @@ class Run(NamedTuple):
     ends_ps: Ints
     # Over all of them, on the mean rank. The rest is waiting.
     parts_ps: dict[str, float]
-    # In each: the link errors that it met, or that anyone did while it was executed.
-    frame_errors: Floats
-    # What other traffic on its links added to each.
-    contention_ps: Ints
+    # The link errors that each collective met in each draw, or alike in all; or that anyone did while it was executed.
+    frame_errors: list[Floats]
+    # From the start, when each would have ended with no other traffic on its links. There may be more entries.
+    alone_ps: Ints
     schedule: Evaluation | Execution
 
 
-def series_of(program: Program) -> Iterator[tuple[Collective, Series]]:
-    ops = program.collectives
-    for number, (op, repeats) in enumerate(ops):
-        last = number + 1 == len(ops) or not op.is_like(ops[number + 1][0])
-        yield op, Series(op.operations, repeats, op.usage, program.chances + number, op.tokens, op.rows, last)
+def series_of(filled: FilledForm, chances: Ints) -> list[Series]:
+    found, all_traffic = [], filled.traffic
+    for number, (traffic, repeats) in enumerate(zip(all_traffic, filled.form.repeats, strict=True)):
+        last = number + 1 == len(all_traffic) or not traffic.is_like(all_traffic[number + 1])
+        operations, _, usage, tokens, rows = traffic
+        found.append(Series(operations, repeats, usage, chances + number, tokens, rows, last))
+    return found
 
 
 class Runner:
@@ -60,38 +64,35 @@ class Runner:
         return run or (yield from self._execute(program))
 
     def _evaluate(self, program: Program) -> Generator[simpy.Event, Any, Run | None]:
-        start_ps, timings = int(self.env.now), {}
-        for op, series in series_of(program):
+        start_ps, filled, timings = int(self.env.now), filled_form(program.parts[0]), []
+        for series in series_of(filled, program.chances):
             if (timing := self.network.timing(series)) is None:
                 return None
-            timings[op] = timing
-        evaluation = Evaluation(program, timings)
+            timings.append(timing)
+        evaluation = Evaluation(filled, timings, len(program.chances))
         if start_ps + evaluation.least_ps >= 2**63:
             raise OverflowError
-        alone_ps = evaluation.lengths_ps.cumsum()
+        alone_ps = evaluation.ends_ps
 
         def length_with(others: Sequence[Timing]) -> int:
-            first = replace(program, chances=program.chances[:1])
-            return int(Evaluation(first, dict(zip(timings, others, strict=True))).lengths_ps[0])
+            return int(Evaluation(filled, others, 1).ends_ps[0])
 
-        if not (occupancy := self.network.occupy(list(timings.values()), alone_ps, length_with)):
+        if not (occupancy := self.network.occupy(timings, alone_ps, length_with)):
             return None
         if len(alone_ps) > 1:
             self._occupancy = occupancy
         yield occupancy.done
-        ends_ps, draws = occupancy.ends_ps, len(occupancy.ends_ps)
-        parts_ps = {part: float(each[:draws].sum()) for part, each in evaluation.parts_ps.items()}
-        contention_ps = np.diff(ends_ps - alone_ps[:draws], prepend=0)
-        parts_ps["wire"] += int(ends_ps[-1] - alone_ps[draws - 1])
-        errors = sum((timing.frame_errors for timing in timings.values()), np.zeros(len(alone_ps)))
-        return Run(start_ps, start_ps + ends_ps, parts_ps, errors[:draws], contention_ps, evaluation)
+        ends_ps, totals_ps = occupancy.ends_ps, np.zeros(len(SPENT))
+        compiled(sum_rows)(evaluation.parts_ps, len(ends_ps), totals_ps)
+        parts_ps = dict(zip(SPENT, totals_ps.tolist(), strict=True))
+        parts_ps["wire"] += ends_ps.item(-1) - alone_ps.item(len(ends_ps) - 1)
+        errors = [timing.frame_errors for timing in timings]
+        return Run(start_ps, start_ps + ends_ps, parts_ps, errors, alone_ps, evaluation)
 
     def _execute(self, program: Program) -> Generator[simpy.Event, Any, Run]:
         start_ps, errors = int(self.env.now), self.network.frame_errors
         execution = self.execution = Execution(self.env, self.network, program)
         yield execution.done
         parts_ps = {part: float(each[0]) for part, each in execution.parts_ps.items()}
-        errors = self.network.frame_errors - errors
-        return Run(
-            start_ps, start_ps + execution.lengths_ps, parts_ps, np.array([errors]), np.zeros(1, np.int64), execution
-        )
+        met = [np.array([self.network.frame_errors - errors])]
+        return Run(start_ps, start_ps + execution.lengths_ps, parts_ps, met, execution.lengths_ps, execution)

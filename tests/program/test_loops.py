@@ -7,7 +7,10 @@ import sys
 import numpy as np
 import pytest
 
+from fabricsim.compute.kernel_times import Interpolated
 from fabricsim.loops.finish import finish_even, finish_uneven
+from fabricsim.loops.knots import interpolate
+from fabricsim.loops.steps import sum_timings
 from fabricsim.packet.native.loops import compiled
 
 
@@ -22,10 +25,32 @@ def test_a_receiver_drains_its_senders_in_the_order_in_which_they_come(members, 
     assert finish_ps.tolist() == (np.maximum((arrivals_ps + sending_ps).max(), start_ps + receiving_ps) + 50).tolist()
 
 
-@pytest.mark.parametrize("wrong", [np.zeros(4), np.zeros((2, 2), np.int64), np.zeros(8, np.int64)[::2]])
+@pytest.mark.parametrize(
+    "wrong",
+    [np.zeros(4), np.zeros((2, 2), np.int64), np.zeros(8, np.int64)[::2], np.zeros(4, ">i8"), [0] * 4, np.int64(0)],
+)
 def test_an_array_that_compiled_code_would_misread_is_refused(wrong):
-    with pytest.raises(TypeError):
+    with pytest.raises(TypeError, match="finish_even: `arrivals_ps` must be"):
         compiled(finish_even)(wrong, np.zeros(1, np.int64), 0, np.zeros(4, np.int64))
+
+
+def test_numbers_lists_and_the_count_of_arguments_are_checked_too():
+    counts, loads, uncertain_ps = np.ones((1, 2)), np.ones((1, 2, 3)), np.ones(1)
+    right = [[counts], [loads], [uncertain_ps], 1, 4, np.zeros(2), np.zeros((2, 3))]
+    assert compiled(sum_timings)(*right) == 4.0
+    for place, wrong in ((0, (counts,)), (1, [loads, counts]), (4, 4.0), (4, 2**63)):
+        with pytest.raises(TypeError, match="sum_timings: `"):
+            compiled(sum_timings)(*right[:place], wrong, *right[place + 1 :])
+    with pytest.raises(TypeError, match="takes 7 arguments"):
+        compiled(sum_timings)(*right[1:])
+
+
+def test_a_knot_beside_a_negative_time_is_looked_up_too():
+    """A megakernel can make what attention adds negative."""
+    table, times_ps = Interpolated(lambda count, size: -count * size), np.empty(1)
+    for size in (1040, 1100, 1160):
+        table.look_up(interpolate, np.array([3]), np.array([size]), times_ps)
+        assert times_ps[0] == pytest.approx(-3 * size)
 
 
 def test_the_interpreter_gives_the_same_run(write):

@@ -7,6 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fabricsim.loops.chance import noise_offsets
+from fabricsim.packet.native.loops import compiled
+
 Reals = NDArray[np.floating]
 
 _OFFSET_BITS = 18
@@ -25,7 +28,7 @@ class Noise(NamedTuple):
         return [self.normal[first : first + math.prod(shape)].reshape(shape) for first in self.offsets[:, 0]]
 
     def skipping(self, count: int) -> "Noise":
-        return self._replace(offsets=self.offsets + count)
+        return Noise(self.normal, self.uniform, self.offsets + count)
 
 
 def mix(key: int, value: int) -> int:
@@ -45,5 +48,6 @@ def _tables(size: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
 
 def step_noise(key: int, steps: range, size: int) -> Noise:
     """`size` numbers for each step, which depend only on the key and the step."""
-    hashes, mask = (mix(key, step) >> 1 for step in steps), 2**_OFFSET_BITS - 1
-    return Noise(*_tables(size), np.array([(each & mask, each >> _OFFSET_BITS & mask) for each in hashes]))
+    offsets, signed_key = np.empty((len(steps), 2), np.int64), key - (key >> 63 << 64)
+    compiled(noise_offsets)(signed_key, steps.start, _OFFSET_BITS, offsets)
+    return Noise(*_tables(size), offsets)

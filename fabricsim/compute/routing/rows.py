@@ -89,7 +89,7 @@ class RankTree:
 
     def draw(self, tokens: int, left_shares: Reals, variances: Reals, noise: Noise, rows: NDArray[np.int64]) -> None:
         """Fills [steps, layers, ranks]. `variances` are those of each split, for one row."""
-        tables = (np.ascontiguousarray(each, np.float32) for each in (left_shares, variances))
+        lefts, spreads = np.ascontiguousarray(left_shares, np.float32), np.ascontiguousarray(variances, np.float32)
         tree = self._halves, self._most_per_token, self._node_of_rank
         nodes = np.empty((2 * self.splits + 1, rows.shape[1]))
-        compiled(draw_rows)(tokens, self.top_k, *tables, *tree, *noise, nodes, rows)
+        compiled(draw_rows)(tokens, self.top_k, lefts, spreads, *tree, *noise, nodes, rows)

@@ -154,6 +154,8 @@ class FaultSchedule:
         return LinkGroups.mask(np.bincount(self.link_groups.of_link[links], minlength=self.link_groups.count))
 
     def epoch_at(self, time_ps: float) -> Epoch:
+        if not self.faults:
+            return self._epoch(())
         spans = ((number, *_span_ps(fault)) for number, (fault, _) in enumerate(self.faults) if fault.kind != "corrupt")
         return self._epoch(tuple(number for number, start_ps, end_ps in spans if start_ps <= time_ps < end_ps))
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fabricsim.loops.chance import may_be_struck
 from fabricsim.network.cost import OPERATION_HOPS, CostEstimator
 from fabricsim.network.fast.faults import Epoch, FaultSchedule
 from fabricsim.network.fast.microbenchmark import (
@@ -31,6 +32,7 @@ from fabricsim.network.interface import FatalDraw, Series
 from fabricsim.packet.engine import Engine
 from fabricsim.packet.graph import MessageGraph
 from fabricsim.packet.link_errors import worst_frame_loss
+from fabricsim.packet.native.loops import compiled
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.fabric import Fabric, Reliable
 from fabricsim.spec.failures import DETECTION_PS
@@ -141,9 +143,8 @@ class LossPenalties:
         """The timing with the errors that fall into these draws. They hold up every member of their group."""
         shape, found = (series.repeats, len(timing.profiles)), list[_Struck]()
         for network, hazards in enumerate(epoch.hazards):
-            uniform = _uniform(series.chances, shape, network)
-            if uniform.min() * series.repeats < (timing.loads * hazards).sum(axis=(1, 2)).max():
-                found += self._strike(timing, series, epoch, network, uniform)
+            if compiled(may_be_struck)(timing.loads, hazards, series.chances, *shape, network):
+                found += self._strike(timing, series, epoch, network, _uniform(series.chances, shape, network))
         if epoch.loses_lock:
             found += self._unlock(timing, series, epoch, _uniform(series.chances, shape, len(epoch.hazards)))
         if not found:

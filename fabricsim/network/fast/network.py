@@ -21,7 +21,7 @@ from fabricsim.network.fast.link_groups import LinkGroups
 from fabricsim.network.fast.loss import LossPenalties
 from fabricsim.network.fast.microbenchmark import COUNTS, FRAME_ERRORS, PAYLOAD
 from fabricsim.network.fast.profiles import Profiles
-from fabricsim.network.fast.timing import FastTiming
+from fabricsim.network.fast.timing import FastTiming, totals_of
 from fabricsim.network.fast.transients import Transients
 from fabricsim.network.flows import FlowSet, Load
 from fabricsim.network.interface import LengthWith, Series, Timing, Usage
@@ -98,7 +98,10 @@ class FastNetwork:
     def _timing(self, profiles: Profiles, series: Series) -> FastTiming:
         if series.rows is None or series.tokens is None:
             return self._even(profiles, series.operations, series.repeats, series.usage.exact)
-        found = [profiles.of_experts(op, series.tokens, series.rows[:, :, n]) for n, op in enumerate(series.operations)]
+        found = [
+            profiles.exchange(op).of_experts(series.tokens, series.rows[:, :, n])
+            for n, op in enumerate(series.operations)
+        ]
         ps_per_byte = self._schedule.epoch_at(-1).ps_per_byte
         return FastTiming.of(found, series.repeats, ps_per_byte, series.operations, series.tokens)
 
@@ -181,9 +184,9 @@ class FastNetwork:
     def occupy(self, timings: Sequence[Timing], ends_ps: Ints, length_with: LengthWith) -> Flow | None:
         schedule, epoch, now_ps = self._schedule, self.epoch, int(self.env.now)
         own = [timing for timing in timings if isinstance(timing, FastTiming)]
-        loads = sum((timing.loads for timing in own), np.zeros((1, 2, self.link_groups.count)))
         draws = len(ends_ps)
         if schedule.faults:
+            loads = sum((timing.loads for timing in own), np.zeros((1, 2, self.link_groups.count)))
             # A draw may run into a change elsewhere, but the next must start from the new epoch.
             mask = LinkGroups.mask(loads[0, 0]) | epoch.mask
             draws = min(
@@ -193,7 +196,8 @@ class FastNetwork:
             )
         if not draws:
             return None
-        busy_ps, length_ps = loads[0, 0] * epoch.ps_per_byte, int(ends_ps[0])
+        busy_ps = totals_of(own, 1)[1][0] * epoch.ps_per_byte if own else np.zeros(self.link_groups.count)
+        length_ps = ends_ps.item(0)
         steps = self.catalogue.of_steps(own, length_ps)
         demand = Demand(
             "steps",
@@ -210,13 +214,8 @@ class FastNetwork:
         def book(_: simpy.Event) -> None:
             played = len(flow.ends_ps)
             self.doubt_under_faults(flow)
-
-            def total(values: Floats) -> Any:
-                return values[0] * played if len(values) == 1 else values[:played].sum(axis=0)
-
-            counts = np.sum([total(timing.counts) for timing in own], axis=0)
-            operations = played * sum(timing.repeats * len(timing.profiles) for timing in own)
-            self._book(counts, total(loads), sum(total(timing.uncertain_ps) for timing in own), operations, epoch)
+            operations = played * sum([timing.repeats * len(timing.profiles) for timing in own])
+            self._book(*totals_of(own, played), operations, epoch)
 
         if own:
             flow.done.callbacks.append(book)

@@ -5,50 +5,19 @@ strike by chance, and the unluckiest plane decides.
 """
 
 import math
-from typing import NamedTuple, Self
 
 import numpy as np
 
-from fabricsim.loops.ports import port_times
+from fabricsim.loops.ports import SENDING
+from fabricsim.network.fast.port_times import PortTimes
 from fabricsim.packet.controls import built_in
 from fabricsim.packet.hardware import Hardware
-from fabricsim.packet.native.loops import compiled
 from fabricsim.spec.units import PS_PER_S
-from fabricsim.topology.plane import Floats, Ints
+from fabricsim.topology.plane import Floats
 
 # About 3 s. Packets are counted, not seconds, so that results repeat.
 WHOLE_RUN_PACKETS = 4_000_000
 _SMALL_QUEUE_BYTES = 16 * 1024
-
-
-class Direction(NamedTuple):
-    """What members send, or receive: their payload in full frames at their line rate."""
-
-    # [draws, repeats, members], on the network that is busier.
-    times_ps: Ints
-    # [networks, draws, repeats]
-    busiest_ps: Floats
-    mean_ps: Floats
-    # [networks, draws, members], in a mean repeat.
-    members_ps: Floats
-
-    @classmethod
-    def of(cls, amounts: Floats, each_ps: Floats) -> Self:
-        """`amounts` are [networks, draws, repeats, members]."""
-        networks, draws, repeats, members = amounts.shape
-        totals_ps = *np.empty((2, networks, draws, repeats)), np.zeros((networks, draws, members))
-        found = cls(np.zeros(amounts.shape[1:], np.int64), *totals_ps)
-        compiled(port_times)(np.ascontiguousarray(amounts, np.float64), each_ps, *found)
-        return found
-
-
-class PortTimes:
-    def __init__(self, sent: Floats, received: Floats, each_ps: Floats) -> None:
-        self.amounts, self.each_ps = (sent, received), each_ps
-        self.sending, self.receiving = Direction.of(sent, each_ps), Direction.of(received, each_ps)
-        # [draws, repeats], on the network that is busier.
-        self.mean_ps: Floats = self.sending.mean_ps.max(axis=0)
-        self.busiest_ps: Floats = np.maximum(self.sending.busiest_ps, self.receiving.busiest_ps).max(axis=0)
 
 
 class Queues:
@@ -66,7 +35,7 @@ class Queues:
             rows.append(np.array([fabric.format.train_wire_bytes, *limits_bytes]) * PS_PER_S / fabric.line_Bps)
             self._links.append(fabric.planes * fabric.gpu_ports)
         self._packet_ps, self._shallow_ps, self._deep_ps = np.array(rows).T
-        self._has_limit = bool(np.isfinite(self._deep_ps).any())
+        self.has_limit = bool(np.isfinite(self._deep_ps).any())
         self.shallow_bytes = self._shallow_ps * [sizing.fabric.line_Bps / PS_PER_S for sizing in hardware.sizings]
         # Members that drift out of step build such a queue, which a sample point, started in step, does not.
         self.hair_trigger = bool((self.shallow_bytes < _SMALL_QUEUE_BYTES).any())
@@ -76,14 +45,15 @@ class Queues:
 
     def _exceeds(self, times: PortTimes, fan: int, limits_ps: Floats) -> Floats:
         """A connection has 1/fan of its link, and it takes a marked packet for each halving to cut it below that."""
-        busiest_ps = np.moveaxis(times.receiving.busiest_ps, 0, -1)
-        queue_ps = busiest_ps - np.moveaxis(times.sending.busiest_ps, 0, -1)
-        return np.asarray(((queue_ps > limits_ps) & (busiest_ps / self._packet_ps / fan > math.log2(fan))).any(axis=-1))
+        sending_ps, busiest_ps = times.most_ps
+        limits_ps, packet_ps = (each[: len(busiest_ps), None, None] for each in (limits_ps, self._packet_ps))
+        exceeds = (busiest_ps - sending_ps > limits_ps) & (busiest_ps / packet_ps / fan > math.log2(fan))
+        return np.asarray(exceeds.any(axis=0))
 
     def needs_whole_run(self, times: PortTimes, fan: int) -> bool:
-        packets = float(times.sending.members_ps.sum(axis=(1, 2)) / self._packet_ps @ self._links)
+        packets = float(times.members_ps[SENDING].sum(axis=(1, 2)) / self._packet_ps @ self._links)
         return packets <= WHOLE_RUN_PACKETS and bool(self._exceeds(times, fan, self._shallow_ps).any())
 
     def is_deep(self, times: PortTimes, fan: int) -> Floats:
         """[draws, repeats]"""
-        return self._exceeds(times, fan, self._deep_ps) if self._has_limit else np.zeros(times.mean_ps.shape)
+        return self._exceeds(times, fan, self._deep_ps) if self.has_limit else np.zeros(times.mean_ps.shape)

@@ -13,9 +13,12 @@ from fabricsim.collectives.choice import Choice, choose
 from fabricsim.collectives.operation import Operation
 from fabricsim.collectives.plan import Plan
 from fabricsim.collectives.planner import make_plan
+from fabricsim.loops.ports import raise_to_table
 from fabricsim.network.fast.microbenchmark import RETRANSMITS, Microbenchmark, Sample
-from fabricsim.network.fast.queues import PortTimes, Queues
+from fabricsim.network.fast.port_times import PortTimes
+from fabricsim.network.fast.queues import Queues
 from fabricsim.network.fast.shortening import Shortened
+from fabricsim.packet.native.loops import compiled
 from fabricsim.spec.library import Library
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.topology.plane import Floats
@@ -111,6 +114,7 @@ class InterpolationTable:
     def __init__(self, point_of_size: Callable[[int], SamplePoint], ratio: int) -> None:
         self.point, self._ratio = functools.cache(point_of_size), ratio
         self._sizes = [0, *(ratio**power for power in range(64))]
+        self._known = np.array(self._sizes, np.float64), np.full(len(self._sizes), np.nan)
 
     def sizes(self, least: float, most: float) -> list[int]:
         """The fewest that span this range."""
@@ -119,9 +123,12 @@ class InterpolationTable:
     def nearest(self, size: float) -> SamplePoint:
         return self.point(self._ratio ** round(math.log(max(1, size), self._ratio)) if size else 0)
 
-    def times_ps(self, at: Floats) -> Floats:
-        sizes = self.sizes(float(at.min()), float(at.max()))
-        return np.asarray(np.interp(at, sizes, [self.point(size).sample.time_ps for size in sizes]))
+    def raise_to(self, times_ps: Floats, at: Floats, scale: float) -> None:
+        """Makes each of [draws, repeats] at least the time at `scale` times that size."""
+        if not compiled(raise_to_table)(*self._known, at, scale, times_ps):
+            for size in self.sizes(float(at.min()) * scale, float(at.max()) * scale):
+                self._known[1][self._sizes.index(size)] = self.point(size).sample.time_ps
+            compiled(raise_to_table)(*self._known, at, scale, times_ps)
 
     def weights(self, at: Floats) -> tuple[list[Sample], Floats]:
         """Samples, and along a new last axis the weight that each has at these sizes."""

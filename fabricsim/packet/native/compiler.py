@@ -7,7 +7,6 @@ import importlib
 import inspect
 import pkgutil
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,9 +19,10 @@ from fabricsim import loops
 from fabricsim.packet import controls, core
 from fabricsim.packet.core import hooks, loop, records, state
 from fabricsim.packet.native import numba_records
+from fabricsim.packet.native.extension import entry_of
 from fabricsim.packet.native.loader import symbol_of
-from fabricsim.packet.native.loops import LOOPS, parameters_of
-from fabricsim.packet.native.machine import C_FUNCTIONS, Machine, code_generator, this_machine
+from fabricsim.packet.native.loops import LOOPS
+from fabricsim.packet.native.machine import C_FUNCTIONS, PYTHON_FUNCTIONS, Machine, code_generator, this_machine
 
 # Division by zero is never checked, so no function can raise.
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
@@ -34,20 +34,6 @@ def _register(package: ModuleType, **options: bool) -> None:
         for _, function in inspect.getmembers(module, inspect.isfunction):
             if function.__module__ == module.__name__ and module is not records:
                 register_jitable(**_OPTIONS, **options)(function)
-
-
-def _entry_of(function: Callable[..., None]) -> Any:
-    """It takes a pointer to all the arguments."""
-    types = []
-    for dtype, axes, is_list in parameters_of(function):
-        one = numba.types.Array(numba.from_dtype(dtype), axes, "C") if axes else numba.int64
-        types.append(numba.types.CPointer(one) if is_list else one)
-
-    def entry(arguments: Any) -> None:
-        function(*arguments[0])
-
-    signature = numba.void(numba.types.CPointer(numba.types.Tuple(types)))
-    return numba.cfunc(signature, error_model="numpy", _nrt=False)(entry)
 
 
 def _hook_entries() -> dict[str, Any]:
@@ -66,7 +52,7 @@ def core_module() -> Any:
     # Loops allocate nothing, so their arrays need no reference counts.
     _register(loops, _nrt=False)
     advance = numba.cfunc(numba.void(numba_records.RecordPointer(state.Core)), error_model="numpy")(loop.advance)
-    entries = {"advance": advance} | {each.__name__: _entry_of(each) for each in LOOPS} | _hook_entries()
+    entries = {"advance": advance} | {each.__name__: entry_of(each) for each in LOOPS} | _hook_entries()
     module = llvm.parse_assembly("")
     for name, entry in entries.items():
         own = llvm.parse_assembly(entry.inspect_llvm())
@@ -93,7 +79,7 @@ def object_code(module: Any, machine: Machine) -> bytes:
     tidying.add_global_dead_code_eliminate_pass()
     tidying.run(module, passes)
     called = [each.name for each in module.functions if each.is_declaration and not each.name.startswith("llvm.")]
-    if needed := [name for name in called if name not in C_FUNCTIONS]:
+    if needed := [name for name in called if name not in C_FUNCTIONS + PYTHON_FUNCTIONS]:
         raise RuntimeError(f"compiled code may not raise, allocate or go beyond C_FUNCTIONS, but it calls {needed}")
     return bytes(generator.emit_object(module))
 

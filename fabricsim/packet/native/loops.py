@@ -1,84 +1,55 @@
-"""Calling the compiled functions of `fabricsim.loops`. A call's arguments lie in memory as Numba lays out a tuple."""
+"""The compiled functions of `fabricsim.loops`, as built-in functions. `extension.py` makes their entries."""
 
-import array as typed
 import ctypes
 import functools
-import itertools
-import typing
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, ParamSpec
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from fabricsim.loops import finish, knots, max_plus, ports, routing
+from fabricsim.loops import chance, decoding, finish, kernels, knots, max_plus, ports, protocols, routing, steps
 from fabricsim.packet.native.loader import address_of, is_interpreted
 
-LOOPS: tuple[Callable[..., None], ...] = (
-    finish.finish_even,
-    finish.finish_uneven,
-    knots.interpolate,
+LOOPS: tuple[Callable[..., Any], ...] = (
+    *(chance.may_be_struck, chance.noise_offsets),
+    *(decoding.book_blocks, decoding.note_outputs, decoding.lengthen, decoding.sum_by_rank),
+    *(finish.finish_even, finish.finish_uneven),
+    *(kernels.steady_times, kernels.add_attention, kernels.add_experts, kernels.slowest_rank),
+    *(knots.interpolate, knots.interpolate_growing),
     max_plus.max_plus,
-    ports.port_times,
-    routing.copies_once,
-    routing.draw_reads,
-    routing.draw_rows,
+    *(ports.blend, ports.expert_amounts, ports.own_loads, ports.port_times, ports.raise_to_table, ports.row_means),
+    protocols.add_protocol,
+    *(routing.copies_to, routing.draw_reads, routing.draw_rows),
+    *(steps.sum_rows, steps.sum_timings, steps.split_steps),
 )
 
-Arguments = ParamSpec("Arguments")
-_BYTES: Any = ctypes.c_char * 0
+Loop = TypeVar("Loop", bound=Callable[..., Any])
+_METH_FASTCALL = 0x80
 
 
-class Parameter(NamedTuple):
-    """An integer has no axes."""
-
-    dtype: np.dtype[Any]
-    axes: int
-    is_list: bool
-
-
-def _parameter(hint: Any) -> Parameter:
-    if hint is int:
-        return Parameter(np.dtype(np.int64), 0, False)
-    if typing.get_origin(hint) is list:
-        return _parameter(*typing.get_args(hint))._replace(is_list=True)
-    array, axes = typing.get_args(hint)
-    return Parameter(np.dtype(*typing.get_args(typing.get_args(array)[-1]) or typing.get_args(array)), axes, False)
+class _PyMethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("entry", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
 
 
-def parameters_of(loop: Callable[..., None]) -> list[Parameter]:
-    return [_parameter(hint) for name, hint in loop.__annotations__.items() if name != "return"]
-
-
-def _words(array: np.ndarray, parameter: Parameter) -> tuple[int, ...]:
-    """Numba's array: no owner, no parent, and then what numpy knows of it."""
-    if array.dtype != parameter.dtype or array.ndim != parameter.axes:
-        raise TypeError(f"a loop takes a {parameter}, not {array.dtype} of shape {array.shape}")
-    # This refuses an array that is not contiguous, and is three times as quick as `array.ctypes`.
-    address = ctypes.addressof(_BYTES.from_buffer(array))
-    return (0, 0, array.size, array.itemsize, address, *array.shape, *array.strides)
-
-
-def _packed(words: Iterable[int]) -> Any:
-    return _BYTES.from_buffer(typed.array("q", words))
-
-
-@functools.cache
-def compiled(loop: Callable[Arguments, None]) -> Callable[Arguments, None]:
+def _compiled(loop: Loop) -> Loop:
     """One of LOOPS, compiled unless NUMBA_DISABLE_JIT is set. It takes no keywords."""
     if is_interpreted():
         return loop
-    entry, parameters = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address_of(loop.__name__)), parameters_of(loop)
+    definition = _PyMethodDef(loop.__name__.encode(), address_of(loop.__name__), _METH_FASTCALL)
+    prototype: Any = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    make = prototype(("PyCFunction_NewEx", ctypes.pythonapi))
+    # The function holds its own definition, which must outlive it.
+    function: Loop = make(ctypes.addressof(definition), (np.ndarray, TypeError, definition), None)
+    return function
 
-    def call(*arguments: Any) -> None:
-        words, tables = list[int](), []
-        for value, parameter in zip(arguments, parameters, strict=True):
-            if parameter.is_list:
-                tables.append(_packed(itertools.chain(*[_words(each, parameter) for each in value])))
-                words.append(ctypes.addressof(tables[-1]))
-            elif parameter.axes:
-                words += _words(value, parameter)
-            else:
-                words.append(value)
-        entry(_packed(words))
 
-    return typing.cast(Callable[Arguments, None], call)
+# A cache would hide each loop's signature from the type checker.
+if TYPE_CHECKING:
+    compiled = _compiled
+else:
+    compiled = functools.cache(_compiled)

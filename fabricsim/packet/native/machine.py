@@ -7,12 +7,19 @@ from typing import Any, NamedTuple
 import llvmlite
 from llvmlite import binding as llvm
 
-VERSION: str = llvmlite.__version__
+# Compiled code reads arrays past the head that every object has, which is longer in some builds of Python.
+VERSION = llvmlite.__version__, object.__basicsize__
 # All that compiled code may call. LLVM makes some of them out of loops and powers, or for an older processor.
 C_FUNCTIONS = (
     *("memcpy", "memmove", "memset"),
     *("ceil", "floor", "rint", "trunc", "fmax", "fmin", "fmod", "ldexp", "sqrt"),
     *("exp", "exp2", "expm1", "log", "log1p", "log2", "log10", "pow"),
+)
+# What the loops' wrappers call. All are in Python's stable ABI.
+PYTHON_FUNCTIONS = (
+    *("PyErr_Occurred", "PyErr_SetString", "PyMem_Free", "PyMem_Malloc", "PyObject_IsInstance", "PyTuple_GetItem"),
+    *("PyFloat_AsDouble", "PyFloat_FromDouble", "PyList_GetItem", "PyList_Size"),
+    *("PyLong_AsLongLong", "PyLong_FromLongLong"),
 )
 
 
@@ -44,8 +51,9 @@ def link(code: bytes) -> Any:
     llvm.check_jit_execution()
     # Windows may have several C libraries loaded, and only Python's own rounds as the interpreter does.
     library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
-    for name in C_FUNCTIONS:
-        llvm.add_symbol(name, ctypes.cast(library[name], ctypes.c_void_p).value)
+    for source, names in ((library, C_FUNCTIONS), (ctypes.pythonapi, PYTHON_FUNCTIONS)):
+        for name in names:
+            llvm.add_symbol(name, ctypes.cast(source[name], ctypes.c_void_p).value)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), code_generator(this_machine()))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()

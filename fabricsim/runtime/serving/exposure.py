@@ -13,10 +13,10 @@ import simpy
 
 from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.network.fast.network import FastNetwork
-from fabricsim.network.fast.timing import FastTiming
 from fabricsim.packet.core.transport import MOST_DOUBLINGS
 from fabricsim.packet.hardware import Hardware
 from fabricsim.program.evaluate import Evaluation
+from fabricsim.program.form import filled_form
 from fabricsim.program.program import Collective, Program
 from fabricsim.program.runner import series_of
 from fabricsim.runtime.serving.step_samples import StepSamples
@@ -64,14 +64,15 @@ class Exposure:
         self._stripes = schedule.epoch_at(-1).link_share / np.array(frames)[groups.network[groups.of_link]]
 
     def _on_wire(self, program: Program) -> _OnWire:
-        timings: dict[Collective, FastTiming] = {
-            op: self._network.fault_free_timing(series) for op, series in series_of(program)
-        }
-        evaluation, rows = Evaluation(program, timings), {op: row for row, op in enumerate(timings)}
+        filled = filled_form(program.parts[0])
+        timings = [self._network.fault_free_timing(series) for series in series_of(filled, program.chances)]
+        evaluation, rows = Evaluation(filled, timings, 1), dict[Collective, int]()
         timeline = evaluation.timeline(0, 0)
-        places = [(place, rows[op]) for place, op in enumerate(timeline.ops) if isinstance(op, Collective)]
+        places = [
+            (at, rows.setdefault(op, len(rows))) for at, op in enumerate(timeline.ops) if isinstance(op, Collective)
+        ]
         ran, row = np.array(places, np.int64).reshape(-1, 2).T
-        profiles = [each.profiles[0] for each in timings.values()]
+        profiles = [each.profiles[0] for each in timings]
         ends_ps = timeline.ends_ps[ran] - np.array([each.choice.tail_ps for each in profiles], float)[row]
         starts_ps = ends_ps - np.array([each.time_ps.mean() for each in profiles], float)[row]
         # A member that comes early sends its part early, unless it has to hear from the others first.
@@ -81,9 +82,9 @@ class Exposure:
             [each.choice.protocol.handshake or each.choice.protocol.direction == "pull" for each in profiles]
         )
         early_ps = np.unique(np.where(waits[row], 0, arrivals_ps.max(axis=0) - arrivals_ps), axis=0)
-        frames = np.array([each.loads[0, 1] / each.repeats for each in timings.values()]) / len(early_ps)
+        frames = np.array([each.loads[0, 1] / each.repeats for each in timings]) / len(early_ps)
         spans_ps = (starts_ps - early_ps).ravel(), (ends_ps - early_ps).ravel()
-        return _OnWire(int(evaluation.lengths_ps[0]), *spans_ps, np.tile(row, len(early_ps)), frames)
+        return _OnWire(int(evaluation.ends_ps[0]), *spans_ps, np.tile(row, len(early_ps)), frames)
 
     def _steps_on(self, gpus: tuple[int, ...]) -> list[tuple[_OnWire, float]]:
         return [(self._on_wire(program), share) for program, share in self._samples.on(gpus) if program.collectives]

@@ -2,13 +2,17 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Reversible, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from fabricsim.compute.batch import Step
 from fabricsim.compute.step_program import StepBuilder
+from fabricsim.loops.decoding import LONGEST_FIRST_PS, note_outputs
+from fabricsim.loops.kernels import EXPERTS, HOT, OWN, STRAGGLERS
+from fabricsim.packet.native.loops import compiled
 from fabricsim.results.histogram import Histogram
 from fabricsim.results.result import Columns
 from fabricsim.runtime.serving.sequences import Decoding
@@ -26,28 +30,46 @@ _NOTABLE_SHARE = 0.05
 
 
 class StageRun(NamedTuple):
-    """Like steps on one pipeline stage. Arrays have an entry for each."""
+    """Like steps on one pipeline stage, as their Run and their StepBlocks have them.
+
+    Few are ever asked why they took so long. The properties have an entry for each step.
+    """
 
     kind: str
     start_ps: int
     ends_ps: Ints
-    # Kernels and host on the critical path, hot experts included; what those add; and what stragglers add on top.
-    local_ps: Floats
-    hot_ps: Floats
-    straggler_ps: Floats
-    frame_errors: Floats
-    contention_ps: Ints
+    alone_ps: Ints
+    parts_ps: Floats
+    # In the mean step.
+    host_ps: float
+    errors: list[Floats]
     builder: StepBuilder
     stage: int
     step: Step | None
+
+    def part_ps(self, row: int) -> Floats:
+        return self.parts_ps[row, : len(self.ends_ps)]
 
     @property
     def starts_ps(self) -> Ints:
         return np.append(self.start_ps, self.ends_ps[:-1])
 
     @property
+    def local_ps(self) -> Floats:
+        """Kernels and host on the critical path, hot experts included."""
+        return self.part_ps(OWN) + self.part_ps(EXPERTS) + self.host_ps
+
+    @property
     def network_ps(self) -> Floats:
-        return self.ends_ps - self.starts_ps - self.local_ps - self.straggler_ps
+        return self.ends_ps - self.starts_ps - self.local_ps - self.part_ps(STRAGGLERS)
+
+    @property
+    def contention_ps(self) -> Ints:
+        return np.diff(self.ends_ps - self.alone_ps[: len(self.ends_ps)], prepend=self.start_ps)
+
+    @property
+    def frame_errors(self) -> Floats:
+        return sum((each[: len(self.ends_ps)] for each in self.errors), np.zeros(len(self.ends_ps)))
 
 
 class _Gap(NamedTuple):
@@ -73,29 +95,25 @@ class Gaps:
     def __init__(self) -> None:
         self.lengths_ps = Histogram()
         # Of the steps that decode, on each stage of each replica.
-        self._network_ps = defaultdict[tuple[StepBuilder, int], Histogram](Histogram)
+        self.network_ps = defaultdict[tuple[StepBuilder, int], Histogram](Histogram)
         self._worst: list[tuple[int, int, int, _Gap]] = []
 
-    def note(self, run: StageRun) -> None:
-        if run.kind in ("decode", "mixed"):
-            self._network_ps[run.builder, run.stage].add(np.maximum(0, run.network_ps), 1)
-
-    def advance(self, batch: Decoding, ends_ps: Ints, replica: int, recent: Iterable[StageRun]) -> None:
+    def advance(self, batch: Decoding, ends_ps: Ints, replica: int, recent: Reversible[StageRun]) -> None:
         """Every sequence of the batch has had an output at each of these times."""
-        firsts_ps, others_ps, timed = ends_ps[0] - batch.last_output_ps, np.diff(ends_ps), int(batch.timed.sum())
-        np.maximum(batch.longest_gap_ps, np.maximum(firsts_ps, others_ps.max(initial=0)), out=batch.longest_gap_ps)
-        batch.last_output_ps[:] = ends_ps[-1]
+        shorter_ps, later_ps = np.empty(len(batch.sequences), np.int64), np.empty(len(ends_ps) - 1, np.int64)
+        compiled(note_outputs)(batch.table, ends_ps, shorter_ps, later_ps, found := np.empty(5, np.int64))
+        timed, longest_ps, sequences, shorter, longest_later_ps = found.tolist()
         if not timed:
             return
-        firsts_ps = firsts_ps[batch.timed > 0] if timed < len(firsts_ps) else firsts_ps
-        longest_ps = int(firsts_ps.max())
-        usual = firsts_ps == longest_ps
-        self.lengths_ps.add(firsts_ps[~usual], 1)
-        self.lengths_ps.add(np.array([longest_ps]), sequences := int(np.count_nonzero(usual)))
-        self.lengths_ps.add(others_ps, timed)
+        if shorter:
+            self.lengths_ps.add(shorter_ps[:shorter], 1)
+        self.lengths_ps.add(found[LONGEST_FIRST_PS : LONGEST_FIRST_PS + 1], sequences)
+        self.lengths_ps.add(later_ps, timed)
+        if len(self._worst) == WORST_GAPS and max(longest_ps, longest_later_ps) < self._worst[0][0]:
+            return
         self._keep(longest_ps, int(ends_ps[0]), replica, sequences, "", recent)
-        for step in np.argsort(-others_ps, kind="stable")[:WORST_GAPS].tolist():
-            if not self._keep(int(others_ps[step]), int(ends_ps[step + 1]), replica, timed, "", recent):
+        for step in np.argsort(-later_ps, kind="stable")[:WORST_GAPS].tolist():
+            if not self._keep(int(later_ps[step]), int(ends_ps[step + 1]), replica, timed, "", recent):
                 break
 
     def resume(self, length_ps: int, end_ps: int, replica: int, interruption: str) -> None:
@@ -104,11 +122,12 @@ class Gaps:
         self._keep(length_ps, end_ps, replica, 1, interruption, ())
 
     def _keep(
-        self, length_ps: int, end_ps: int, replica: int, sequences: int, interruption: str, recent: Iterable[StageRun]
+        self, length_ps: int, end_ps: int, replica: int, sequences: int, interruption: str, recent: Reversible[StageRun]
     ) -> bool:
         if len(self._worst) == WORST_GAPS and (length_ps, -end_ps) <= self._worst[0][:2]:
             return False
-        runs = [run for run in recent if run.ends_ps[-1] > end_ps - length_ps]
+        # They are in the order in which they ended.
+        runs = list(takewhile(lambda run: run.ends_ps.item(-1) > end_ps - length_ps, reversed(recent)))[::-1]
         gap = _Gap(length_ps, -end_ps, replica, sequences, interruption, runs)
         push = heapq.heappush if len(self._worst) < WORST_GAPS else heapq.heappushpop
         push(self._worst, (length_ps, -end_ps, id(gap), gap))
@@ -126,10 +145,10 @@ class Gaps:
             errors += run.frame_errors[inside].sum()
             contention_ps = int(run.contention_ps[inside].sum())
             causes["contention"] += contention_ps
-            causes["straggler"] += round(run.straggler_ps[inside].sum())
+            causes["straggler"] += round(run.part_ps(STRAGGLERS)[inside].sum())
             more_ps = round(run.network_ps[inside].sum()) - contention_ps
             if run.kind in ("decode", "mixed"):
-                causes["hot expert"] += round(run.hot_ps[inside].sum())
+                causes["hot expert"] += round(run.part_ps(HOT)[inside].sum())
                 more_ps -= round(usual_network_ps[run.builder, run.stage] * inside.sum())
             else:
                 causes[run.kind] += round(run.local_ps[inside].sum())
@@ -151,7 +170,7 @@ class Gaps:
     def worst_table(self, faults: Sequence[Fault]) -> Columns:
         """The longest first. `cause_s` is about how much of the gap its cause explains."""
         gaps, causes = [each[-1] for each in sorted(self._worst, reverse=True)], []
-        usual_ps = {place: times_ps.summary()["p50"] for place, times_ps in self._network_ps.items()}
+        usual_ps = {place: times_ps.summary()["p50"] for place, times_ps in self.network_ps.items()}
         for gap in gaps:
             cause, time_ps = self._causes_ps(gap, usual_ps, faults).most_common(1)[0]
             causes.append(

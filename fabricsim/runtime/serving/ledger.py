@@ -7,11 +7,16 @@ import numpy as np
 import simpy
 
 from fabricsim.collectives.operation import Operation
+from fabricsim.compute.attention.base import new_tokens_of
 from fabricsim.compute.batch import Step, StepBlocks
 from fabricsim.compute.step_program import StepBuilder
+from fabricsim.loops.kernels import EXPERTS
+from fabricsim.loops.steps import split_steps
 from fabricsim.network.interface import Network, Usage, arrive_together
+from fabricsim.packet.native.loops import compiled
 from fabricsim.program.breakdown import Timeline
-from fabricsim.program.program import HOST, Kernel, Program
+from fabricsim.program.form import FilledForm
+from fabricsim.program.program import Program
 from fabricsim.program.runner import Run
 from fabricsim.results.histogram import Histogram
 from fabricsim.runtime.audit import Sampled
@@ -41,16 +46,6 @@ class Span(NamedTuple):
     host_ps: float
     start_ps: int
     end_ps: int
-
-
-def _is_launch_bound(built: StepBlocks, run: Run) -> bool:
-    launches_ps = sum(
-        block.repeat * float(np.max(op.time_ps))
-        for block in built.blocks
-        for op in block.ops
-        if isinstance(op, Kernel) and op.stream == HOST
-    )
-    return launches_ps > _LAUNCH_BOUND_SHARE * int(run.ends_ps[0] - run.start_ps)
 
 
 class Ledger:
@@ -98,44 +93,45 @@ class Ledger:
         program: Program,
         run: Run,
     ) -> StageRun:
-        steps, self.end_ps = len(run.ends_ps), int(run.ends_ps[-1])
+        steps, self.end_ps = len(run.ends_ps), run.ends_ps.item(-1)
+        length_ps, host_ps = self.end_ps - run.start_ps, run.parts_ps["host"] / steps
         for part, time_ps in run.parts_ps.items():
             self.parts_ps[part] += program.ranks * time_ps
-        self._count(program, steps)
-        for ratios in built.imbalance if kind in ("decode", "mixed", "prefill") else ():
-            self.imbalance.add(ratios[:steps].ravel(), 1)
+        self._count(built.filled, steps)
         if kind in ("decode", "mixed", "prefill"):
-            self.typical[track.partition(" ")[0]].add(program, builder.stages, self.end_ps - run.start_ps)
+            for ratios in built.imbalance:
+                self.imbalance.add(ratios[:steps].ravel(), 1)
+            self.typical[track.partition(" ")[0]].add(program, builder.stages, length_ps)
         if built.vetoed:
-            self.vetoed_ps += program.ranks * (self.end_ps - run.start_ps)
-        sequences = prefill_tokens = 0
-        if step:
-            sequences, prefill_tokens = int(step.sequences.max()), int((step.tokens - step.decode_tokens).max())
-        if prefill_tokens:
+            self.vetoed_ps += program.ranks * length_ps
+        sequences, prefill_tokens = max(step.sequences.tolist()) if step else 0, 0
+        if step and step.chunks and (prefill_tokens := max(map(new_tokens_of, step.chunks.values()))):
             self.prefill_steps += 1
-            self.launch_bound_steps += _is_launch_bound(built, run)
-        host_ps, experts_ps = run.parts_ps["host"] / steps, built.experts_ps[:steps]
-        kernels_ps = built.own_ps[:steps] + experts_ps
+            self.launch_bound_steps += built.launches_ps > _LAUNCH_BOUND_SHARE * length_ps
+        network_ps, totals_ps = np.empty(steps), np.empty(EXPERTS + 1)
+        compiled(split_steps)(run.start_ps, run.ends_ps, built.parts_ps, host_ps, network_ps, totals_ps)
+        if kind in ("decode", "mixed"):
+            self.gaps.network_ps[builder, stage].add(network_ps, 1)
         if len(self.timeline) < MAX_TIMELINE_ROWS:
-            times_ps = kernels_ps.sum() / steps, experts_ps.sum() / steps, host_ps, run.start_ps, self.end_ps
+            own_ps, experts_ps = totals_ps.tolist()
+            times_ps = (own_ps + experts_ps) / steps, experts_ps / steps, host_ps, run.start_ps, self.end_ps
             self.timeline.append(Span(track, kind, steps, sequences, prefill_tokens, built.kernels, *times_ps))
-        self._keep_ops(builder.stages[stage], run)
+        if self._chosen:
+            self._keep_ops(builder.stages[stage], run)
         self._kinds[kind] += 1
         if self._kinds[kind].bit_count() == 1:
             self.samples[kind] = Sampled(f"{kind} step", program, run.start_ps)
         self.progress.show(self.end_ps / PS_PER_S)
-        times = kernels_ps + host_ps, built.hot_ps[:steps], built.straggler_ps[:steps], run.frame_errors
-        found = StageRun(kind, run.start_ps, run.ends_ps, *times, run.contention_ps, builder, stage, step)
-        self.gaps.note(found)
-        return found
+        times = run.start_ps, run.ends_ps, run.alone_ps, built.parts_ps, host_ps
+        return StageRun(kind, *times, run.frame_errors, builder, stage, step)
 
-    def _count(self, program: Program, steps: int) -> None:
-        for op, repeats in program.collectives:
-            for each in op.operations:
+    def _count(self, filled: FilledForm, steps: int) -> None:
+        for traffic, repeats in zip(filled.traffic, filled.form.repeats, strict=True):
+            for each in traffic.operations:
                 self.examples[each.name, len(each.gpus)] = each
                 size_bytes = round(each.rough_bytes / len(each.gpus)) if each.bytes_between else each.size_bytes
-                if each.routing and op.tokens is not None:
-                    size_bytes = round(size_bytes * each.routing.top_k * int(op.tokens.sum()) / len(op.tokens))
+                if each.routing and (tokens := traffic.tokens) is not None:
+                    size_bytes = round(size_bytes * each.routing.top_k * sum(tokens.tolist()) / len(tokens))
                 self.operations[each.name, len(each.gpus), size_bytes, each.traffic_class] += repeats * steps
 
     def _keep_ops(self, gpus: tuple[int, ...], run: Run) -> None:

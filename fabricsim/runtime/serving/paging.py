@@ -6,6 +6,7 @@ A page holds `block_tokens` tokens of every layer of one kind. A block is the la
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from math import ceil, gcd
 
 import numpy as np
@@ -47,14 +48,9 @@ class Paging:
     def blocks(self, tokens: int) -> int:
         return self.whole_blocks(tokens + self.block_tokens - 1) + self.states * self.state_blocks
 
-    def blocks_of_each(self, tokens: Ints) -> Ints:
-        pages = (tokens + (self.block_tokens - 1)) // self.block_tokens
-        blocks: Ints = pages * self.page_blocks
-        for most_pages, page_blocks in self.windows:
-            blocks += np.minimum(pages, most_pages) * page_blocks
-        if self.state_blocks:
-            blocks += self.states * self.state_blocks
-        return blocks
+    def table(self) -> Ints:
+        """As `loops/decoding.py` takes it."""
+        return np.array([self.block_tokens, self.page_blocks, self.states * self.state_blocks, *chain(*self.windows)])
 
 
 def common_paging(stages: Sequence[Paging], rooms_bytes: Sequence[int], tokens: int) -> tuple[int, Paging, int]:

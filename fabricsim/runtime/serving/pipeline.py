@@ -10,7 +10,8 @@ import simpy
 from fabricsim.compute.batch import Draws, Step, StepBlocks
 from fabricsim.compute.graphs import is_eager
 from fabricsim.compute.step_program import StepBuilder
-from fabricsim.program.program import Block, Kernel, Part, Program
+from fabricsim.program.form import OPEN, FilledForm, FilledPart, Form
+from fabricsim.program.program import Block, Kernel, Program
 from fabricsim.program.runner import Runner
 from fabricsim.runtime.serving.cache import Ints
 from fabricsim.runtime.serving.gaps import RECENT_RUNS, StageRun
@@ -42,6 +43,8 @@ class Pipeline:
         self.env, self.engine, self.pool = ledger.env, target.engine, target.pool
         self._stages = [simpy.Resource(self.env) for _ in range(self.pool.pp)]
         self._runner, self._ranks = Runner(self.env, ledger.network), tuple(range(self.pool.stage_gpus))
+        self._step_ps = self.engine.step_time_ps + (self.engine.rank_sync_time_ps if self.pool.dp > 1 else 0)
+        self._scheduling = Form(len(self._ranks), [Block([Kernel(name="schedule", time_ps=0, gap_ps=OPEN)])])
         self._chance = int(np.random.default_rng(target.seed).integers(2**61))
         varies = target.router or target.workload.stragglers.jitter
         self._step_entries = self.pool.stage_gpus * (target.shard.model.layers if varies else 1)
@@ -89,14 +92,15 @@ class Pipeline:
         built = {stage: self.target.build(step, stage, draws) for stage in stages}
         if self.draft:
             built[stages[-1]] = built[stages[-1]].followed_by(self._drafts(self.draft, step, drafting, draws))
-        step_ps = engine.step_time_ps + (engine.rank_sync_time_ps if self.pool.dp > 1 else 0)
-        host_ps = np.repeat(step_ps + step.sequences * engine.sequence_time_ps, self.pool.tp)
-        if host_ps.any():
-            built[0].blocks.insert(0, Block([Kernel(name="schedule", time_ps=0, gap_ps=host_ps[None, None])]))
+        decodes = any(sequences := step.sequences.tolist())
+        if self._step_ps or (decodes and engine.sequence_time_ps):
+            host_ps = np.array([[[self._step_ps + each * engine.sequence_time_ps for each in sequences]]])
+            host_ps = host_ps.repeat(self.pool.tp, axis=2) if len(sequences) > 1 else host_ps
+            built[0].filled = FilledForm(self._scheduling, [host_ps], []).followed_by(built[0].filled)
         for each in built.values() if weights else ():
             each.add_kernel("trained weights", weights * self.trained_ps)
-        kind = "decode" if not step.chunks else "mixed" if step.sequences.any() else "prefill"
-        chances = self._chance + (draws.first + np.arange(draws.steps)) * 2**24
+        kind = "decode" if not step.chunks else "mixed" if decodes else "prefill"
+        chances = np.arange(self._chance + first * 2**24, self._chance + (first + draws.steps) * 2**24, 2**24)
         ends_ps = yield from self._run(kind, step, built, chances)
         self._next_step += len(ends_ps) - 1
         self.ledger.steps += len(ends_ps)
@@ -115,7 +119,9 @@ class Pipeline:
             self.occupied_ps -= int(self.env.now)
         self.in_flight += 1
         for stage, own in built.items():
-            program = Program(pool.stage_gpus, [Part(self._ranks, own.blocks)], chances + stage * 2**12)
+            program = Program(
+                len(self._ranks), [FilledPart(self._ranks, own.filled)], chances + stage * 2**12 if stage else chances
+            )
             if pool.pp == 1:
                 run = yield from self._runner.run(program)
             else:

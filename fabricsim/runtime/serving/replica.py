@@ -8,6 +8,8 @@ import numpy as np
 import simpy
 
 from fabricsim.compute.batch import Step, StepBlocks
+from fabricsim.loops import decoding as loop
+from fabricsim.packet.native.loops import compiled
 from fabricsim.runtime.serving.cache import Ints
 from fabricsim.runtime.serving.ledger import Ledger
 from fabricsim.runtime.serving.memory import Footprint
@@ -45,7 +47,8 @@ class Replica:
         self.last_queued_ps = 0
         self._interludes: list[Interlude] = []
         self._random = np.random.default_rng([seed, 2**32 - 1, number])
-        self._none = np.zeros(self.pool.dp, np.int64)
+        self._none, self._wanted = np.zeros((2, self.pool.dp), np.int64)
+        self._paging, self._step_tokens = footprint.paging.table(), self.engine.rank_step_tokens(self.pool.dp)
         self._asleep: list[simpy.Event] = []
         # A replica that has stopped stays so. Its restart is a new one.
         self.stopped: Outage | None = None
@@ -125,12 +128,14 @@ class Replica:
                     yield self._asleep[-1]
                 continue
             decodes = bool(batch.sequences) and (self.engine.mixed_steps or not prefills)
-            step = self._describe(batch, prefills, decodes)
-            drafting = self._by_rank(batch, batch.drafts > 0) if decodes and self.pipeline.draft else self._none
-            speculates = drafting is not self._none and bool(drafting.any())
+            totals, fewest_left = self._totals(batch.table if decodes else batch.table[:0])
+            step, drafting = self._describe(totals, prefills), totals[loop.DRAFTING]
+            speculates = bool(self.pipeline.draft and drafting.any())
             alone = not self.pipeline.in_flight and not self._interludes and not missed
-            steps = self._unchanged_steps(batch) if alone and not prefills and not speculates else 1
-            weights = len(set(batch.weights.tolist()) - {0}) if decodes and self.pipeline.trained_ps else 0
+            steps = self._unchanged_steps(batch, fewest_left) if alone and not prefills and not speculates else 1
+            weights = 0
+            if decodes and self.pipeline.trained_ps:
+                weights = len(set(batch.table[:, loop.WEIGHTS].tolist()) - {0})
             # Another batch may take what this one could not.
             if self.pending and self._asleep and prefills:
                 self.wake()
@@ -145,10 +150,8 @@ class Replica:
                 return
             self._tell_senders(prefills, has_ended=True)
             if (steps := len(ends_ps)) > 1:
-                growth = self._growth(batch, steps)
-                batch.blocks += growth
-                self.free -= self._by_rank(batch, growth)
-            self.least_free = min(self.least_free, max(0, int(self.free.min())))
+                self._book(batch, steps, loop.ANYHOW)
+            self.least_free = max(0, min(self.least_free, *self.free.tolist()))
             if decodes:
                 self.ledger.gaps.advance(batch, ends_ps, self.number, self.pipeline.recent)
                 self._advance(batch, steps, speculates)
@@ -166,44 +169,33 @@ class Replica:
                 if sequence.progress:
                     sequence.progress.put((past + new, has_ended))
 
-    def _by_rank(self, batch: Decoding, values: Any = None) -> Ints:
-        return np.bincount(batch.rank, values, self.pool.dp).astype(np.int64)
+    def _totals(self, table: Ints) -> tuple[Ints, int]:
+        """For each rank, the rows of `loops/decoding.py`; and the fewest tokens that a sequence lacks."""
+        totals = np.zeros((loop.DRAFTING + 1, len(self.ranks)), np.int64)
+        return totals, compiled(loop.sum_by_rank)(table, totals)
 
-    def _growth(self, batch: Decoding, steps: int) -> Ints:
-        """The blocks that each sequence lacks for so many steps."""
-        tokens = np.minimum(batch.length + batch.drafts + (steps - 1), batch.end)
-        growth: Ints = np.maximum(self.footprint.paging.blocks_of_each(tokens) - batch.blocks, 0)
-        return growth
+    def _book(self, batch: Decoding, steps: int, when: int) -> int:
+        """The blocks for so many steps. Returns how many ranks are short of them."""
+        return compiled(loop.book_blocks)(batch.table, steps, self._paging, when, self.free, self._wanted)
 
     def _grow(self, batch: Decoding) -> None:
         """Book the next step's blocks. Where they run out, the sequences admitted last give up theirs."""
-        while batch.sequences and not self.engine.reserve_output:
-            growth = self._growth(batch, 1)
-            wanted = self._by_rank(batch, growth)
-            short = (wanted > np.maximum(self.free, 0)).nonzero()[0]
-            if not len(short):
-                batch.blocks += growth
-                self.free -= wanted
-                return
-            for number in short:
-                places = np.flatnonzero(batch.rank == number).tolist()
+        while not self.engine.reserve_output and self._book(batch, 1, loop.IF_FREE):
+            for number in np.flatnonzero(self._wanted > np.maximum(self.free, 0)).tolist():
+                places = np.flatnonzero(batch.table[:, loop.RANK] == number).tolist()
                 newest = max(
                     places, key=lambda at: (batch.sequences[at].admitted_ps, batch.sequences[at].request.index)
                 )
                 self.ranks[number].preempt(batch.remove(newest)[0])
 
-    def _unchanged_steps(self, batch: Decoding) -> int:
-        """Until a sequence ends or a cache fills. The blocks of those steps are booked after them."""
-        steps = int((batch.end - batch.length).min())
-        if self.engine.reserve_output or len(batch.sequences) * self.footprint.paging.blocks(steps) <= self.free.min():
-            return steps
-        while steps > 1 and (self._by_rank(batch, self._growth(batch, steps)) > self.free).any():
+    def _unchanged_steps(self, batch: Decoding, steps: int) -> int:
+        """Up to `steps`, until a cache fills. Their blocks are booked after them."""
+        while steps > 1 and not self.engine.reserve_output and self._book(batch, steps, loop.ASK):
             steps //= 2
         return steps
 
     def _schedule(self, batch: Decoding, planned_ps: int) -> _Prefills:
-        sequences = self._by_rank(batch).tolist()
-        decoded = self._by_rank(batch, batch.drafts + 1).tolist() if self.pipeline.draft else sequences
+        sequences, decoded, _, _ = self._totals(batch.table)[0].tolist()
         prefills = {}
         for rank in list(self.pending):
             # The batches of a pipeline take equal shares.
@@ -211,34 +203,30 @@ class Replica:
             while rank.received and room > 0:
                 self._start_decoding(batch, rank.received.popleft(), rank.number)
                 room -= 1
-            budget = self.engine.rank_step_tokens(self.pool.dp) - (
-                decoded[rank.number] if self.engine.mixed_steps else 0
-            )
+            budget = self._step_tokens - (decoded[rank.number] if self.engine.mixed_steps else 0)
             if chunks := rank.take_chunks(budget, room, planned_ps):
                 prefills[rank.number] = chunks
             if not (rank.waiting or rank.prefilling or rank.received):
                 del self.pending[rank]
         return prefills
 
-    def _describe(self, batch: Decoding, prefills: _Prefills, decodes: bool) -> Step:
+    def _describe(self, totals: Ints, prefills: _Prefills) -> Step:
         chunks = {number: [(past, new) for _, past, new in each] for number, each in prefills.items()}
-        if not decodes:
-            return Step(self._none, self._none, self._none, chunks)
-        sequences = self._by_rank(batch)
-        tokens = self._by_rank(batch, batch.drafts + 1) if self.pipeline.draft else sequences
-        return Step(sequences, tokens, self._by_rank(batch, batch.length), chunks)
+        return Step(totals[loop.SEQUENCES], totals[loop.DECODE_TOKENS], totals[loop.CONTEXT], chunks)
 
     def _advance(self, batch: Decoding, steps: int, speculates: bool) -> None:
-        batch.length += steps
         if speculates:
             # A draft token stands if it and all before it are accepted.
             tries = self._random.random((self.pipeline.draft_tokens, len(batch.sequences))) < self.pipeline.acceptance
-            accepted = np.minimum(np.logical_and.accumulate(tries).sum(axis=0), batch.drafts)
-            self.ledger.verified += int(np.count_nonzero(batch.drafts))
+            drafts = batch.table[:, loop.DRAFTS]
+            accepted = np.minimum(np.logical_and.accumulate(tries).sum(axis=0), drafts)
+            self.ledger.verified += int(np.count_nonzero(drafts))
             self.ledger.accepted += int(accepted.sum())
-            np.minimum(batch.length + accepted, batch.end, out=batch.length)
-        for place in (batch.length == batch.end).nonzero()[0][::-1].tolist():
-            self._finish(*batch.remove(place))
+            batch.table[:, loop.LENGTH] += accepted
+        finished = np.empty(len(batch.sequences), np.int64)
+        if count := compiled(loop.lengthen)(batch.table, steps, finished):
+            for place in finished[:count].tolist():
+                self._finish(*batch.remove(place))
 
     def _start_decoding(self, batch: Decoding, sequence: Sequence, number: int) -> None:
         now_ps = int(self.env.now)

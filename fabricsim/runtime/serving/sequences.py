@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import simpy
 
+from fabricsim.loops.decoding import LONGEST_GAP_PS
 from fabricsim.runtime.serving.cache import Context, Ints
 from fabricsim.runtime.serving.requests import Outage, Request
 
@@ -50,45 +51,27 @@ class Sequence:
 
 
 class Decoding:
-    """A column for each sequence, so that a step is a few array operations however many there are."""
-
-    # Its data-parallel rank.
-    rank: Ints
-    length: Ints
-    end: Ints
-    blocks: Ints
-    drafts: Ints
-    weights: Ints
-    # 1 if its gaps count towards the run's figures.
-    timed: Ints
-    last_output_ps: Ints
-    longest_gap_ps: Ints
+    """A row of `table` for each sequence, so that a step is a few passes of `loops/decoding.py`."""
 
     def __init__(self) -> None:
         self.sequences: list[Sequence] = []
-        self._table = np.zeros((9, 64), np.int64)
-        self._resize()
-
-    def _resize(self) -> None:
-        table = self._table[:, : len(self.sequences)]
-        self.rank, self.length, self.end, self.blocks, self.drafts, self.weights = table[:6]
-        self.timed, self.last_output_ps, self.longest_gap_ps = table[6:]
+        self._rows = np.zeros((64, LONGEST_GAP_PS + 1), np.int64)
+        self.table: Ints = self._rows[:0]
 
     def add(self, sequence: Sequence, rank: int) -> None:
-        if len(self.sequences) == self._table.shape[1]:
-            self._table = np.hstack([self._table, self._table])
+        if (place := len(self.sequences)) == len(self._rows):
+            self._rows = np.vstack([self._rows, self._rows])
         sizes = sequence.length, sequence.end, sequence.blocks, sequence.drafts, sequence.weights
-        self._table[:, len(self.sequences)] = rank, *sizes, sequence.request.timed, sequence.last_output_ps, 0
+        self._rows[place] = rank, *sizes, sequence.request.timed, sequence.last_output_ps, 0
         self.sequences.append(sequence)
-        self._resize()
+        self.table = self._rows[: place + 1]
 
     def remove(self, place: int) -> tuple[Sequence, int]:
         """The sequence, brought up to date, and its rank. The last one takes its place."""
-        sequence = self.sequences[place]
-        rank, sequence.length, _, sequence.blocks, *_, sequence.last_output_ps, gap_ps = self._table[:, place].tolist()
+        sequence, table = self.sequences[place], self.table
+        rank, sequence.length, _, sequence.blocks, _, _, _, sequence.last_output_ps, gap_ps = table[place].tolist()
         sequence.request.note_gap(gap_ps)
-        self.sequences[place] = self.sequences[-1]
+        self.sequences[place], table[place] = self.sequences[-1], table[-1]
         self.sequences.pop()
-        self._table[:, place] = self._table[:, len(self.sequences)]
-        self._resize()
+        self.table = table[:-1]
         return sequence, rank

@@ -4,6 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fabricsim.compute.attention.base import Kept
+from fabricsim.loops import decoding as loop
+from fabricsim.packet.native.loops import compiled
 from fabricsim.runtime.serving.cache import Cache, Context
 from fabricsim.runtime.serving.paging import Paging, common_paging
 
@@ -29,7 +31,10 @@ def test_the_oldest_context_goes_first_and_from_its_end():
 def test_a_window_bounds_its_layers_blocks():
     paging = Paging.in_bytes(16, [(Kept(1 / 16), 2), (Kept(0, 1, 32), 3)], states=1)
     assert [paging.blocks(tokens) for tokens in (1, 17, 1600)] == [2 + 48, 4 + 96, 200 + 3 * 48]
-    assert paging.blocks_of_each(np.array([1, 17, 1600])).tolist() == [50, 100, 344]
+    batch, free = np.zeros((3, 9), np.int64), np.full(3, 400)
+    batch[:, loop.RANK], batch[:, loop.LENGTH], batch[:, loop.END] = range(3), (1, 17, 1600), 2000
+    assert compiled(loop.book_blocks)(batch, 1, paging.table(), loop.IF_FREE, free, np.empty(3, np.int64)) == 0
+    assert batch[:, loop.BLOCKS].tolist() == (400 - free).tolist() == [50, 100, 344]
 
 
 def test_a_state_resumes_only_where_it_was_saved_and_until_its_room_is_needed():

@@ -35,6 +35,15 @@ def test_batches_round_up_to_a_graph():
     assert padded(engine.model_copy(update={"pad_ranks": True}), tokens).tolist() == [104] * 7
 
 
+def test_a_rank_that_runs_only_padding_sums_it_and_gathers_no_logits(serve):
+    keys = {"parallel": {"tp": 2, "ep": 4}, "requests": users(1)}
+    plain, with_padding = (serve("moe", engine={"pad_ranks": pads}, **keys).table("message_sizes") for pads in (0, 1))
+    counts = [each.groupby("op")["count"].sum() for each in (plain, with_padding)]
+    assert counts[1]["all_reduce"] == 2 * counts[0]["all_reduce"]
+    # In each of three steps, a rank gathers the tokens of three layers with experts.
+    assert counts[1]["all_gather"] == counts[0]["all_gather"] + 3 * 3
+
+
 def test_padding_is_summed_and_is_not_served(serve):
     result = serve(parallel={"tp": 2}, requests=users(5), engine={"graph_sizes": [4, 8]})
     assert sizes(result, "all_reduce") == {8 * TOKEN_BYTES}

@@ -116,8 +116,8 @@ def test_skipping_repeats_is_exact(serve, mode):
 def test_every_step_is_as_long_with_no_repeat_skipped(serve, monkeypatch, mode):
     evaluated = []
 
-    def keep(program, timings):
-        evaluated.append((program.ranks, Evaluation(program, timings)))
+    def keep(filled, timings, draws):
+        evaluated.append((filled.form.ranks, Evaluation(filled, timings, draws)))
         return evaluated[-1][1]
 
     monkeypatch.setattr(runner, "Evaluation", keep)
@@ -125,7 +125,7 @@ def test_every_step_is_as_long_with_no_repeat_skipped(serve, monkeypatch, mode):
     serve(model, shape=DEEP, **keys)
     assert evaluated
     for ranks, evaluation in evaluated:
-        for draw, length_ps in enumerate(evaluation.lengths_ps):
+        for draw, length_ps in enumerate(np.diff(evaluation.ends_ps, prepend=0)):
             assert max(evaluation.timeline(rank, draw).ends_ps.max() for rank in range(ranks)) == length_ps
 
 
