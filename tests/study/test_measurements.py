@@ -3,6 +3,7 @@
 import json
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from nccl_logs import TIMES_US, log, read
@@ -169,8 +170,8 @@ def test_every_public_log_reads_or_names_the_option_that_it_needs():
 
 
 def test_python_scores_a_serving_table_as_the_command_does(write, monkeypatch):
-    monkeypatch.setattr("fabricsim.api.serving_score.score_serving", lambda path, **_: path)
+    monkeypatch.setattr("fabricsim.api.serving_score.score_serving", lambda path, **_: SimpleNamespace(file=path))
     table = write("serving.csv", "system,model,ttft_ms,tpot_ms\n")
-    assert str(validate(table)) == str(table)
+    assert str(validate(table).file) == str(table)
     with pytest.raises(InputError, match="scored alone"):
         validate(table, ranks=8)
