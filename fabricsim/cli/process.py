@@ -24,7 +24,7 @@ def prepare() -> None:
 
 @contextmanager
 def quick_exit() -> Iterator[None]:
-    """Ends the process without taking every module apart, which is a fifth of a short run.
+    """Ends the process without taking every module apart, which is a good part of a short run.
 
     Threads are still joined, and exit handlers that were registered inside still run. Files that were left open are
     not flushed, so no code of the user's may run inside.

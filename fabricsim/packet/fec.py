@@ -49,7 +49,8 @@ def codeword_error_rate(ber: float, fec: str, burst: float = 0.0, interleave: in
         return _bursty_error_rate(ber, fec, burst, interleave)
     n, t, _ = CODES[fec]
     bad = -math.expm1(-SYMBOL_BITS * _hazard(ber))
-    return min(1.0, sum(math.comb(n, k) * bad**k * (1 - bad) ** (n - k) for k in range(t + 1, n + 1)))
+    # Most terms underflow, and their coefficients are slow to work out.
+    return min(1.0, sum((math.comb(n, k) * bad**k * (1 - bad) ** (n - k) for k in range(t + 1, n + 1) if bad**k), 0.0))
 
 
 def hazards(link: Link, errors: LinkErrors) -> tuple[float, float]:
