@@ -38,4 +38,5 @@ def measure(command: list[str], folder: Path | None = None, **environment: str) 
 
 def fabricsim(*arguments: str, settings: dict[str, Any] | None = None, **environment: str) -> Measured:
     changes = [f"--set={key}={value}" for key, value in (settings or {}).items()]
-    return measure([sys.executable, "-m", "fabricsim", *arguments, *changes], **environment)
+    # An installed package has its bytecode, so a checkout must be allowed to keep its own.
+    return measure([sys.executable, "-m", "fabricsim", *arguments, *changes], PYTHONDONTWRITEBYTECODE="", **environment)

@@ -1,8 +1,9 @@
 """The packet core's speed and memory.
 
-python benchmarks/packet_speed.py [throughput] [scale] [demo]
+python benchmarks/packet_speed.py [throughput] [scale] [cores] [demo]
 """
 
+import statistics
 import sys
 import tempfile
 
@@ -46,8 +47,32 @@ def scale() -> None:
         print(
             f"64 KiB all-to-all, {radix**2} GPUs: {run.cpu_s:.1f} CPU s, {run.peak_mib:.0f} MiB, {hop_ns:.0f} ns a hop"
         )
-    planes = fabricsim("run", "sue-1024", "all-to-all", "--json")
-    print(f"64 KiB all-to-all, sue-1024: {planes.cpu_s:.1f} CPU s, {planes.peak_mib:.0f} MiB")
+    planes = fabricsim("run", "sue-1024", "all-to-all", "--json", "--jobs=2")
+    print(f"64 KiB all-to-all, sue-1024, on two threads: {planes.cpu_s:.1f} CPU s, {planes.peak_mib:.0f} MiB")
+
+
+def cores() -> None:
+    """Wall time with an empty cache, which needs two idle cores."""
+    start_up_s()
+    fabrics = ["roce-256", "sue-256", "nvlink-256"]
+    for name, repeats, command in (
+        ("64 KiB all-to-all on sue-256", 7, ["run", "sue-256", "all-to-all"]),
+        ("512 KiB all-to-all on sue-256", 3, ["run", "sue-256", "all-to-all", "--set=size=512KiB"]),
+        ("deepseek-v3-chat on sue-256", 1, ["run", "sue-256", "deepseek-v3-chat"]),
+        ("deepseek-v3-chat on three fabrics", 1, ["compare", "deepseek-v3-chat", *fabrics]),
+    ):
+        pairs = []
+        for _ in range(repeats):
+            with tempfile.TemporaryDirectory() as folder:
+                one, two = (
+                    fabricsim(*command, "--json", f"--jobs={jobs}", FABRICSIM_FAST_CACHE=f"{folder}/{jobs}")
+                    for jobs in (1, 2)
+                )
+            if one.output != two.output:
+                raise SystemExit(f"{name}: the results on one core and on two differ")
+            pairs.append((one.wall_s, two.wall_s, one.wall_s / two.wall_s))
+        one_s, two_s, ratio = map(statistics.median, zip(*pairs, strict=True))
+        print(f"{name}: {one_s:.2f} s on one core, {two_s:.2f} s on two, {ratio:.2f}x", flush=True)
 
 
 def demo() -> None:
@@ -61,7 +86,7 @@ def demo() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"throughput": throughput, "scale": scale, "demo": demo}
+    parts = {"throughput": throughput, "scale": scale, "cores": cores, "demo": demo}
     if set(sys.argv[1:]) - parts.keys():
         raise SystemExit(__doc__)
     for part in sys.argv[1:] or parts:
