@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fabricsim.files.paths import is_file
 from fabricsim.files.writing import cache_folder, write_atomically
 from fabricsim.spec.errors import InputError
 from fabricsim.topology.plane import Floats
@@ -89,10 +90,17 @@ def _prune(folder: Path) -> None:
             path.unlink()
 
 
+def _path(key: str) -> Path:
+    return Path(os.environ.get("FABRICSIM_FAST_CACHE") or cache_folder() / "fast", code_version()[:12], key)
+
+
+def is_cached(key: str) -> bool:
+    return is_file(_path(key))
+
+
 def cached(key: str, compute: Callable[[], Floats]) -> Floats:
     """A damaged entry is computed again, and a folder that cannot be written only costs time."""
-    folder = Path(os.environ.get("FABRICSIM_FAST_CACHE") or cache_folder() / "fast")
-    path = folder / code_version()[:12] / key
+    path = _path(key)
 
     def checksum(content: bytes) -> bytes:
         return hashlib.sha256(key.encode() + content).digest()
@@ -103,7 +111,7 @@ def cached(key: str, compute: Callable[[], Floats]) -> Floats:
             return np.frombuffer(stored, "<f8", offset=_CHECKSUM_BYTES)
     values = compute().astype("<f8")
     with contextlib.suppress(OSError):
-        _prune(folder)
+        _prune(path.parents[1])
     with contextlib.suppress(InputError):
         write_atomically(path, checksum(values.tobytes()) + values.tobytes())
     return values

@@ -15,7 +15,7 @@ from fabricsim.collectives.exchanges import expert_copies, is_forwarded
 from fabricsim.collectives.group import Group
 from fabricsim.collectives.operation import Operation
 from fabricsim.loops import ports as loop
-from fabricsim.network.fast.microbenchmark import DELIVERED, PAYLOAD, WIRE
+from fabricsim.network.fast.microbenchmark import DELIVERED, PAYLOAD, WIRE, Sample
 from fabricsim.network.fast.port_times import NO_LEAVES, Leaves, PortTimes
 from fabricsim.network.fast.profile import UNCERTAIN_SHARE, Profile
 from fabricsim.network.fast.tables import InterpolationTable, SamplePoint, Tables
@@ -52,7 +52,7 @@ class Placement:
 
     def _samples(self, table: InterpolationTable, *sizes: int) -> tuple[Floats, Floats, Floats]:
         """The sizes, and a row for each of counts and of loads on these GPUs."""
-        samples = [table.point(size).sample for size in sizes]
+        samples = table.samples(sizes)
         loads = np.array([[sample.group_bytes, sample.group_frames] for sample in samples])
         loads = self.tables.benchmark.link_groups.moved(loads, self.canonical, self.gpus)
         return np.array(sizes, float), np.array([sample.counts for sample in samples]), loads.reshape(len(sizes), -1)
@@ -125,9 +125,9 @@ class Exchange:
             back_ps += max(sizing.time_ps(back.wire_bytes), fabric.packet_ps)
         return back_ps / max(sizing.time_ps(data.wire_bytes), fabric.packet_ps)
 
-    def _wire_over_full(self, point: SamplePoint) -> float:
-        """The wire bytes of this point's traffic, over those of its payload in full frames."""
-        counts, format = point.sample.counts, self._tables.benchmark.hardware.sizings[0].fabric.format
+    def _wire_over_full(self, sample: Sample) -> float:
+        """The wire bytes of this sample's traffic, over those of its payload in full frames."""
+        counts, format = sample.counts, self._tables.benchmark.hardware.sizings[0].fabric.format
         return float(counts.item(WIRE) / max(1.0, counts.item(PAYLOAD)) * format.payload_bytes / format.wire_bytes)
 
     def _time_ps(self, times: PortTimes, size_per_ps: float, mean_size: float) -> Floats:
@@ -145,9 +145,8 @@ class Exchange:
         if self._choice.paced:
             # Senders that keep up with their kernels fill few frames, and a hot receiver gets them as they are.
             size = float(core_ps.sum()) / core_ps.size * size_per_ps if self._placement.leaves.most else mean_size
-            time_ps = even.point(0).sample.time_ps + overall_ps[loop.RECEIVING] * self._wire_over_full(
-                even.nearest(size)
-            )
+            unfilled_ps = overall_ps[loop.RECEIVING] * self._wire_over_full(even.nearest_sample(size))
+            time_ps = even.point(0).sample.time_ps + unfilled_ps
         if self._has_limited_end:
             self._raise_to_port(time_ps, True, overall_ps[loop.SENDING])
             self._raise_to_port(time_ps, False, overall_ps[loop.RECEIVING])

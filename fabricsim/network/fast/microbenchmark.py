@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fabricsim.network.fast.cache import cached, digest
+from fabricsim.network.fast.cache import cached, digest, is_cached
 from fabricsim.network.fast.link_groups import LinkGroups
 from fabricsim.network.planes import one_plane_of
 from fabricsim.packet.counters import totals
@@ -95,6 +95,9 @@ class Microbenchmark:
     def cached(self, key: object, compute: Callable[[], Floats]) -> Floats:
         """What `key` stands for on this system, from the cache if it is there."""
         return cached(digest(self._key, key), compute)
+
+    def has(self, key: object) -> bool:
+        return is_cached(digest(self._key, key))
 
     def remember(self, members: int, key: object, measure: Callable[[], Sample]) -> Sample:
         values, count = self.cached(key, lambda: np.hstack(measure())), self.link_groups.count

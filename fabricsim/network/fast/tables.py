@@ -3,7 +3,8 @@
 import bisect
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,17 +14,21 @@ from fabricsim.collectives.choice import Choice, choose
 from fabricsim.collectives.operation import Operation
 from fabricsim.collectives.plan import Plan
 from fabricsim.collectives.planner import make_plan
+from fabricsim.cores import cores, side_by_side
 from fabricsim.loops.ports import raise_to_table
+from fabricsim.network.fast.cache import digest
 from fabricsim.network.fast.microbenchmark import RETRANSMITS, Microbenchmark, Sample
 from fabricsim.network.fast.port_times import PortTimes
 from fabricsim.network.fast.queues import Queues
 from fabricsim.network.fast.shortening import Shortened
 from fabricsim.packet.native.loops import compiled
+from fabricsim.spec.errors import InputError, SimulationError
 from fabricsim.spec.library import Library
 from fabricsim.spec.units import PS_PER_S
 from fabricsim.topology.plane import Floats
 
 _REMEMBERED = 8192
+_MOST_SPARE_POINTS = 3
 _NO_BUDGET_HOPS = 2**60
 # Of the time in which a whole run leaves its links idle, the part that another seed may change.
 _SEED_SHARE = 0.25
@@ -36,6 +41,7 @@ class SamplePoint:
         self._tables, self.operation, self.choice, self._may_run_whole = tables, operation, choice, may_run_whole
         listed = any(operation.traffic_class in fabric.classes for fabric in tables.topology.fabrics.values())
         self._traffic_class = operation.traffic_class if listed else ""
+        self._sample: Sample | None = None
 
     @cached_property
     def plan(self) -> Plan:
@@ -66,12 +72,27 @@ class SamplePoint:
     def runs_whole(self) -> bool:
         return self._may_run_whole and self._tables.queues.needs_whole_run(self.port_times, self.fan)
 
+    @property
+    def _budget_hops(self) -> int:
+        return _NO_BUDGET_HOPS if self.runs_whole else self._tables.budget_hops
+
     @cached_property
+    def _key(self) -> str:
+        return digest(self.plan, np.array(self.operation.gpus), self._traffic_class, self._budget_hops)
+
+    @property
+    def needs_run(self) -> bool:
+        return self._sample is None and not self._tables.benchmark.has(self._key)
+
+    @property
     def sample(self) -> Sample:
-        benchmark, gpus = self._tables.benchmark, self.operation.gpus
-        budget_hops = _NO_BUDGET_HOPS if self.runs_whole else self._tables.budget_hops
-        key = (self.plan, np.array(gpus), self._traffic_class, budget_hops)
-        return benchmark.remember(len(gpus), key, lambda: self.shortened(benchmark, gpus, budget_hops, False).measure())
+        # Python 3.11's cached_property would let only one thread at a time run any point.
+        if self._sample is None:
+            benchmark, gpus = self._tables.benchmark, self.operation.gpus
+            self._sample = benchmark.remember(
+                len(gpus), self._key, lambda: self.shortened(benchmark, gpus, self._budget_hops, False).measure()
+            )
+        return self._sample
 
     @cached_property
     def uncertain_share(self) -> float:
@@ -111,8 +132,8 @@ class SamplePoint:
 class InterpolationTable:
     """A kind of operation at size 0 and at every power of `ratio`. A point is run when it is first needed."""
 
-    def __init__(self, point_of_size: Callable[[int], SamplePoint], ratio: int) -> None:
-        self.point, self._ratio = functools.cache(point_of_size), ratio
+    def __init__(self, point_of_size: Callable[[int], SamplePoint], ratio: int, uses_threads: bool) -> None:
+        self.point, self._ratio, self._uses_threads = functools.cache(point_of_size), ratio, uses_threads
         self._sizes = [0, *(ratio**power for power in range(64))]
         self._known = np.array(self._sizes, np.float64), np.full(len(self._sizes), np.nan)
 
@@ -120,14 +141,36 @@ class InterpolationTable:
         """The fewest that span this range."""
         return self._sizes[bisect.bisect_right(self._sizes, least) - 1 : bisect.bisect_left(self._sizes, most) + 1]
 
+    def _nearest_size(self, size: float) -> int:
+        return int(self._ratio ** round(math.log(max(1, size), self._ratio))) if size else 0
+
     def nearest(self, size: float) -> SamplePoint:
-        return self.point(self._ratio ** round(math.log(max(1, size), self._ratio)) if size else 0)
+        return self.point(self._nearest_size(size))
+
+    def nearest_sample(self, size: float) -> Sample:
+        return self.samples([self._nearest_size(size)])[0]
+
+    def samples(self, sizes: Sequence[int]) -> list[Sample]:
+        """Those that are not yet known run side by side."""
+        missing = [size for size in sizes if self.point(size).needs_run]
+        if missing and self._uses_threads and cores() > 1:
+            # Idle cores take the next smaller sizes, which cost no more and which a serving run tends to need later.
+            smaller = self._sizes[1 : self._sizes.index(missing[0])][::-1][:_MOST_SPARE_POINTS]
+            spare = [size for size in smaller if self.point(size).needs_run][: -len(missing) % cores()]
+            side_by_side(self._try, [*missing[::-1], *spare])
+        return [self.point(size).sample for size in sizes]
+
+    def _try(self, size: int) -> None:
+        """A point that fails does so again if it is needed."""
+        with suppress(InputError, SimulationError):
+            _ = self.point(size).sample
 
     def raise_to(self, times_ps: Floats, at: Floats, scale: float) -> None:
         """Makes each of [draws, repeats] at least the time at `scale` times that size."""
         if not compiled(raise_to_table)(*self._known, at, scale, times_ps):
-            for size in self.sizes(float(at.min()) * scale, float(at.max()) * scale):
-                self._known[1][self._sizes.index(size)] = self.point(size).sample.time_ps
+            sizes = self.sizes(float(at.min()) * scale, float(at.max()) * scale)
+            for size, sample in zip(sizes, self.samples(sizes), strict=True):
+                self._known[1][self._sizes.index(size)] = sample.time_ps
             compiled(raise_to_table)(*self._known, at, scale, times_ps)
 
     def weights(self, at: Floats) -> tuple[list[Sample], Floats]:
@@ -135,7 +178,7 @@ class InterpolationTable:
         sizes = self.sizes(float(at.min()), float(at.max()))
         places = np.interp(at, sizes, range(len(sizes)))
         weights = np.maximum(0, 1 - np.abs(places[..., None] - np.arange(len(sizes))))
-        return [self.point(size).sample for size in sizes], weights
+        return self.samples(sizes), weights
 
 
 class Tables:
@@ -160,7 +203,11 @@ class Tables:
         self, shape: object, choice: Choice, ratio: int, sized: Callable[[int], Operation]
     ) -> InterpolationTable:
         if (key := (shape, choice.key)) not in self._tables:
-            self._tables[key] = InterpolationTable(lambda size: SamplePoint(self, sized(size), choice), ratio)
+            # The user's own congestion control is never called from two threads.
+            uses_threads = not self.benchmark.hardware.calls_python
+            self._tables[key] = InterpolationTable(
+                lambda size: SamplePoint(self, sized(size), choice), ratio, uses_threads
+            )
         return self._tables[key]
 
     def _even(self, operation: Operation) -> InterpolationTable:
