@@ -11,7 +11,7 @@ replay: .venv/.installed
 	$(BIN)/fabricsim compare deepseek-v3-decode roce-256 sue-256 nvlink-256 --out out/replay
 
 test: lint
-	$(BIN)/pytest -q -n 2 -rfEs $(PYTEST_FLAGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -rfEs $(PYTEST_FLAGS)
 
 lint: .venv/.test-installed
 	$(BIN)/ruff check .

@@ -101,7 +101,7 @@ class Faults:
         for detected in self._detected:
             self.dead[self._faults[detected][1]] = True
         self._hardware.load_routes(self._memory, self.dead)
-        self._memory["links"]["avoided"][: len(self.dead)] = self.dead
+        self._memory["avoided"][: len(self.dead)] = self.dead
         if number not in self._detected:
             self._recall_unsent()
         changed = self._faults[number][1]

@@ -24,6 +24,8 @@ MOST_LINK_FRAMES = 1e11
 MOST_LINK_BYTES = 1e13
 # Lock that is lost less often than this is never lost in a run.
 LEAST_LOCK_LOSSES_PER_S = 1e-12
+_LINK_TABLES: tuple[str, ...] = ("links", "link_shares", "stats", "errors", "retries", "link_rates_Bps", "waiting")
+_LINK_TABLES += ("avoided", "link_frames")
 
 
 class Hardware:
@@ -95,9 +97,7 @@ class Hardware:
         commands = max(sizing.fabric.format.commands for sizing in self.sizings)
         memory.make_room(per_event=8 * (first_hops + commands) + first_hops * commands + 64)
         core.networks = networks = len(self.sizings)
-        rows = dict.fromkeys(
-            ("links", "link_shares", "stats", "errors", "retries", "link_rates_Bps", "waiting"), links + 1
-        )
+        rows = dict.fromkeys(_LINK_TABLES, links + 1)
         rows |= dict.fromkeys(("vcs", "vc_shares"), links << self.vc_shift)
         rows["link_slots"] = LEG_SLOTS * links << self.vc_shift
         rows |= {"fabrics": networks, "class_costs": networks << self.vc_shift, "nodes": self.wiring.nodes}
@@ -176,7 +176,6 @@ class Hardware:
         links["reverse"] = first_link + plane.reverse
         links["far_gpu"] = np.where(plane.head < plane.gpus, plane.head, -1)
         links["from_gpu"] = plane.tail < plane.gpus
-        links["ascends"] = plane.head > plane.tail
         links["fabric"] = number
         memory["link_rates_Bps"][network.links] = np.tile(plane.rate_Bps, network.planes)
         if spec.link_retry.enabled:

@@ -47,7 +47,9 @@ def new_worker() -> Any:
 
     # The workers must not each compile the core.
     load_advance()
-    return loky.ProcessPoolExecutor(1, initializer=_serve, initargs=(os.getpid(),))
+    # OpenBLAS would start a thread for every core in each worker.
+    environment = {"OPENBLAS_NUM_THREADS": "1"}
+    return loky.ProcessPoolExecutor(1, initializer=_serve, initargs=(os.getpid(),), env=environment)
 
 
 def _run_from(job: RunJob, copies: Copies | None, threads: int) -> Outcome:

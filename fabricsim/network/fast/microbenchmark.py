@@ -24,8 +24,6 @@ from fabricsim.topology.plane import Floats, Ints
 COUNTS = [field.name for field in fields(NetworkTotals)]
 PAYLOAD, DELIVERED, WIRE = (COUNTS.index(name) for name in ("payload_bytes", "delivered_bytes", "wire_bytes"))
 FRAME_ERRORS, TIMEOUTS, RETRANSMITS = (COUNTS.index(name) for name in ("frame_errors", "timeouts", "retransmits"))
-# A forced error this many frames away never comes, and what is left of the countdown counts a link's frames.
-_COUNTDOWN = 2**50
 
 
 class PacketJob(NamedTuple):
@@ -109,7 +107,6 @@ class Microbenchmark:
 
     def _simulate(self, job: PacketJob) -> Sample:
         engine, links = Engine(self.hardware), self.hardware.wiring.links
-        engine.faults.corrupt(np.arange(links), _COUNTDOWN - 1)
         engine.advance(0)
         try:
             finish_ps = run_job(engine, job, [0] * len(job.entries))
@@ -120,7 +117,7 @@ class Microbenchmark:
             ) from None
         engine.settle()
         memory, link_groups = engine.memory, self.link_groups
-        frames = (_COUNTDOWN - memory["errors"]["forced_in"][:links]).astype(np.float64)
+        frames = memory["link_frames"][:links].astype(np.float64)
         loads = link_groups.total(memory["links"]["wire_bytes"][:links]), link_groups.total(frames)
         queues_bytes = memory["vcs"]["peak_bytes"].reshape(-1, 1 << self.hardware.vc_shift)
         peaks_bytes = np.array(

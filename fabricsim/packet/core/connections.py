@@ -71,7 +71,7 @@ def way_back(core: Core, fabric: Fabric, came_by: int, index: int, role: int) ->
 
 def has_path(core: Core, connection: Connection) -> bool:
     if connection.dst < 0:
-        return not core.links[connection.link].avoided
+        return not core.avoided[connection.link]
     node = core.nodes[core.links[connection.link].near]
     at = node.choices + core.routes[node.routes + connection.dst]
     found = False

@@ -42,10 +42,11 @@ def _transmit(core: Core, fabric: Fabric, index: int, number: int) -> None:
     link = core.links[index]
     start_ps = max(core.now_ps, link.busy_until_ps)
     idle_ps = start_ps - link.busy_until_ps
+    packet = core.packets[number]
+    core.link_frames[index] += packet.frames
     if link.retry == KEEPS_FRAMES:
         send_kept(core, index, number)
     else:
-        packet = core.packets[number]
         occupy(core, link, packet.wire_bytes)
         if loses_frame(core, index, packet.frames, packet.wire_bytes):
             discard(core, index, number, link.busy_until_ps + link.latency_ps)

@@ -9,14 +9,14 @@ from fabricsim.packet.core.connections import pair_of
 from fabricsim.packet.core.events import kind_of, target_of, value_of
 from fabricsim.packet.core.pieces import message_number
 from fabricsim.packet.core.records import prefetch
-from fabricsim.packet.core.state import ARRIVE, ARRIVE_ANSWER, FORWARD_CONTROL, STORE, TIMER, WAKE, Core
+from fabricsim.packet.core.state import ARRIVE, ARRIVE_ANSWER, FORWARD_CONTROL, PACE, STORE, TIMER, WAKE, Core
 
 BATCH_EVENTS = 64
 # Fewer packets or connections than this stay in the cache.
 CACHED_RECORDS = 2048
-# `Core.upcoming` has a list for each of four kinds.
-UPCOMING_ROWS = 4 * BATCH_EVENTS
-_AT_SWITCH, _AT_END, _WAKING, _TIMED = range(0, UPCOMING_ROWS, BATCH_EVENTS)
+# `Core.upcoming` has a list for each of five kinds.
+UPCOMING_ROWS = 5 * BATCH_EVENTS
+_AT_SWITCH, _AT_END, _WAKING, _TIMED, _PACED = range(0, UPCOMING_ROWS, BATCH_EVENTS)
 
 
 def _fetch_ways_out(core: Core, end: int) -> None:
@@ -70,6 +70,7 @@ def _fetch_behind_heads(core: Core, end: int) -> None:
         prefetch(core.vcs, core.packets[vc.packets.head].vc)
         prefetch(core.pieces, connection.pieces.head)
         prefetch(core.sent, connection.unacked.tail)
+        prefetch(core.connections, connection.next)
 
 
 def _fetch_next_messages(core: Core, end: int) -> None:
@@ -78,6 +79,18 @@ def _fetch_next_messages(core: Core, end: int) -> None:
         piece = core.connections[vc.connections.head].pieces.head
         prefetch(core.messages, message_number(core.pieces[piece].message))
         prefetch(core.issues, piece * core.timed)
+
+
+def _fetch_paced(core: Core, end: int) -> None:
+    """A connection whose time has come tends to find its link idle, and to send at once."""
+    for place in range(_PACED, end):
+        index = target_of(core.upcoming[place])
+        connection = core.connections[index]
+        prefetch(core.links, connection.link)
+        prefetch(core.vcs, (connection.link << core.vc_shift) + connection.channel)
+        prefetch(core.pieces, connection.pieces.head)
+        prefetch(core.issues, connection.pieces.head * core.timed)
+        prefetch(core.held, index * core.holds_acks)
 
 
 def _pair_back(core: Core, event: int) -> int:
@@ -109,7 +122,7 @@ def look_ahead(core: Core) -> None:
         core.fetched_end = core.due_end
         return
     core.fetched_end = min(core.due_end, core.due_next + BATCH_EVENTS)
-    at_switch, at_end, waking, timed = _AT_SWITCH, _AT_END, _WAKING, _TIMED
+    at_switch, at_end, waking, timed, paced = _AT_SWITCH, _AT_END, _WAKING, _TIMED, _PACED
     for index in range(core.due_next, core.fetched_end):
         event = core.due[index]
         kind, target = kind_of(event), target_of(event)
@@ -117,11 +130,15 @@ def look_ahead(core: Core) -> None:
         prefetch(core.packets, value_of(event) if kind <= FORWARD_CONTROL else 0)
         prefetch(core.vcs, target << core.vc_shift)
         # Each list takes the event, and only its own keeps it.
-        core.upcoming[at_switch] = core.upcoming[at_end] = core.upcoming[waking] = core.upcoming[timed] = event
+        core.upcoming[at_switch] = core.upcoming[at_end] = core.upcoming[waking] = event
+        core.upcoming[timed] = core.upcoming[paced] = event
         at_switch += ARRIVE_ANSWER < kind <= FORWARD_CONTROL
         at_end += ARRIVE <= kind <= ARRIVE_ANSWER
         waking += kind == WAKE
         timed += kind == TIMER
+        paced += kind == PACE
+    for place in range(_PACED, paced):
+        prefetch(core.connections, target_of(core.upcoming[place]))
     _fetch_heads(core, waking)
     _fetch_receivers(core, at_end)
     _fetch_ways_out(core, at_switch)
@@ -130,5 +147,6 @@ def look_ahead(core: Core) -> None:
         _fetch_unacked(core, at_end)
     if core.connection_pool.used > CACHED_RECORDS:
         _fetch_next_messages(core, waking)
+        _fetch_paced(core, paced)
         if core.holds_acks:
             _fetch_held_acks(core, at_end, timed)

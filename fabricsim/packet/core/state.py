@@ -192,7 +192,7 @@ class Node:
 
 @record
 class Link:
-    """One direction of a link."""
+    """One direction of a link. It fills one cache line, so what few packets need has tables of its own."""
 
     busy_until_ps: i64
     ps_per_byte: f64
@@ -207,12 +207,9 @@ class Link:
     far_gpu: i16
     fabric: i8
     from_gpu: i8
-    ascends: i8
     waking: i8
     lossy: i8
     down: i8
-    # The routes have been told that it is down, and avoid it.
-    avoided: i8
     retry: i8
 
 
@@ -546,6 +543,10 @@ class Core:
     links: Table[Link]
     # As built, whatever faults do.
     link_rates_Bps: Table[f64]
+    # The routes have been told that it is down, and avoid it.
+    avoided: Table[i8]
+    # Those sent for the first time.
+    link_frames: Table[i64]
     vcs: Table[VirtualChannel]
     vc_shares: Table[Share]
     link_shares: Table[Share]

@@ -28,7 +28,7 @@ def _stand_in(core: Core, fabric: Fabric, index: int, link: int) -> int:
     count = 0
     for plane in range(fabric.planes):
         twin = fabric.first_link + plane * fabric.plane_links + (link - fabric.first_link) % fabric.plane_links
-        if not core.links[twin].avoided:
+        if not core.avoided[twin]:
             core.first_hops[count] = twin
             count += 1
     return core.first_hops[index % count] if count else -1
@@ -89,7 +89,7 @@ def stripe(core: Core, index: int, size_bytes: int) -> None:
         return
     fabric = core.fabrics[message.fabric]
     if message.link >= 0:
-        link = _stand_in(core, fabric, index, message.link) if core.links[message.link].avoided else message.link
+        link = _stand_in(core, fabric, index, message.link) if core.avoided[message.link] else message.link
         if link < 0:
             park(core, index, size_bytes)
         else:

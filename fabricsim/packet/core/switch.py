@@ -72,7 +72,8 @@ def forward(core: Core, index: int, number: int) -> None:
         return
     out_link = core.links[out]
     # Turning from down to up the node numbers takes the next virtual channel, which rules out deadlock.
-    if out_link.ascends and not link.ascends and (packet.channel + 1) % fabric.layers:
+    turns_up = fabric.layers > 1 and out_link.far > link.far and link.near > link.far
+    if turns_up and (packet.channel + 1) % fabric.layers:
         packet.channel += 1
     queued_bytes = core.vcs[(out << core.vc_shift) + packet.channel].queued_bytes
     if fabric.trimming and (queued_bytes >= fabric.trim_above_bytes or _overflows(core, fabric, link.far, packet)):
