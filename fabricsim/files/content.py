@@ -25,7 +25,7 @@ _CHUNK_BYTES = 2**16
 # How far gzip expands is judged over this much content at a time.
 _WINDOW_BYTES = 2**25
 _GZIP_MARK = b"\x1f\x8b"
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 @contextmanager
@@ -80,7 +80,9 @@ def encoding_of(content: bytes) -> str:
     """Bytes that are not text have none, and their reader says what it expected."""
     import chardet
 
-    return chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=len(content) + 1)["encoding"] or "utf-8"
+    found = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=len(content) + 1)["encoding"]
+    # This may be only the start of a file, and the rest need not be ASCII.
+    return "utf-8" if found in (None, "ascii") else str(found)
 
 
 def _decoded(path: Path, limit_bytes: int) -> Iterator[tuple[int, str]]:

@@ -1,11 +1,13 @@
 """Files as people save and type them give the same result as clean ones."""
 
 import gzip
+from pathlib import Path
 
 import pytest
 from readers import READERS
 
 import fabricsim as fs
+from fabricsim.files.content import text_chunks
 from fabricsim.files.text import read_text
 from fabricsim.spec.scenario import load_system
 
@@ -90,3 +92,8 @@ def test_request_files(text, write, tmp_path):
     write("requests.csv", text)
     rows = READERS["requests.csv"][0](tmp_path / "requests.csv")
     assert (list(rows.arrival_s), list(rows.prompt_tokens), list(rows.output_tokens)) == ([0, 2.5], [1200, 7], [10, 8])
+
+
+def test_utf_8_that_comes_late_in_a_stream_is_read_as_such(write):
+    text = "kernel\n" * 20_000 + "größe 注意\n"
+    assert "".join(text_chunks(Path(write("late.txt", text)), 2**20)) == text

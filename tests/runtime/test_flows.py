@@ -20,8 +20,9 @@ def messages_of(file):
         "\ufeffMy flows\r\n\r\nSource;Destination;Size (bytes);Start (us)\r\n0;1;4096;0\r\n\r\n2;3;8192;1,5\r\n",
         "start_s\tsrc\tdst\tbytes\n0\tgpu0\tgpu1\t4096\n1.5e-6\tgpu2\tgpu3\t8192\n".encode("utf-16"),
         "Nodes 4\nConnections 2\n0->1 id 1 start 0 size 4096\n2->3 start 1500000 size 8192 id 2\n",
+        "0->1 size 4096 B\n2->3 size 8192 start 1500000 ps\n",
     ],
-    ids=["plain", "spreadsheet", "utf-16", "htsim"],
+    ids=["plain", "spreadsheet", "utf-16", "htsim", "htsim with its units"],
 )
 def test_every_form_of_a_file_gives_the_same_flows(write, text):
     messages = messages_of(write("flows.txt", text))

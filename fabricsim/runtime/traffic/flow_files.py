@@ -27,7 +27,8 @@ _GAP, _WORD = r"[ \t\u00a0]", r"[^\s#]++"
 # A flow's ends, size, start and priority, or else the whole line. One search is far quicker than a loop over words.
 _MATRIX_LINE = re.compile(
     rf"^(?:{_GAP}*(\d+) *-> *(\d+)"
-    rf"(?:{_GAP}*(?:id{_GAP}+{_WORD}|size{_GAP}+({_WORD})|start{_GAP}+({_WORD})|prio{_GAP}+({_WORD})))*"
+    rf"(?:{_GAP}*(?:id{_GAP}+{_WORD}|size{_GAP}+({_WORD})(?:{_GAP}+(?:b|bytes?)\b)?"
+    rf"|start{_GAP}+({_WORD})(?:{_GAP}+ps\b)?|prio{_GAP}+({_WORD})))*"
     rf"{_GAP}*(?:#.*)?$|(.*))",
     re.MULTILINE,
 )
