@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from network.networks import US, alone, at, in_a_row, plain, send, simulate, stepping, study
+from network.networks import IDEAL, US, alone, at, from_tables, in_a_row, plain, send, simulate, stepping, study
 
 from fabricsim.collectives.operation import Operation
+from fabricsim.network.fast.faults import FaultSchedule
 from fabricsim.packet.hardware import Hardware
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.scenario import load_library, load_system
@@ -135,6 +136,22 @@ def test_steps_slow_down_while_a_fault_lasts():
     (ends_ps,), _ = simulate(plain(faults=[fault]), stepping(send(0, 1, MB), 1, [0] * 25))
     assert np.diff(ends_ps)[[3, 12, 20]] / MS == pytest.approx([1, 2, 1], rel=0.01)
     assert ends_ps[-1] / MS == pytest.approx(30, rel=0.01)
+
+
+@pytest.mark.parametrize(("size_bytes", "warns"), [(1000, True), (MB, False)])
+def test_it_warns_where_one_stripe_on_a_slow_link_decides(size_bytes, warns):
+    hardware = plain(planes=2, faults=[{"kind": "slow", "node": "gpu1", "plane": 0, "rate": "0.1 GB/s"}])
+    assert from_tables(hardware, at(US, send(0, 1, size_bytes)))[1] == warns
+
+
+@pytest.mark.parametrize("spine", ["s1", "s2"])
+def test_a_slow_link_is_in_doubt_whichever_path_ecmp_drew_for_the_tables(spine):
+    edges = [["gpu0", "s0"], ["gpu1", "s3"], *([end, each] for end in ("s0", "s3") for each in ("s1", "s2"))]
+    fault = {"kind": "slow", "link": ["s0", spine], "rate": "0.1 GB/s", "at": "50 us"}
+    hardware = plain(2, faults=[fault], layout={"kind": "graph", "edges": edges}, routing="ecmp")
+    epoch = FaultSchedule(hardware, IDEAL).epoch_at(60 * US)
+    loads = FaultSchedule(hardware, IDEAL).profiles_under(()).of(send(0, 1, 100_000), True).loads
+    assert epoch.unlucky_ps(loads[0, 0], 1) == pytest.approx(MS, rel=0.01)
 
 
 def test_steps_wait_out_an_outage():

@@ -88,14 +88,14 @@ class Epoch:
         # The link groups on which the fault-free tables do not hold.
         self.mask = groups.mask(groups.total(np.abs(rates_Bps - groups.link_rate_Bps)))
         self.ps_per_byte = groups.ps_per_byte(rates_Bps)
-        # What a byte takes on each group that ECMP hashes over, if its connection has drawn the slowest link.
-        slowest_Bps = np.full(groups.count, np.inf)
-        np.minimum.at(
-            slowest_Bps,
-            groups.of_link,
-            np.where((rates_Bps > 0) & (rates_Bps < groups.link_rate_Bps), rates_Bps, np.inf),
-        )
-        self.unlucky_ps_per_byte = np.where(groups.hashed, PS_PER_S / slowest_Bps, 0)
+        # What a byte takes on the slow links that each group's traffic may draw, and how many bytes one draw decides:
+        # a connection's under ECMP, and else a stripe's.
+        slow = np.flatnonzero((rates_Bps > 0) & (rates_Bps < groups.link_rate_Bps))
+        slowest_ps = np.zeros(groups.count)
+        np.maximum.at(slowest_ps, groups.alternatives[groups.of_link[slow]], PS_PER_S / rates_Bps[slow])
+        self._slow_ps_per_byte, self.has_slow_links = slowest_ps[groups.alternatives], bool(len(slow))
+        stripes_bytes = np.array([sizing.fabric.stripe_bytes for sizing in schedule.hardware.sizings])
+        self._drawn_bytes = np.where(groups.hashed, np.inf, stripes_bytes[groups.network])
         # The part of its group's traffic that each link carries.
         carried = np.where(rates_Bps > 0, groups.link_rate_Bps, 0)
         self.link_share = carried / np.maximum(1, groups.total(carried))[groups.of_link]
@@ -112,6 +112,10 @@ class Epoch:
         self.relock_ps = groups.total(rates.lock_losses_per_s * rates.relock_ps) / np.maximum(
             1e-300, self.lock_losses_per_s
         )
+
+    def unlucky_ps(self, group_bytes: Floats, repeats: int) -> Floats:
+        """For each row: by how much its time may differ if other bytes fall on a slow link than in the tables."""
+        return np.asarray((np.minimum(group_bytes, repeats * self._drawn_bytes) * self._slow_ps_per_byte).max(axis=-1))
 
     @property
     def profiles(self) -> Profiles:
@@ -151,7 +155,9 @@ class FaultSchedule:
         return self.profiles_under(()).tables
 
     def mask_of(self, links: Ints) -> int:
-        return LinkGroups.mask(np.bincount(self.link_groups.of_link[links], minlength=self.link_groups.count))
+        """With their alternatives: the tables' paths are one draw of ECMP, and the run's another."""
+        alternatives = self.link_groups.alternatives
+        return LinkGroups.mask(np.isin(alternatives, alternatives[self.link_groups.of_link[links]]))
 
     def epoch_at(self, time_ps: float) -> Epoch:
         if not self.faults:

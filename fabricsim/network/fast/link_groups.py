@@ -57,6 +57,20 @@ class LinkGroups:
         return found
 
     @cached_property
+    def alternatives(self) -> Ints:
+        """For each group, the first of those that ECMP may take in its place.
+
+        Only where a group is one link are there any: the others from its node to the same GPU, or to any switch.
+        """
+        found = np.arange(self.count)
+        for first, network in zip(self._firsts, () if self.tiered else self.wiring.networks, strict=False):
+            plane = network.plane
+            hops = plane.tail * plane.nodes + np.minimum(plane.head, plane.gpus)
+            _, firsts, places = np.unique(hops, return_index=True, return_inverse=True)
+            found[first : first + plane.links] = first + firsts[places]
+        return np.where(self.hashed, found, np.arange(self.count))
+
+    @cached_property
     def hashed_mask(self) -> int:
         return self.mask(self.hashed)
 

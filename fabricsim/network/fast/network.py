@@ -118,7 +118,8 @@ class FastNetwork:
                 timing = self._timing(epoch.profiles, series)
             except SimulationError:
                 return None
-            unlucky_ps = (timing.loads[:, 0] * epoch.unlucky_ps_per_byte).max(axis=1)
+        if epoch.has_slow_links:
+            unlucky_ps = epoch.unlucky_ps(timing.loads[:, 0], timing.repeats)
             timing = replace(timing, uncertain_ps=timing.uncertain_ps + unlucky_ps)
         return self._losses.add(timing, series, epoch) if epoch.lossy else timing
 
@@ -159,6 +160,7 @@ class FastNetwork:
         self._counts += episode.counts
         self.doubt(episode.uncertain_ps, timing.loads[0, 0])
         last = schedule.epoch_at(float(episode.finish_ps.max()))
+        self.doubt(float(last.unlucky_ps(timing.loads[0, 0], 1)), timing.loads[0, 0])
         if episode.uncertain_ps and last is not after and last.mask & mask:
             # It lasted into a further fault, at whose pace the part that did not run would go.
             self.doubt(float(episode.finish_ps.max() - now_ps), timing.loads[0, 0])
