@@ -21,6 +21,11 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def _rate(tokens_per_s: float) -> str:
+    """Four digits, so that rounding does not look like a loss."""
+    return _figure(tokens_per_s) if tokens_per_s >= 1000 else f"{tokens_per_s:.4g}"
+
+
 def _interval(row: dict[str, Any], sign: str = "") -> str:
     return "-" if row["low"] is None else f"{row['low']:{sign}z.3%} to {row['high']:{sign}z.3%}"
 
@@ -31,8 +36,8 @@ def _column(fabric: dict[str, Any]) -> dict[str, str]:
         "95% interval": _interval(fabric),
         "worst seed": f"{fabric['worst']:.3%}",
         "replica uptime": f"{fabric['uptime']:.3%}",
-        "goodput without failures (tokens/s)": _figure(fabric["fault_free_tokens_per_s"]),
-        "goodput delivered (tokens/s)": _figure(fabric["tokens_per_s"]),
+        "goodput without failures (tokens/s)": _rate(fabric["fault_free_tokens_per_s"]),
+        "goodput delivered (tokens/s)": _rate(fabric["tokens_per_s"]),
         "GPUs serving + spare": f"{fabric['ranks']:,} + {fabric['spares']:,}",
         **{f"{kind.replace('gpu', 'GPU')} failures": _figure(count) for kind, count in fabric["events"].items()},
         "replica outages": _figure(fabric["outages"]),
@@ -41,12 +46,18 @@ def _column(fabric: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _of_one_event(row: dict[str, Any]) -> list[str]:
+    """Nothing is known of a cause that never struck."""
+    shares = f"{row['disruptive_share']:.0%}", f"{row['data_loss_chance']:.0%}"
+    return [*shares, _figure(row["gpus_stopped"]), _figure(row["gpus_slowed"])] if row["events"] else ["-"] * 4
+
+
 def _causes_table(result: Availability) -> Table:
     rows = [
         [
             *(f"{fabric['topology']}: {row['cause']}" if result.gaps else row["cause"], _figure(row["events"])),
-            *(f"{row['disruptive_share']:.0%}", f"{row['data_loss_chance']:.0%}"),
-            *(_figure(row["gpus_stopped"]), _figure(row["gpus_slowed"]), span(row["outage_s"]["mean"])),
+            *_of_one_event(row),
+            span(row["outage_s"]["mean"]),
             f"{row['goodput_lost']:.4%}",
         ]
         for fabric in result.fabrics
@@ -103,7 +114,11 @@ def availability_figures(result: Availability) -> "list[go.Figure]":
         result.tables["outages"],
         [f["topology"] for f in result.fabrics],
     )
-    timeline = new_figure(f"Goodput that the running replicas can give, seed {result.seed}", "hours", "% of fault-free")
+    title = f"Goodput that the running replicas can give, seed {result.seed}: means over {span(goodput['start_s'][1])}"
+    timeline = new_figure(title, "hours", "% of fault-free")
+    # The axis spans 1% at least, so that a dip of a millionth does not look like an outage.
+    depth = max(1.0, 100 * (1 - float(goodput["share"].min())))
+    timeline.update_yaxes(range=[100 - 1.05 * depth, 100 + 0.05 * depth])
     lengths = new_figure(f"Lengths of outages, seed {result.seed}", "seconds", "outages at least this long")
     for name, colour, width in zip(names, fabric_colours(names), line_widths(len(names)), strict=True):
         own, style = goodput["topology"] == name, {"name": label(name), "line": {"color": colour, "width": width / 2}}

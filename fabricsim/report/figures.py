@@ -129,7 +129,7 @@ def goodput_figure(runs: Sequence[Result]) -> go.Figure:
 
 def _of_job(job: str, draw: Callable[[], go.Figure]) -> go.Figure:
     figure = draw()
-    return figure.update_layout(title=f"{label(job)}: {figure.layout.title.text}")
+    return figure.update_layout(title=f"{label(job)}: {figure.layout.title.text.removesuffix(f': {label(job)}')}")
 
 
 def run_figures(runs: Sequence[Result]) -> dict[str, Callable[[], go.Figure]]:

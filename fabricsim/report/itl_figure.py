@@ -25,6 +25,13 @@ def _log_range(least: float, largest: float, before: float, after: float) -> lis
     return [low - before * span, low + (1 + after) * span]
 
 
+def _tick_steps(low: float, high: float) -> str | int:
+    """Of a logarithmic axis. One that spans little may hold a single round digit, and so gets even steps."""
+    if high - low < 0.7:
+        return f"L{(10**high - 10**low) / 7:.1g}"
+    return "D1" if high - low < 1 else "D2" if high - low < 4 else 1
+
+
 def _name_causes(figure: go.Figure, points: list[tuple[float, float, str]]) -> None:
     """Runs often have their worst gaps in one place. A cause is named there once, and other causes above it."""
     (left, right), (bottom, top) = figure.layout.xaxis.range, figure.layout.yaxis.range
@@ -74,8 +81,7 @@ def itl_figure(runs: Sequence[Result]) -> go.Figure:
     gaps_ms = np.concatenate([tail["gap_s"][tail["gap_s"] > 0] for tail in tails]) * 1e3
     across = _log_range(gaps_ms.min(), gaps_ms.max(), 0.04, 0.15)
     up = _log_range(min(10, *(100 * tail["share_at_least"][-1] for tail in tails)), 100, 0.06, 0.06)
-    steps = "D1" if np.ptp(across) < 1 else "D2" if np.ptp(across) < 4 else 1
-    figure.update_xaxes(type="log", range=across, tickformat=",~r", dtick=steps)
+    figure.update_xaxes(type="log", range=across, tickformat=",~r", dtick=_tick_steps(*across), tick0=0)
     figure.update_yaxes(type="log", range=up, tickformat=".7~f", dtick=1 if np.ptp(up) > 2 else "D2")
     _name_causes(figure, named)
     return figure.update_layout(showlegend=True)

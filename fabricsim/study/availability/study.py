@@ -177,9 +177,10 @@ class _Fabric:
         if workload.store_ports:
             found.append("failures of the store's ports and of their links are not priced")
         found += self._incidents.failures.overruns(self._over_ps / PS_PER_S)
-        for cause in dict.fromkeys(Cause(each.name, each.of) for each in self._incidents.failures.sources):
-            if (events := sum(period.events[cause] for period in self._periods)) < _FEW_EVENTS:
-                found.append(f"'{cause.name}' struck {events} times in all, too few for the interval; raise --seeds")
+        causes = (Cause(each.name, each.of) for each in self._incidents.failures.sources)
+        events = {cause: sum(period.events[cause] for period in self._periods) for cause in causes}
+        if seldom := [f"'{cause.name}' ({count})" for cause, count in events.items() if count < _FEW_EVENTS]:
+            found.append(f"too few failures in all for the interval, of {', '.join(seldom)}; raise --seeds")
         return [*found, *self._capacity.base.warnings]
 
 
