@@ -1,7 +1,7 @@
 """Shared fabrics at `fast` against `packet`: python benchmarks/contention.py [PART]...
 
-The parts are seen (the cases that episodes were designed on), unseen (cases written afterwards) and bystander.
-`fast` keeps to its tables and episodes here, however short the run. With no part it runs all, in about 25 minutes.
+The parts are seen and larger (the cases that episodes were designed on), unseen (cases written afterwards), bystander
+and transfers. `fast` keeps to its tables and episodes here, however short the run. With no part it runs all.
 """
 
 import argparse
@@ -9,11 +9,13 @@ import os
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
-from contention_cases import SEEN, UNSEEN
+from contention_cases import CASES, serving
 
 import fabricsim as fs
+from fabricsim.runtime.serving.ledger import Ledger
 from fabricsim.runtime.simulate import simulate
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import load_scenario
@@ -29,7 +31,7 @@ def timed(case, fidelity, seed):
     cpu_s, (chat, *others) = time.process_time() - start_s, result.get("jobs", {"chat": result}).values()
     other = others[0] if others else result
     other_s = other["messages"]["completion_s"]["mean"] if "messages" in other else other["serving"]["ttft_s"]["mean"]
-    warns = any("10% off" in warning for warning in result["warnings"])
+    warns = any("0% off" in warning for warning in result["warnings"])
     latencies_s = chat["serving"]["tpot_s"]["mean"], chat["serving"]["itl_s"]["p99"]
     return np.array([*latencies_s, other_s, chat.get("slowdown", np.nan), cpu_s, warns])
 
@@ -74,9 +76,33 @@ def bystander(seeds=8):
             print(f"{label:24}{name:24}{np.mean(shares):5.0%} ({min(shares):.0%} to {max(shares):.0%})", flush=True)
 
 
+def transfers(count=300, rounds=5):
+    """A warm disaggregated run, against the same with a plain wait in place of each transfer."""
+    pool, prompts = {"tp": 4, "replicas": 4}, {"min": 512, "max": 4096}
+    workload = serving("llama-3.1-8b", pool, 32, prompts, {"min": 16, "max": 48}, count, prefill=pool)
+
+    def cpu_s():
+        start_s = time.process_time()
+        simulate(load_scenario("sue-256", workload, {"gpus": 32}), RunOptions("fast", tables_only=True))
+        return time.process_time() - start_s
+
+    def wait(ledger, operation):
+        return ledger.env.all_of([ledger.env.timeout(round(operation.size_bytes / 450e9 * 1e12))])
+
+    with tempfile.TemporaryDirectory() as os.environ["FABRICSIM_FAST_CACHE"]:
+        cold_s, pairs_s = cpu_s(), []
+        for _ in range(rounds):
+            with patch.object(Ledger, "start", wait):
+                waiting_s = cpu_s()
+            pairs_s.append((cpu_s(), waiting_s))
+    warm_s, waiting_s = np.min(pairs_s, axis=0)
+    each_ms = (warm_s - waiting_s) / count * 1e3
+    print(f"{count} transfers: {cold_s:.1f} CPU s cold, {warm_s:.2f} warm, of which {each_ms:.2f} ms for each")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["seen", "unseen", "bystander"])
+    parser.add_argument("parts", nargs="*", default=[*CASES, "bystander", "transfers"])
     parser.add_argument("--only", default="", help="the cases with these words in their name")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--keep", help="a folder in which packet runs are kept, and found again")
@@ -84,8 +110,9 @@ if __name__ == "__main__":
     for part in arguments.parts:
         if part == "bystander":
             bystander()
+        elif part == "transfers":
+            transfers()
         else:
-            cases = {"seen": SEEN, "unseen": UNSEEN}[part]
-            chosen = {name: case for name, case in cases.items() if arguments.only in name}
+            chosen = {name: case for name, case in CASES[part].items() if arguments.only in name}
             with tempfile.TemporaryDirectory() as folder:
                 against_packets(chosen, arguments.seeds, arguments.keep or folder)

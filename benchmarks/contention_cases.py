@@ -64,7 +64,7 @@ def _seen():
     return cases | on_each_fabric({"prefill pool": split}, {"gpus": 8, "fabric.layout.planes": 1})
 
 
-def _unseen():
+def _larger():
     """Other models, engines, layouts and neighbours, on all 18 planes where packets can afford it."""
     mb, planes = 10**6, {"gpus": 24}
     qwen = serving(
@@ -90,4 +90,25 @@ def _unseen():
     return cases | on_each_fabric(tapered, {"gpus": 16, "fabric.layout": layout})
 
 
-SEEN, UNSEEN = _seen(), _unseen()
+def _unseen():
+    """Written after the last change to how episodes are made and read."""
+    mb, prompts = 10**6, {"min": 384, "max": 2560}
+    split = serving("llama-3.1-8b", {"tp": 2}, 7, prompts, {"min": 5, "max": 16}, 11, prefill={"tp": 2, "replicas": 2})
+    split["engine"] = {"extends": "ideal", "cache_transfer": "layer"}
+    cases = on_each_fabric({"caches sent by layer": split}, {"gpus": 8, "fabric.layout.planes": 2})
+    mixed = serving("qwen3-32b", {"tp": 4}, 5, {"min": 20, "max": 90}, {"min": 4, "max": 11}, 8)
+    experts = serving("qwen3-30b-a3b", {"ep": 4}, 20, 6, 13, skew=0.3)
+    incast = {"kind": "traffic", "pattern": "incast", "size": "1.1 GB"}
+    load = {"kind": "traffic", "pattern": "permutation", "size": "6 MB", "load": "55%"}
+    workloads = {
+        "mixed steps beside a 5-to-1 incast": beside(mixed, "0-3", incast, "2,4-8", "17 ms"),
+        "experts beside a loaded permutation": beside(experts, "0-3", load, "1-5"),
+    }
+    cases |= on_each_fabric(workloads, {"gpus": 12, "fabric.layout.planes": 4})
+    caches = flows([(2 + n % 2, 4 + n % 3, (70 + 45 * (n % 4)) * mb, 2300 * n) for n in range(21)])
+    across = beside(serving("llama-3.1-8b", {"tp": 4}, 27, 5, 22), "0,1,4,5", caches, "0-7", "2 ms")
+    layout = {"kind": "leaf-spine", "planes": 3, "gpus_per_leaf": 4, "spines": 3}
+    return cases | on_each_fabric({"KV flows across leaves": across}, {"gpus": 8, "fabric.layout": layout})
+
+
+CASES = {"seen": _seen(), "larger": _larger(), "unseen": _unseen()}

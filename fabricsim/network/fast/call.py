@@ -3,6 +3,7 @@
 from collections.abc import Generator
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -73,14 +74,14 @@ class FastCall:
             # Part of its tree or chain may have gone ahead without the member that came last.
             network.doubt(min(now_ps - first_ps, int(finish_ps.max()) - now_ps), timing.loads[0, 0])
         wire = self._env.process(self._on_wire(timing, epoch, int(finish_ps.max())))
-        for member in np.argsort(finish_ps, kind="stable").tolist():
-            due_ps = int(finish_ps[member])
+        for due_ps, members in groupby(sorted(range(len(finish_ps)), key=finish_ps.item), finish_ps.item):
             if due_ps > self._env.now:
                 yield self._env.timeout(due_ps - int(self._env.now))
             if self._flow and self._flow.delay_ps >= 1:
                 delay_ps = yield wire
                 yield self._env.timeout(max(0, due_ps + delay_ps - int(self._env.now)))
-            self._finished[member].succeed()
+            for member in members:
+                self._finished[member].succeed()
 
     def _on_wire(self, timing: FastTiming, epoch: Epoch, end_ps: int) -> Generator[simpy.Event, Any, int]:
         """Loads its links until its last round's bytes have left. Returns what other traffic has cost it."""

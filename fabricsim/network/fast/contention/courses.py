@@ -132,12 +132,14 @@ class Courses:
 
     def _hops(self, source: Source, single_plane: bool, scale: float = 1.0) -> float:
         """Of its stages once, or of one flow of a load."""
-        estimator = CostEstimator(self._system.one_plane.hardware) if single_plane else self._estimator
+
+        def count(placed: Placed) -> Floats:
+            estimator = CostEstimator(self._system.one_plane.hardware) if single_plane else self._estimator
+            return np.array([estimator.hops(lowered(placed, scale, self._estimator if single_plane else None)[0])])
 
         def of_plan(placed: Placed) -> float:
-            if (key := (placed.key, single_plane, scale)) not in self._plan_hops:
-                graph = lowered(placed, scale, self._estimator if single_plane else None)[0]
-                self._plan_hops[key] = estimator.hops(graph)
+            if (key := (placed.key, placed.gpus, single_plane, scale)) not in self._plan_hops:
+                self._plan_hops[key] = float(self._system.cached(("hops", key), lambda: count(placed))[0])
             return self._plan_hops[key]
 
         hops = sum(of_plan(placed) for stage in source.stages for placed in stage)
