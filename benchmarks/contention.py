@@ -1,7 +1,7 @@
 """Shared fabrics at `fast` against `packet`: python benchmarks/contention.py [PART]...
 
-The parts are seen and larger (the cases that episodes were designed on), unseen (cases written afterwards), bystander
-and transfers. `fast` keeps to its tables and episodes here, however short the run. With no part it runs all.
+The parts are seen, larger and varied (the cases that episodes were designed on), unseen (cases written afterwards),
+bystander and transfers. With no part it runs all. `fast` keeps to its tables and episodes, however short the run.
 """
 
 import argparse

@@ -90,8 +90,7 @@ def _larger():
     return cases | on_each_fabric(tapered, {"gpus": 16, "fabric.layout": layout})
 
 
-def _unseen():
-    """Written after the last change to how episodes are made and read."""
+def _varied():
     mb, prompts = 10**6, {"min": 384, "max": 2560}
     split = serving("llama-3.1-8b", {"tp": 2}, 7, prompts, {"min": 5, "max": 16}, 11, prefill={"tp": 2, "replicas": 2})
     split["engine"] = {"extends": "ideal", "cache_transfer": "layer"}
@@ -111,4 +110,21 @@ def _unseen():
     return cases | on_each_fabric({"KV flows across leaves": across}, {"gpus": 8, "fabric.layout": layout})
 
 
-CASES = {"seen": _seen(), "larger": _larger(), "unseen": _unseen()}
+def _unseen():
+    """Written after the last change to how episodes are made and read."""
+    mb, prompts = 10**6, {"min": 700, "max": 1900}
+    split = serving("qwen3-32b", {"tp": 2}, 6, prompts, {"min": 3, "max": 9}, 7, prefill={"tp": 2, "replicas": 2})
+    split["engine"] = {"extends": "ideal", "cache_transfer": "chunk", "step_tokens": 1536}
+    cases = on_each_fabric({"caches sent by chunk": split}, {"gpus": 6, "fabric.layout.planes": 2})
+    chat = serving("llama-3.1-8b", {"tp": 4}, 11, {"min": 8, "max": 70}, {"min": 9, "max": 19}, 14)
+    bursts = flows([(4 + n % 3, n // 3 % 2, (90 + 70 * (n % 2)) * mb, 13_000 * (n // 3)) for n in range(15)])
+    experts = serving("qwen3-30b-a3b", {"ep": 4}, 36, 3, 12, skew=0.8)
+    incast = {"kind": "traffic", "pattern": "incast", "size": "650 MB"}
+    workloads = {
+        "bursts of three flows": beside(chat, "0-3", bursts, "0-6", "6 ms"),
+        "experts beside a 4-to-1 incast": beside(experts, "0-3", incast, "3-7", "11 ms"),
+    }
+    return cases | on_each_fabric(workloads, {"gpus": 8, "fabric.layout.planes": 3})
+
+
+CASES = {"seen": _seen(), "larger": _larger(), "varied": _varied(), "unseen": _unseen()}

@@ -55,6 +55,18 @@ def test_caches_that_share_a_link_arrive_one_after_the_other(model):
         assert steps["sequences"][steps["kind"] == "decode"][:2].tolist() == [1, 2]
 
 
+def test_a_delay_that_rests_on_a_draw_of_ecmp_is_uncertain(model):
+    layout = {"kind": "leaf-spine", "gpus_per_leaf": 2, "spines": 2}
+    workload = mix(job("chat", chat(model), "0,2"), job("bulk", traffic("incast", "3 MB"), "2,0,1"))
+    shares = {}
+    for routing in ("ecmp", "spray"):
+        own = jobs(PLAIN | {"gpus": 4}, workload, "tables", set={"fabric.layout": layout, "fabric.routing": routing})
+        shares[routing] = own["chat"]["fast"]["uncertain_share"] / (
+            1 - own["chat"]["alone"]["time_s"] / own["chat"]["time_s"]
+        )
+    assert shares["ecmp"] > 0.25 > 0.1 > shares["spray"]
+
+
 def test_a_few_steps_that_no_episode_covers_draw_a_warning_of_the_tail(model, monkeypatch):
     monkeypatch.setattr(courses, "RUN_HOPS", 0)
     own = chat(model, requests={"count": 32, "prompt_tokens": 1, "output_tokens": 30})

@@ -29,7 +29,7 @@ _ALIKE, _BINNED_PS = 0.15, 2_000_000_000
 # The bins that stand for the middle of a transfer longer than its episode, and for a meeting with no transfer.
 _STEADY, SETTLED = (BINS // 2, BINS * 3 // 4), (BINS // 4, BINS, math.inf)
 # Of the delay that an episode gives, the part that may be wrong; and if it was cut short, or rests on a few ECMP paths.
-_DOUBT, _ROUGH_DOUBT = 0.05, 0.4
+_DOUBT, ROUGH_DOUBT = 0.05, 0.4
 
 
 class Scene(NamedTuple):
@@ -225,7 +225,7 @@ class Courses:
         record = Record.of(values, len(sources))
         has_bulk = any(source.kind == "bulk" for source in sources)
         is_rough |= bool(has_bulk and record.progress[[each.kind == "bulk" for each in sources], -1].max() < 1)
-        self._known[key] = Course(sources, setup, record, alone, _ROUGH_DOUBT if is_rough else _DOUBT)
+        self._known[key] = Course(sources, setup, record, alone, ROUGH_DOUBT if is_rough else _DOUBT)
         return self._known[key]
 
     def beside(self, repeating: Sequence[Source], scene: Scene) -> Course | None:

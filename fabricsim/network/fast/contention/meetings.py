@@ -14,6 +14,8 @@ from fabricsim.network.fast.link_groups import LinkGroups
 _CROWDED = 1.1
 # Two that both come in bursts meet if one has this share of a link that the other fills.
 _NOTABLE_USE = 0.01
+# Steps with this share of a transfer's link throttle it, so that it builds less of a queue at its other end.
+_THROTTLING_USE = 0.2
 
 
 def _members(bits: int) -> Iterator[int]:
@@ -22,12 +24,17 @@ def _members(bits: int) -> Iterator[int]:
         bits ^= lowest
 
 
-def _crowded(flows: Sequence[Flow], groups: LinkGroups) -> int:
-    """The mask of the link groups on which two of these can be in each other's way."""
+def shared_mask(flows: Sequence[Flow]) -> int:
+    """Of the link groups that two of these use."""
     used = shared = 0
     for flow in flows:
         used, shared = used | flow.mask, shared | used & flow.mask
-    if not shared:
+    return shared
+
+
+def _crowded(flows: Sequence[Flow], groups: LinkGroups) -> int:
+    """The mask of the link groups on which two of these can be in each other's way."""
+    if not (shared := shared_mask(flows)):
         return 0
     hot = groups.mask(sum((flow.peak for flow in flows[1:]), flows[0].peak) > _CROWDED) | groups.hashed_mask & shared
     spread = hot
@@ -70,6 +77,15 @@ class Meetings:
             found |= front
         return found
 
+    def _throttling(self, long: int, but: int) -> int:
+        """The steps, `but` for these, that take much of a link from one of the long flows."""
+        found = 0
+        for number in _members(long):
+            for other in _members(self._meets[number] & ~self._long & ~but & ~found):
+                if (self._flows[other].use * self._flows[number].peak).max() >= _THROTTLING_USE:
+                    found |= 1 << other
+        return found
+
     def _listed(self, bits: int) -> list[Flow]:
         return [self._flows[number] for number in _members(bits)]
 
@@ -84,7 +100,7 @@ class Meetings:
     def views(self, group: int) -> Iterator[tuple[list[Flow], list[Flow]]]:
         """Each set that runs as an episode, with those of it whose pace that tells.
 
-        Steps meet their neighbours, and all the long flows that those run into. They pass nothing on themselves.
+        Steps meet their neighbours, all the long flows that those run into, and the steps that throttle those.
         """
         if group.bit_count() <= 2:
             yield self._listed(group), self._listed(group)
@@ -93,7 +109,8 @@ class Meetings:
         for number in _members(group & ~self._long):
             long = self._reached(number, self._long)
             unseen &= ~long
-            yield self._listed(long | self._meets[number]), self._listed(long)
+            view = long | self._meets[number]
+            yield self._listed(view | self._throttling(long & self._long, view)), self._listed(long)
         while unseen:
             long = self._reached(next(_members(unseen)), self._long)
             unseen &= ~long

@@ -12,9 +12,9 @@ import simpy
 
 from fabricsim.network.fast.contention.aftermath import Aftermath, Aftermaths
 from fabricsim.network.fast.contention.brief import BriefTransfers, Doubt
-from fabricsim.network.fast.contention.courses import SETTLED, Course, Courses, Scene
+from fabricsim.network.fast.contention.courses import ROUGH_DOUBT, SETTLED, Course, Courses, Scene
 from fabricsim.network.fast.contention.flow import Flow
-from fabricsim.network.fast.contention.meetings import Meetings, fair_speeds
+from fabricsim.network.fast.contention.meetings import Meetings, fair_speeds, shared_mask
 from fabricsim.network.fast.contention.overlaps import MOST_SHOTS, Overlaps, Shot
 from fabricsim.network.fast.contention.sources import Source
 from fabricsim.network.fast.tables import Tables
@@ -247,6 +247,9 @@ class Sharing:
         else:
             first, last, review_ps = _bins_of(course, leader)
             speeds, doubt = course.speeds(first, last), course.doubt
+            if shared_mask(view) & self._tables.benchmark.link_groups.hashed_mask:
+                # Which of their connections ECMP sends one way is one draw here, and another in packets.
+                doubt = ROUGH_DOUBT
             if leader and review_ps < reviews_ps.get(leader, math.inf):
                 reviews_ps[leader] = review_ps
         for number, (flow, speed) in enumerate(zip(view, speeds, strict=True)):
