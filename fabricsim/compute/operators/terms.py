@@ -127,6 +127,10 @@ def total(parts: Mapping[Term, Amount], overlap: float) -> Amount:
 
     Expert kernels fall below 1: between the two limits, their small tiles both read weights again and waste FLOPs.
     """
-    limits = parts.get("memory", 0), parts["arithmetic"] + parts.get("softmax", 0), parts.get("serial", 0)
+    memory, arithmetic, serial = (
+        parts.get("memory", 0),
+        parts["arithmetic"] + parts.get("softmax", 0),
+        parts.get("serial", 0),
+    )
     passes = parts["launch"] + parts.get("inputs", 0) + parts.get("outputs", 0)
-    return passes + sum(limit**overlap for limit in limits) ** (1 / overlap)  # type: ignore[no-any-return]
+    return passes + (memory**overlap + arithmetic**overlap + serial**overlap) ** (1 / overlap)  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from math import prod
 from typing import NamedTuple
 
 from fabricsim.compute.calibration import Calibration, KernelFit
@@ -21,6 +22,49 @@ class KernelChoice(NamedTuple):
     # None takes the fastest of all engines'.
     engine: str | None = None
     fp4_scales: Fp4Format = "nvfp4"
+
+
+class _Runners(NamedTuple):
+    """The formats of the timed kernels that can run one format."""
+
+    own: tuple[str, ...]
+    # They stand in where none of its own was timed.
+    others: tuple[str, ...] = ()
+    # Whether those compute it as it is. An engine that was timed on none of its own then takes the fastest of both.
+    others_are_exact: bool = False
+    # False if no engine was timed on it, so that all take the fastest.
+    by_engine: bool = True
+
+
+_MXFP4 = ("mxfp4", "w4a8", "w4a16")
+_RUNNERS = {
+    "bf16": _Runners(("bf16",)),
+    # Block scales may all be the same.
+    "fp8": _Runners(("fp8",), ("fp8_block",), others_are_exact=True),
+    "fp8-block": _Runners(("fp8_block",), ("fp8",)),
+    "nvfp4": _Runners(("nvfp4",), _MXFP4),
+    "mxfp4": _Runners(_MXFP4, ("nvfp4",)),
+    # No table times integers. They are unpacked to BF16, as in the kernels that do so with MXFP4.
+    "int4": _Runners(("w4a16",), ("nvfp4", "mxfp4", "w4a8"), by_engine=False),
+}
+
+
+def _with_lent(fits: Sequence[KernelFit]) -> list[KernelFit]:
+    """DeepGEMM's kernel for dispatched rows was timed on FP8 weights. Where the GPU can, it takes MXFP4 ones too."""
+    can = any((fit.op, fit.number_format) == ("experts", "w4a8") for fit in fits)
+    timed = [fit for fit in fits if can and fit.dispatched and fit.number_format == "fp8_block"]
+    return [*fits, *(fit.model_copy(update={"number_format": "w4a8"}) for fit in timed)]
+
+
+class _Kernel(NamedTuple):
+    """A fit on this accelerator."""
+
+    fit: KernelFit
+    costs_ns: dict[Term, float]
+    # The peak for its products, in FLOP/s.
+    rate: float
+    # Places in its shape, each with the size past which it earns a warning.
+    limits: list[tuple[int, int]]
 
 
 class FittedTimes:
@@ -55,38 +99,23 @@ class FittedTimes:
             notes[f"base of {gpu}"] = f"no table has {kinds} on {gpu}: times are scaled from {source}"
         return notes
 
-    def _choose(self, kind: str, wanted: OpPrecision, dispatched: bool) -> list[tuple[KernelFit, dict[Term, float]]]:
-        """The fits that may run such an op, each with its costs on this accelerator."""
-        precision = wanted.removesuffix("-block")
-        scales = {"fp8-block": "block", "fp4": self._choice.fp4_scales}.get(wanted, "tensor")
-        fits = [
-            fit
-            for fit in self._calibration.fits
-            if (fit.op, FORMATS[fit.number_format].precision) == (kind, precision) and fit.dispatched <= dispatched
-        ]
-        if not fits and kind in SHAPES:
-            self._unfitted.add(f"{precision} {kind}")
-        if scales == "int4":
-            # No table times integers. They are unpacked to BF16, as in the kernels that do so with MXFP4.
-            return self._with_costs([fit for fit in fits if FORMATS[fit.number_format].computes == "bf16"] or fits)
-        alike = [fit for fit in fits if FORMATS[fit.number_format].scales == scales] or fits
-        # An engine whose own kernel was not timed runs the fastest that can, and block scales may all be the same.
-        if scales == "tensor" and self._choice.engine and self._choice.engine not in {fit.engine for fit in alike}:
-            return self._with_costs(fits)
-        fits = alike
-        fits += self._for_narrower_weights(fits) if dispatched else []
-        fits = [fit for fit in fits if fit.engine == self._choice.engine] or fits
-        return self._with_costs(fits)
+    def _choose(self, kind: str, wanted: OpPrecision, dispatched: bool) -> list[_Kernel]:
+        """The fits that may run such an op."""
+        runners, engine = _RUNNERS[self._choice.fp4_scales if wanted == "fp4" else wanted], self._choice.engine
+        timed = [fit for fit in _with_lent(self._calibration.fits) if fit.op == kind and fit.dispatched <= dispatched]
+        own, others = ([fit for fit in timed if fit.number_format in each] for each in (runners.own, runners.others))
+        if not (fits := own or others) and kind in SHAPES:
+            self._unfitted.add(f"{wanted.removesuffix('-block')} {kind}")
+        if engine and engine not in {fit.engine for fit in fits}:
+            fits = own + others if runners.others_are_exact else fits
+        elif runners.by_engine:
+            fits = [fit for fit in fits if fit.engine == engine] or fits
+        return list(map(self._kernel, fits))
 
-    def _with_costs(self, fits: Sequence[KernelFit]) -> list[tuple[KernelFit, dict[Term, float]]]:
-        return [(fit, self._scaled_costs_ns(fit)) for fit in fits]
-
-    def _for_narrower_weights(self, fits: Sequence[KernelFit]) -> list[KernelFit]:
-        """DeepGEMM's kernel for dispatched rows was timed on FP8 weights, and takes MXFP4 ones in the same products."""
-        if not any(fit.number_format == "w4a8" for fit in fits):
-            return []
-        timed = (fit for fit in self._calibration.fits if fit.dispatched and fit.number_format == "fp8_block")
-        return [fit.model_copy(update={"number_format": "w4a8"}) for fit in timed]
+    def _kernel(self, fit: KernelFit) -> _Kernel:
+        names, rate = SHAPES[fit.op], self._rate(FORMATS[fit.number_format].computes)
+        limits = [(at, RANGE_MARGIN * most) for at, most in enumerate(fit.largest) if names[at] not in _PROPORTIONAL]
+        return _Kernel(fit, self._scaled_costs_ns(fit), rate, limits)
 
     def _scaled_costs_ns(self, fit: KernelFit) -> dict[Term, float]:
         """Launches and serial work take as long on any accelerator."""
@@ -107,13 +136,14 @@ class FittedTimes:
     def _rate(self, precision: Precision) -> float:
         return self._accelerator.flops(precision) or self._accelerator.bf16_flops
 
-    def _fitted_ps(self, fit: KernelFit, costs_ns: dict[Term, float], shape: tuple[int, ...], flops: float) -> int:
-        for name, size, largest in zip(SHAPES[fit.op], shape, fit.largest, strict=True):
-            if size > RANGE_MARGIN * largest and name not in _PROPORTIONAL:
-                note = f"{fit.op} times are extrapolated: `{name}` goes past {largest:,}, the largest that was measured"
-                self._notes.setdefault(fit.op, note)
+    def _fitted_ps(self, kernel: _Kernel, shape: tuple[int, ...], flops: float) -> int:
+        fit, costs_ns, rate, limits = kernel
+        for at, limit in limits:
+            if shape[at] > limit:
+                past = f"`{SHAPES[fit.op][at]}` goes past {fit.largest[at]:,}, the largest that was measured"
+                self._notes.setdefault(fit.op, f"{fit.op} times are extrapolated: {past}")
         parts_ns = {term: costs_ns[term] * amount for term, amount in amounts(fit.op, fit.number_format, shape).items()}
-        return self.in_step_ps(total(parts_ns, fit.overlap), flops / self._rate(FORMATS[fit.number_format].computes))
+        return self.in_step_ps(total(parts_ns, fit.overlap), flops / rate)
 
     def _in_kernel_set(self, time_ps: int, ops: Sequence[Op]) -> int:
         """Tables time fused kernels. Another set keeps the ratio to them that our own kernels have."""
@@ -130,21 +160,22 @@ class FittedTimes:
             self._unfitted.add(op.kind)
         if not (fits := self._fits(op.kind, op.precision, False)):
             return self._base.time_ps(op)
-        return self._in_kernel_set(min(self._fitted_ps(*fit, op.shape, op.work()[0]) for fit in fits), [op])
+        flops = op.work()[0]
+        return self._in_kernel_set(min([self._fitted_ps(each, op.shape, flops) for each in fits]), [op])
 
     def experts_ps(self, ops: Sequence[Op], routing: Routing) -> int:
         products = [op for op in ops if op.kind in ("gemm", "grouped_gemm")]
         if not (fits := self._fits("experts", products[0].precision, routing.dispatched)):
             return self._base.experts_ps(ops, routing)
-        first, weights = products[0].sizes, sum(op.sizes["n"] * op.sizes["k"] for op in products)
+        first, weights = products[0].sizes, sum(prod(op.shape[-2:]) for op in products)
         rows, times_ps = first["m"], []
-        for fit, costs_ns in fits:
-            tokens = round(rows * routing.tokens_per_row)
+        for kernel in fits:
+            fit, tokens = kernel.fit, round(rows * routing.tokens_per_row)
             if routing.dispatched and not fit.dispatched:
                 # It was timed on the whole group's tokens, and a dispatch gives it only its own.
                 tokens = min(tokens, rows)
             shape = first.get("groups", 1), rows, tokens, first["k"], weights
             # The other kernels start from tokens, and so permute them themselves.
             permutation_ps = self._fused.time_ps(routing.permutation) if routing.permutation and fit.dispatched else 0
-            times_ps.append(self._fitted_ps(fit, costs_ns, shape, 2 * rows * weights) + permutation_ps)
+            times_ps.append(self._fitted_ps(kernel, shape, 2 * rows * weights) + permutation_ps)
         return self._in_kernel_set(min(times_ps), ops)
