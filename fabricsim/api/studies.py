@@ -150,6 +150,7 @@ def frontier(
     concurrency: Sequence[int] | None = None,
     price: designs.PerTopology = None,
     watts: designs.PerTopology = None,
+    exhaustive: bool = False,
     set: Overrides | None = None,
     fidelity: str | None = None,
     seed: int = 0,
@@ -161,9 +162,9 @@ def frontier(
 
     `layouts` are mappings in the form of `parallel`, and `concurrency` the numbers of users to try; both have
     defaults that suit the model. `price` (per GPU-hour) and `watts` (per GPU) are each one number, or a mapping
-    from a topology's name.
+    from a topology's name. Default loads that cannot be on the frontier are `dropped`, unless `exhaustive`.
     """
     single = isinstance(topologies, str | Path | Mapping)
     loaders = [_loader(one, workload, set) for one in ([cast(Source, topologies)] if single else topologies)]
     options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
-    return viewed(Frontier, designs.frontier, loaders, layouts, concurrency, price, watts, options, batch)
+    return viewed(Frontier, designs.frontier, loaders, layouts, concurrency, price, watts, options, batch, exhaustive)

@@ -106,7 +106,12 @@ class Frontier(frontier.Frontier, View):
 
     def _summary(self) -> tuple[list[Table], list[str]]:
         skipped = f"{len(self.skipped)} layouts do not run (see `skipped`), such as {''.join(self.skipped[:1])}"
-        return study_tables.frontier_tables(self), [*self.warnings, skipped] if self.skipped else self.warnings
+        dropped = (
+            f"{len(self.dropped)} loads were not run, as lighter ones put them behind the frontier (see `dropped`; "
+            f"--exhaustive runs them), such as {''.join(self.dropped[:1])}"
+        )
+        notes = [note for note, which in ((skipped, self.skipped), (dropped, self.dropped)) if which]
+        return study_tables.frontier_tables(self), [*self.warnings, *notes]
 
     def _csv_files(self) -> dict[str, Columns]:
         return {"designs": self.columns()}

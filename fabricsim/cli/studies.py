@@ -157,6 +157,7 @@ def frontier(
     concurrency: Annotated[str | None, typer.Option(metavar="N,N,...", help="Numbers of users to try.")] = None,
     price: Annotated[str | None, typer.Option(metavar="X|NAME=X,...", help="Price of a GPU-hour.")] = None,
     watts: Annotated[str | None, typer.Option(metavar="X|NAME=X,...", help="Power per GPU.")] = None,
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Also run loads that cannot be best.")] = False,
     jobs: JobsOption = None,
     scheduler: SchedulerOption = None,
     settings: SetOption = None,
@@ -171,7 +172,7 @@ def frontier(
     shared = _keywords(settings, fidelity=fidelity, seed=seed, jobs=jobs, scheduler=scheduler, out=out)
     shared |= {"price": _per_topology(price, "--price"), "watts": _per_topology(watts, "--watts")}
     shared["layouts"] = [parse_settings(text.split(","), "--layout") for text in layout or ()]
-    shared["concurrency"] = split_values(concurrency or "")
+    shared |= {"concurrency": split_values(concurrency or ""), "exhaustive": exhaustive}
     deliver(lambda: studies.frontier(workload, topologies, **shared), out, as_json, ["designs"])
 
 

@@ -9,10 +9,13 @@ import numpy as np
 
 from fabricsim.compute.costs import Phase, StepCosts
 from fabricsim.compute.ops import Precision
-from fabricsim.compute.shard import LayerKind, ShardedAttention
+from fabricsim.compute.shard import LayerKind, Shard, ShardedAttention
 from fabricsim.compute.step import Batch, Counts, Exchange
 from fabricsim.loops import knots
+from fabricsim.neighbours import from_neighbour
 from fabricsim.packet.native.loops import compiled
+from fabricsim.spec.accelerator import Accelerator
+from fabricsim.spec.serving import Serving
 from fabricsim.spec.units import ceil_div
 from fabricsim.topology.plane import Floats, Ints
 
@@ -60,6 +63,8 @@ class LayerShape(NamedTuple):
 class KernelTimes:
     def __init__(self, costs: StepCosts) -> None:
         self.costs, self.shard = costs, costs.shard
+        # Those that no op has caused.
+        self.first_warnings = costs.warnings
         self.phases, self.layers = lru_cache(2**15)(self._phases), cache(self._layers)
         self.main_layer = cache(lambda stage: max(self.layers(stage), key=lambda each: (bool(each.kind), each.repeat)))
         self.experts_ps = cache(
@@ -155,3 +160,15 @@ class KernelTimes:
         """That attention adds to a layer of a batch without prompts."""
         batch = Batch(sequences, sequences * _USUAL_CONTEXT, new)
         return self.costs.decode_attention(batch, attention)[1] if sequences else 0
+
+
+def kernel_times_of(shard: Shard, accelerator: Accelerator, workload: Serving) -> KernelTimes:
+    """An earlier run's will do unless its ops have drawn a warning, which this run's might not."""
+    key = shard, accelerator, workload.kernels, workload.calibration, workload.engine
+    return from_neighbour(
+        "kernel times",
+        4,
+        key,
+        lambda: KernelTimes(StepCosts(*key)),
+        lambda own: own.costs.warnings == own.first_warnings,
+    )

@@ -10,6 +10,7 @@ from fabricsim.compute.calibration import Calibration, Load
 from fabricsim.compute.curve import Curve, fit_curve, tiled_work
 from fabricsim.compute.ops import DIMENSIONS, KernelSet, Op, OpPrecision, Precision
 from fabricsim.compute.same_work import OPTIONAL_KINDS, same_work
+from fabricsim.neighbours import from_neighbour
 from fabricsim.spec.accelerator import Accelerator
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.units import PS_PER_NS, ceil_div
@@ -84,16 +85,20 @@ def _slowdown(loads: list[Load]) -> tuple[float, float]:
     return round(float(factor), 4), max(0.0, round(float(share), 4))
 
 
+def _points_of(calibration: Calibration, kernels: KernelSet) -> dict[tuple[str, OpPrecision], dict[Op, float]]:
+    """The nanoseconds of each op that was measured, in the fastest kernel of this set."""
+    sets, points = get_args(KernelSet), dict[tuple[str, OpPrecision], dict[Op, float]]()
+    usable = {name for name, first in calibration.implementations.items() if sets.index(first) <= sets.index(kernels)}
+    for measurement in calibration.measurements:
+        if times := [ns for name, ns in measurement.time_ns.items() if name in usable]:
+            points.setdefault((measurement.op, measurement.precision), {})[measurement.key] = min(times)
+    return points
+
+
 class OpTimes:
     def __init__(self, calibration: Calibration, accelerator: Accelerator, kernels: KernelSet) -> None:
         self._calibration, self._accelerator = calibration, accelerator
-        sets = get_args(KernelSet)
-        allowed = sets[: sets.index(kernels) + 1]
-        self._points: dict[tuple[str, OpPrecision], dict[Op, float]] = {}
-        for measurement in calibration.measurements:
-            times = [ns for name, ns in measurement.time_ns.items() if calibration.implementations[name] in allowed]
-            if times:
-                self._points.setdefault((measurement.op, measurement.precision), {})[measurement.key] = min(times)
+        self._points = from_neighbour("points", 4, (calibration, kernels), lambda: _points_of(calibration, kernels))
         alike = [load for load in calibration.loads if (load.kernels == "unfused") == (kernels == "unfused")]
         self._factor, self._throttle = _slowdown(alike or list(calibration.loads))
         self._scaled: dict[tuple[str, OpPrecision], _Scaled] = {}

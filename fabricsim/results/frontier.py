@@ -47,6 +47,8 @@ class Frontier(Interruptible):
     # Layouts and loads that could not run, each with its reason.
     skipped: list[str]
     warnings: list[str]
+    # Loads that were not run because they could not be on the frontier, each with its bounds and what beats those.
+    dropped: list[str] = field(default_factory=list, kw_only=True)
     version: str = field(default_factory=installed_version, kw_only=True)
 
     @property
@@ -87,4 +89,4 @@ class Frontier(Interruptible):
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(**stored_fields(cls, data, designs=[Design(**one) for one in data["designs"]]))
+        return cls(**stored_fields(cls, {"dropped": []} | data, designs=[Design(**one) for one in data["designs"]]))

@@ -1,22 +1,26 @@
 """The worst value of one key at which a topology still matches another."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
 from fabricsim.interruption import interrupted
+from fabricsim.neighbours import Neighbours
 from fabricsim.results.metrics import default_metric, loss, measure
 from fabricsim.results.verdicts import BreakEven, SearchPoint
 from fabricsim.spec.errors import InputError, suggest
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, Scenario
 from fabricsim.study.batch import run_warnings, succeeded
-from fabricsim.study.jobs import RunJob
+from fabricsim.study.jobs import Outcome, RunJob
 from fabricsim.study.parameters import Parameter, parameters_of
 
 # The search ends when the values on the two sides of the crossing are this close.
 PRECISION = 0.02
+# Two guesses that lie so far on either side of a crossing, and are rounded, are close enough.
+_GUESSES, _NUDGE = 4, PRECISION / 4
 # Beside times, the attributes that do harm as they grow.
 _COSTS = ("frame_loss", "ber", "overhead_bytes", "command_bytes", "packed_command_bytes", "oversubscription")
 
@@ -24,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def _coarse_values(parameter: Parameter, key: str) -> list[float]:
-    """The values to try, in rising order, before any bisection."""
+    """The values to try, in rising order, until two lie around the crossing."""
     if parameter.attribute == "frame_loss":
         return [0, 1e-12, 1e-9, 1e-7, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1]
     if parameter.attribute == "ber":
@@ -47,16 +51,34 @@ def _bracket(values: list[float], start: float, matches: Callable[[float], bool]
     return None
 
 
-def _bisect(good: float, bad: float, parameter: Parameter, matches: Callable[[float], bool]) -> float:
-    for _ in range(20):
-        # Three digits keep the answer readable.
-        middle = float(f"{(good * bad) ** 0.5 or (good + bad) / 2:.3g}")
-        if abs(good - bad) <= PRECISION * max(good, bad) or parameter.text(middle) in (
-            parameter.text(good),
-            parameter.text(bad),
-        ):
+def _guess(good: float, bad: float, excess: Callable[[float], float]) -> float | None:
+    """Where a line through the two puts the crossing, and a little towards the further, so that it takes its place.
+
+    A time is about linear in a latency or a loss, and in the inverse of what is better when larger.
+    """
+    if not math.isfinite(excess(bad) - excess(good)) or (bad < good and not bad):
+        return None
+    share = excess(good) / (excess(good) - excess(bad))
+    crossing = good + share * (bad - good) if good < bad else 1 / (1 / good + share * (1 / bad - 1 / good))
+    is_low = crossing - min(good, bad) < max(good, bad) - crossing
+    return crossing * (1 + _NUDGE if is_low else 1 - _NUDGE)
+
+
+def _narrow(good: float, bad: float, parameter: Parameter, excess: Callable[[float], float]) -> float:
+    """By interpolation, and where a few tries of that do not do, by bisection."""
+
+    def readable(value: float | None) -> float | None:
+        """To three digits; None unless that is a new value between the two."""
+        short = float(f"{value or 0:.3g}")
+        is_new = parameter.text(short) not in (parameter.text(good), parameter.text(bad))
+        return short if is_new and min(good, bad) < short < max(good, bad) else None
+
+    for tries in range(_GUESSES + 20):
+        middle = readable(_guess(good, bad, excess)) if tries < _GUESSES else None
+        middle = middle or readable((good * bad) ** 0.5 or (good + bad) / 2)
+        if abs(good - bad) <= PRECISION * max(good, bad) or not middle:
             break
-        good, bad = (middle, bad) if matches(middle) else (good, middle)
+        good, bad = (middle, bad) if excess(middle) <= 0 else (good, middle)
     return good
 
 
@@ -80,17 +102,24 @@ def break_even(
     values = [parameters_of(load({key: end}).topology)[key].value or 0 for end in between or ()] or _coarse_values(
         parameter, key
     )
-    runs = [succeeded(RunJob(against, options).run())]
+    neighbours = Neighbours()
+
+    def run(scenario: Scenario) -> Outcome:
+        with neighbours.next_run():
+            return RunJob(scenario, options).run()
+
+    runs = [succeeded(run(against))]
     name = metric or default_metric(runs[0])
     reference = measure(runs[0], name)
     points: dict[float, SearchPoint] = {}
     errors: list[Exception] = []
 
-    def matches(value: float) -> bool:
+    def excess(value: float) -> float:
+        """How much worse it is than allowed."""
         if value not in points:
             log.info("trying %s = %s", key, text := parameter.text(value))
             try:
-                outcome = RunJob(load({key: text}), options).run()
+                outcome = run(load({key: text}))
             except InputError as error:
                 outcome = error
             if isinstance(outcome, Exception):
@@ -100,7 +129,10 @@ def break_even(
                 runs[1:] = runs[1:] or [outcome]
                 points[value] = SearchPoint(text, measure(outcome, name))
         measured = points[value].measured
-        return measured is not None and loss(measured, reference, name) <= within
+        return math.inf if measured is None else loss(measured, reference, name) - within
+
+    def matches(value: float) -> bool:
+        return excess(value) <= 0
 
     def found(value: float | None) -> BreakEven:
         in_order = [points[tried] for tried in sorted(points)]
@@ -117,7 +149,7 @@ def break_even(
         bracket = _bracket(values, parameter.value or 0, matches)
         if len(errors) == len(points):
             raise errors[0]
-        return found(_bisect(*bracket, parameter, matches) if bracket else None)
+        return found(_narrow(*bracket, parameter, excess) if bracket else None)
     except KeyboardInterrupt:
         if len(errors) >= len(points):
             raise

@@ -1,7 +1,8 @@
 """Each topology's trade between tokens/s/GPU and tokens/s/user, over parallel layouts and loads."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from fabricsim.compute.model import load_model
 from fabricsim.interruption import interrupted
@@ -12,10 +13,12 @@ from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, Scenario
 from fabricsim.spec.serving import Pool, Serving
 from fabricsim.study.batch import Batch, shortened
-from fabricsim.study.jobs import RunJob
+from fabricsim.study.jobs import Outcome, RunJob
+from fabricsim.study.pruning import Found, why_dropped
 
 CONCURRENCY = (1, 4, 16, 64, 256, 1024, 4096)
-MAX_USERS_PER_GPU = 256
+# Loads run in waves of up to so many users a GPU. The heavy ones take longest, and the lighter tell which are needed.
+WAVES = (16, 64, 256)
 # Each user asks this many times, so that later prompts meet running decodes.
 ROUNDS = 2
 
@@ -53,6 +56,70 @@ def _each(given: PerTopology, names: list[str], option: str) -> dict[str, Any]:
     return {name: given.get(name) for name in names}
 
 
+class _Point(NamedTuple):
+    topology: str
+    pool: Pool
+    users: int
+    job: RunJob
+
+
+class _Search:
+    def __init__(self, points: Sequence[_Point], prices: dict[str, Any], powers: dict[str, Any]) -> None:
+        self._points, self._prices, self._powers = points, prices, powers
+        # By each point's place.
+        self.found, self.skipped, self.dropped = dict[int, Found](), dict[int, str](), dict[int, str]()
+
+    @property
+    def settled(self) -> int:
+        return len(self.found) + len(self.skipped) + len(self.dropped)
+
+    def _note(self, place: int, run: Outcome) -> None:
+        name, pool, users, _ = self._points[place]
+        if isinstance(run, Exception) or not (tpot_s := measure(run, "serving.tpot_s.mean")):
+            self.skipped[place] = (
+                f"{name}, {_name(pool)}: {run if isinstance(run, Exception) else 'no request decodes'}"
+            )
+            return
+        per_gpu, ttft_s = measure(run, THROUGHPUT) / pool.gpus, measure(run, "serving.ttft_s.p50")
+        costs = token_costs(per_gpu, self._prices[name], self._powers[name])
+        self.found[place] = Found(
+            Design(name, _name(pool), pool.gpus, users, 1 / tpot_s, per_gpu, ttft_s, **costs), run
+        )
+
+    def _drops(self, place: int) -> bool:
+        name, pool, users, _ = self._points[place]
+        own = {at: found for at, found in sorted(self.found.items()) if found.design.topology == name}
+        lighter = [found for at, found in own.items() if self._points[at].pool == pool]
+        if reason := why_dropped(users, lighter, [found.design for found in own.values()]):
+            self.dropped[place] = f"{name}, {_name(pool)}, {users:,} users: {reason}"
+        return reason is not None
+
+    def run(self, batch: Batch, in_waves: bool) -> None:
+        """A wave depends only on the whole of those before it, and so not on how many run at once."""
+        waves: dict[int, list[int]] = {}
+        for place, point in enumerate(self._points):
+            number = sum(point.users > most * point.pool.gpus for most in WAVES) if in_waves else 0
+            waves.setdefault(number, []).append(place)
+        for _, wave in sorted(waves.items()):
+            places = [place for place in wave if not self._drops(place)]
+            ran = batch.run_until_ctrl_c([self._points[place].job for place in places]) if places else {}
+            for number, outcome in ran.items():
+                self._note(places[number], outcome)
+            if len(ran) < len(places):
+                raise KeyboardInterrupt
+
+    def result(self, workload: str) -> Frontier:
+        found, owners = [each for _, each in sorted(self.found.items())], dict[str, dict[str, None]]()
+        for design, run in found:
+            # Idle GPUs would hold the other replicas.
+            for warning in (each for each in run["warnings"] if not each.endswith("GPUs are idle")):
+                owners.setdefault(warning, {})[design.topology] = None
+        warnings = [f"{', '.join(of)}: {each}" if len(of) < len(self._prices) else each for each, of in owners.items()]
+        skipped, dropped = ([why for _, why in sorted(each.items())] for each in (self.skipped, self.dropped))
+        designs = [each.design for each in found]
+        return Frontier(workload, designs, list(dict.fromkeys(skipped)), shortened(warnings), dropped=dropped)
+
+
 def frontier(
     loaders: Sequence[Callable[[Overrides], Scenario]],
     layouts: Sequence[Overrides] | None,
@@ -61,8 +128,12 @@ def frontier(
     watts: PerTopology,
     options: RunOptions,
     batch: Batch,
+    exhaustive: bool,
 ) -> Frontier:
-    """Replicas are alike, so one stands for them all. A layout that does not fit is skipped."""
+    """Replicas are alike, so one stands for them all. A layout that does not fit is skipped.
+
+    Loads that the user names all run.
+    """
     bases = [load({}) for load in loaders]
     names = [base.topology.name for base in bases]
     if not names or len(set(names)) < len(names):
@@ -70,7 +141,7 @@ def frontier(
     prices, powers = _each(price, names, "--price"), _each(watts, names, "--watts")
     for name in names:
         token_costs(1, prices[name], powers[name])
-    scenarios = []
+    points = []
     for load, base in zip(loaders, bases, strict=True):
         requests = _serving(base).requests
         for layout in layouts or _layouts(base):
@@ -81,33 +152,19 @@ def frontier(
                 changes |= {"requests.rate": None, "requests.concurrency": users, "requests.count": users * ROUNDS}
                 scenario = load(changes | ({"requests.warmup": 0} if requests.warmup else {}))
                 pool = _serving(scenario).parallel
-                if concurrency or pool.dp <= users <= MAX_USERS_PER_GPU * pool.gpus:
-                    scenarios.append(scenario)
-    designs, skipped = [], []
-    owners: dict[str, dict[str, None]] = {}
-    ran = batch.run_until_ctrl_c([RunJob(one, options) for one in scenarios])
-    for scenario, run in ((scenarios[place], outcome) for place, outcome in ran.items()):
-        name, pool = scenario.topology.name, _serving(scenario).parallel
-        users = _serving(scenario).requests.concurrency or 0
-        if isinstance(run, Exception) or not (tpot_s := measure(run, "serving.tpot_s.mean")):
-            skipped.append(f"{name}, {_name(pool)}: {run if isinstance(run, Exception) else 'no request decodes'}")
-            continue
-        for warning in run["warnings"]:
-            # Idle GPUs would hold the other replicas.
-            if not warning.endswith("GPUs are idle"):
-                owners.setdefault(warning, {})[name] = None
-        per_gpu, ttft_s = measure(run, THROUGHPUT) / pool.gpus, measure(run, "serving.ttft_s.p50")
-        costs = token_costs(per_gpu, prices[name], powers[name])
-        designs.append(Design(name, _name(pool), pool.gpus, users, 1 / tpot_s, per_gpu, ttft_s, **costs))
-    if not designs and len(ran) < len(scenarios):
-        raise KeyboardInterrupt
-    if not designs:
-        raise InputError(f"no layout can serve this workload; {skipped[-1] if skipped else 'give `layouts`'}")
-    warnings = shortened(
-        [f"{', '.join(of)}: {warning}" if len(of) < len(names) else warning for warning, of in owners.items()]
-    )
-    if len(ran) < len(scenarios):
-        so_far = Frontier(bases[0].workload.name, designs, list(dict.fromkeys(skipped)), warnings)
-        raise interrupted(so_far, len(ran), len(scenarios), "designs")
-    warnings += [f"no layout runs on {name}" for name in names if all(one.topology != name for one in designs)]
-    return Frontier(bases[0].workload.name, designs, list(dict.fromkeys(skipped)), warnings)
+                if concurrency or pool.dp <= users <= WAVES[-1] * pool.gpus:
+                    users = _serving(scenario).requests.concurrency or 0
+                    points.append(_Point(base.topology.name, pool, users, RunJob(scenario, options)))
+    search = _Search(points, prices, powers)
+    try:
+        search.run(batch, in_waves=not (exhaustive or concurrency))
+    except KeyboardInterrupt:
+        if not search.found:
+            raise
+        raise interrupted(search.result(bases[0].workload.name), search.settled, len(points), "designs") from None
+    found = search.result(bases[0].workload.name)
+    if not found.designs:
+        reason = search.skipped[max(search.skipped)] if search.skipped else "give `layouts`"
+        raise InputError(f"no layout can serve this workload; {reason}")
+    idle = [f"no layout runs on {name}" for name in names if name not in found.topologies]
+    return replace(found, warnings=found.warnings + idle)

@@ -14,12 +14,15 @@ from typing import Any
 
 from fabricsim.cores import cores, using_cores
 from fabricsim.files.held import Copies, copies_of, held, reading_from
+from fabricsim.neighbours import Neighbours
 from fabricsim.packet.native.loader import load_advance
 from fabricsim.release import VERSION
 from fabricsim.spec.errors import InputError, SimulationError
 from fabricsim.study.jobs import Outcome, RunJob
 
 CONNECT_TIMEOUT_S = 10
+# A worker lasts for one batch.
+_IN_WORKER = Neighbours()
 
 # Each job's key and outcome, as they finish.
 Finished = Generator[tuple[str, Outcome], None, None]
@@ -53,7 +56,7 @@ def new_worker() -> Any:
 
 
 def _run_from(job: RunJob, copies: Copies | None, threads: int) -> Outcome:
-    with reading_from(copies), using_cores(threads):
+    with reading_from(copies), using_cores(threads), _IN_WORKER.next_run():
         return job.run()
 
 
@@ -62,8 +65,9 @@ def run_locally(jobs: dict[str, RunJob], processes: int | None) -> Finished:
     total = processes or cores()
     count = min(total, len(jobs))
     if count <= 1:
+        neighbours = Neighbours()
         for key, job in jobs.items():
-            with using_cores(total):
+            with using_cores(total), neighbours.next_run():
                 outcome = job.run()
             yield key, outcome
         return

@@ -1,6 +1,7 @@
 """What a table's names of models, precisions and frameworks stand for among our presets."""
 
 import re
+from functools import lru_cache
 from pathlib import Path
 
 from fabricsim.compute.model import load_model
@@ -93,6 +94,7 @@ def _numbers(version: str) -> tuple[int, ...]:
     return tuple(map(int, match[1].split("."))) if match else ()
 
 
+@lru_cache(maxsize=256)
 def release_of(framework: str, version: str, date: str) -> str:
     """The earliest of the framework's presets that covers the version, or without one the date."""
     names = [name for name in presets.preset_names("engine") if name.startswith(f"{framework}-")]

@@ -9,6 +9,7 @@ import numpy as np
 
 from fabricsim.compute.model import load_model
 from fabricsim.interruption import interrupted
+from fabricsim.neighbours import Neighbours
 from fabricsim.results.result import Columns, Result
 from fabricsim.results.serving_score import ServingScore
 from fabricsim.runtime.simulate import simulate
@@ -117,10 +118,12 @@ def score(
         warnings = notes + _guesses(path, rows, predicted) + account.warnings
         return ServingScore(path.name, predicted, warnings, read_as=account.notes)
 
+    neighbours = Neighbours()
     for done, row in enumerate(rows):
         try:
             progress(done, len(rows))
-            predicted.append(describe(row, simulate(scenario_of(row, overrides), options)))
+            with neighbours.next_run():
+                predicted.append(describe(row, simulate(scenario_of(row, overrides), options)))
         except InputError as error:
             skipped.setdefault(str(error), []).append(row.line)
         except KeyboardInterrupt:

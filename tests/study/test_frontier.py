@@ -5,7 +5,10 @@ from pytest import approx
 
 import fabricsim as fs
 from fabricsim.api.study_views import Frontier
+from fabricsim.compute import kernel_times
 from fabricsim.results.frontier import Design
+from fabricsim.study import frontier
+from fabricsim.study.pruning import Found, why_dropped
 
 CHAT = {
     "name": "chat",
@@ -42,6 +45,47 @@ def test_designs_match_single_runs_and_layouts_that_do_not_fit_are_skipped(cli, 
     assert found.front("roce-256")[0].cost_per_million_tokens is None
 
 
+def found_at(users, per_user, per_gpu, queue_s=0):
+    """A run of 100 s, whose requests are served for 10 s, and for 20 s at most."""
+    figures = {"queue_s": {"p50": queue_s}, "latency_s": {"p50": queue_s + 10, "max": queue_s + 20}}
+    return Found(Design("a", "tp1", 1, users, per_user, per_gpu, 0, None, None), {"time_s": 100, "serving": figures})
+
+
+@pytest.mark.parametrize(
+    ("lighter", "rival", "is_dropped"),
+    [
+        ([found_at(16, 20, 100)], (21, 420), True),
+        ([found_at(16, 20, 100)], (20.9, 420), False),
+        ([found_at(16, 20, 100)], (21, 419), False),
+        # Full: at best it wins back a fifth of its time.
+        ([found_at(16, 20, 100, queue_s=11)], (21, 132), True),
+        ([found_at(16, 20, 100, queue_s=11)], (21, 131), False),
+        ([found_at(16, 20, 100, queue_s=9)], (21, 132), False),
+        # More users have made it faster before, or more than proportionally productive.
+        ([found_at(4, 19, 50), found_at(16, 20, 100)], (99, 999), False),
+        ([found_at(4, 30, 23), found_at(16, 20, 100)], (99, 999), False),
+        ([], (99, 999), False),
+    ],
+)
+def test_a_load_is_dropped_only_if_a_design_beats_both_its_bounds(lighter, rival, is_dropped):
+    assert (why_dropped(64, lighter, [found_at(1, *rival).design]) is not None) == is_dropped
+
+
+def test_dropping_loads_keeps_the_frontier_and_names_them(monkeypatch, tmp_path):
+    """With room for two sequences, eight users fill a replica, and a pipeline is slower than the same GPUs abreast."""
+    monkeypatch.setattr(frontier, "CONCURRENCY", (8, 32))
+    monkeypatch.setattr(frontier, "WAVES", (8, 32))
+    chat = CHAT | {"model": "llama-3.1-8b", "engine": {"sequences": 2}}
+    chat["requests"] = CHAT["requests"] | {"prompt_tokens": 4000}
+    keys = {"layouts": [{"tp": 1, "pp": 2}, {"tp": 2}], "jobs": 1, "out": tmp_path}
+    pruned, whole = (fs.frontier(chat, ["hgx-h100"], exhaustive=each, **keys) for each in (False, True))
+    assert pruned.front("hgx-h100") == whole.front("hgx-h100") and not whole.dropped
+    (missing,) = set(whole.designs) - set(pruned.designs)
+    (reason,) = pruned.dropped
+    assert reason.startswith(f"hgx-h100, {missing.layout}, 32 users: its run of 8 users bounds it")
+    assert "1 loads were not run" in repr(pruned)
+
+
 @pytest.mark.parametrize(
     ("workload", "keywords", "message"),
     [
@@ -55,6 +99,18 @@ def test_designs_match_single_runs_and_layouts_that_do_not_fit_are_skipped(cli, 
 def test_bad_frontiers_are_refused(workload, keywords, message):
     with pytest.raises(fs.InputError, match=message):
         fs.frontier(workload, ["sue-72"], set=SMALL, jobs=1, **keywords)
+
+
+def test_a_run_is_the_same_after_its_neighbours(monkeypatch):
+    """The long prompt draws a warning, which must not reach the next run with its kernel times."""
+    made, costs = [], kernel_times.StepCosts
+    monkeypatch.setattr(kernel_times, "StepCosts", lambda *key: made.append(key) or costs(*key))
+    chat = CHAT | {"model": "llama-3.1-8b", "engine": {"step_tokens": 2**16}, "parallel": {"tp": 1}}
+    points = [{"requests.count": 1, "requests.prompt_tokens": tokens} for tokens in (16, 300_000, 17)]
+    swept = fs.sweep("hgx-h200", chat, points, jobs=1)
+    assert len(made) == 2
+    assert ["extrapolated" in str(run["warnings"]) for run in swept.runs] == [False, True, False]
+    assert swept.runs == [fs.run("hgx-h200", chat, set=point).to_dict() for point in points]
 
 
 def test_a_serving_run_shows_its_figures_and_loads_again(tmp_path):

@@ -162,10 +162,10 @@ def test_ctrl_c_keeps_the_inputs_that_were_moved_both_ways(tmp_path, before_call
 
 
 def test_ctrl_c_keeps_a_searchs_last_matching_value(tmp_path, before_call):
-    """5% is 44 ns more. The search tries 200, 400 and 283 ns, and is then stopped."""
+    """5% is 44 ns more. The search tries 100 and 300 ns, then half a percent under 294, and is then stopped."""
     before_call(simulate, "_simulate", 5, ctrl_c)
-    found = so_far(lambda: fs.break_even(PAIR, plain(), plain(), LATENCY, between=["200 ns", "400 ns"]), tmp_path)
-    assert (found.value, len(found.probes)) == ("283 ns", 3)
+    found = so_far(lambda: fs.break_even(PAIR, plain(), plain(), LATENCY, between=["100 ns", "300 ns"]), tmp_path)
+    assert (found.value, len(found.probes)) == ("293 ns", 3)
 
 
 @pytest.mark.parametrize(("walks", "seeds"), [(2, 2), (4, 3)])

@@ -19,6 +19,11 @@ def test_the_slowest_switch_is_found_from_either_side(own, between):
     assert found.verdict.endswith(f"up to {found.value}")
 
 
+def test_a_time_that_is_linear_in_the_value_needs_two_runs_between_the_ends():
+    found = fs.break_even(PAIR, plain(), REFERENCE, LATENCY, "10%", between=[0, "9 us"])
+    assert len(found.probes) == 4
+
+
 def test_the_least_bandwidth(cli, write):
     files = write("w.yaml", PAIR), write("a.yaml", plain()), write("b.yaml", REFERENCE)
     arguments = [*files[:2], "--against", files[2], "--vary", "fabric.link.rate", "--within", "50%", "--json"]

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from fabricsim.neighbours import from_neighbour
 from fabricsim.network.fast.link_groups import LinkGroups
 from fabricsim.network.fast.microbenchmark import Microbenchmark
 from fabricsim.network.fast.profiles import Profiles
@@ -148,7 +149,8 @@ class FaultSchedule:
 
     def _profiles_under(self, faults: tuple[Fault, ...]) -> Profiles:
         benchmark = Microbenchmark(self.hardware.system).variant(_without_errors, faults=faults)
-        return Profiles(Tables(benchmark, self.library, self.budget_hops))
+        key = benchmark.topology, self.library, self.budget_hops
+        return from_neighbour("tables", 2, key, lambda: Profiles(Tables(benchmark, self.library, self.budget_hops)))
 
     @property
     def fault_free(self) -> Tables:

@@ -9,8 +9,7 @@ import numpy as np
 import simpy
 
 from fabricsim.collectives.choice import choose
-from fabricsim.compute.costs import StepCosts
-from fabricsim.compute.kernel_times import KernelTimes
+from fabricsim.compute.kernel_times import kernel_times_of
 from fabricsim.compute.ops import Precision
 from fabricsim.compute.routing.router import Router
 from fabricsim.compute.shard import Shard
@@ -46,9 +45,8 @@ class ReplicaPool:
         workload, accelerator = tenants.workload, tenants.scenario.topology.accelerator
         self.pool, self.footprint, self.workload = pool, footprint, workload
         shards = [*footprint.cached, *footprint.verifiers.values()]
-        kernels = workload.kernels, workload.calibration, workload.engine
         for shard in (each for each in shards if (name, each) not in tenants.kernel_times):
-            tenants.kernel_times[name, shard] = KernelTimes(StepCosts(shard, accelerator, *kernels))
+            tenants.kernel_times[name, shard] = kernel_times_of(shard, accelerator, workload)
         self.kernel_times = {shard: tenants.kernel_times[name, shard] for shard in shards}
         self._tenants, self._seed, self._router, self.warnings = tenants, seed, cache(self._make_router), list[str]()
         self.notes: list[str] = []
