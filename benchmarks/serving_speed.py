@@ -1,17 +1,16 @@
-"""How fast serving runs: against Vidur's rate, at 256 and 1024 GPUs, and as the requests multiply.
+"""How fast serving runs: against the first release on Vidur's work, at 256 and 1024 GPUs, and as requests multiply.
 
-python benchmarks/serving_speed.py [vidur] [deepseek] [replicas] [scaling]
+python benchmarks/serving_speed.py [vidur] [deepseek] [thousand] [scaling] [--release CHECKOUT]
 """
 
+import argparse
+import json
+import statistics
 import sys
 import tempfile
-import time
-from unittest.mock import patch
+from pathlib import Path
 
-import simpy
-from measure import Measured, fabricsim
-
-import fabricsim as fs
+from measure import Measured, fabricsim, measure
 
 # Llama-2-70B has the layers of Llama-3.1 70B. Vidur's event loop does 62 of these requests a second on a 2 GHz Xeon.
 VIDUR_WORK = {
@@ -21,20 +20,31 @@ VIDUR_WORK = {
     "parallel": {"tp": 2},
     "requests": {"count": 256, "prompt_tokens": 2048, "output_tokens": 512, "rate": "0.5/s"},
 }
+# Prints the CPU seconds of the event loop in the last of two runs, so that its packet runs are cached.
+TIME_LOOP = """
+import json, sys, time, simpy, fabricsim
+run_loop, loops_s = simpy.Environment.run, []
+def timed(env):
+    start_s = time.process_time()
+    run_loop(env)
+    loops_s.append(time.process_time() - start_s)
+simpy.Environment.run = timed
+for _ in range(2):
+    fabricsim.run("hgx-h100", json.loads(sys.argv[1]))
+print(loops_s[-1])
+"""
+REPEATS = 7
 
 
-def vidur() -> None:
-    loops_s, run_loop = [], simpy.Environment.run
-
-    def timed(env: simpy.Environment) -> None:
-        start_s = time.process_time()
-        run_loop(env)
-        loops_s.append(time.process_time() - start_s)
-
-    with patch.object(simpy.Environment, "run", timed):
-        steps = [fs.run("hgx-h100", VIDUR_WORK).sections["serving"]["steps"] for _ in range(4)][-1]
-    best_s = min(loops_s)
-    print(f"Vidur's work: {256 / best_s:,.0f} requests and {steps / best_s:,.0f} steps per CPU second (target 620)")
+def vidur(release: Path | None) -> None:
+    roots = [Path(__file__).resolve().parents[1], *([release.resolve()] if release else [])]
+    command, count = [sys.executable, "-c", TIME_LOOP, json.dumps(VIDUR_WORK)], 256
+    rates = [[count / measure(command, root, PYTHONPATH=str(root)).json for root in roots] for _ in range(REPEATS)]
+    medians = [statistics.median(each) for each in zip(*rates, strict=True)]
+    print(f"Vidur's work: {medians[0]:,.0f} requests a CPU second")
+    if release:
+        ratio = statistics.median(now / then for now, then in rates)
+        print(f"the release: {medians[1]:,.0f}; back to back, {ratio:.2f} times its rate (target 2)")
 
 
 def chat(topology: str, cache: str, requests: int, replicas: int = 1) -> Measured:
@@ -55,9 +65,10 @@ def deepseek() -> None:
             report(f"10,000 requests on {topology}, warm", chat(topology, cache, 10_000), "15 s, 1 GB")
 
 
-def replicas() -> None:
+def thousand() -> None:
     with tempfile.TemporaryDirectory() as cache:
-        report("40,000 requests on sue-1024, cold", chat("sue-1024", cache, 40_000, 4), "300 s")
+        report("10,000 requests on sue-1024, cold", chat("sue-1024", cache, 10_000, 4), "300 s")
+        report("10,000 requests on sue-1024, warm", chat("sue-1024", cache, 10_000, 4), "10 s")
 
 
 def scaling() -> None:
@@ -68,6 +79,10 @@ def scaling() -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (vidur, deepseek, replicas, scaling)}
-    for name in sys.argv[1:] or benchmarks:
-        benchmarks[name]()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--release", type=Path, help="a checkout of the first release")
+    arguments = parser.parse_args()
+    parts = {"vidur": lambda: vidur(arguments.release), "deepseek": deepseek, "thousand": thousand, "scaling": scaling}
+    for name in arguments.parts or parts:
+        parts[name]()

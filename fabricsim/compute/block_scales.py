@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 
 def in_blocks(op: Op) -> Op:
     fits = op.precision == "fp8" and op.kind in _KINDS and op.shape[-1] % BLOCK == 0
-    return op._replace(precision="fp8-block") if fits else op
+    return Op(op.kind, op.shape, "fp8-block") if fits else op
 
 
 def with_block_scales(items: Iterable[tuple[str, Op | Item]]) -> Iterator[tuple[str, Op | Item]]:

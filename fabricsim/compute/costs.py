@@ -75,7 +75,7 @@ class StepCosts:
         # An engine's fitted attention is not ours to replace.
         is_ours = isinstance(self._times, OpTimes) and kernels != "unfused"
         self._folds_rope = is_ours and "rope_attention" in self._times.measured_kinds
-        self.without_attention = lru_cache(maxsize=2**14)(self._cost_blocks)
+        self.without_attention = lru_cache(maxsize=2**10)(self._cost_blocks)
         # Those that see the context, for decoding and again for prompts.
         self.attention_kernels = cache(lambda attention: len(list(attention_ops(attention, Batch(1, 1)))))
 

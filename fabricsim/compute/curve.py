@@ -105,8 +105,9 @@ class Curve:
         self._places = _places(self._kind, shapes)
         similarity = _similarity(self._places, self._places)
         self._weights = np.linalg.solve(similarity + _NOISE * np.eye(len(ops)), error)
+        self.correction = lru_cache(maxsize=2**12)(self._correction)
 
-    def correction(self, shape: tuple[int, ...]) -> float:
+    def _correction(self, shape: tuple[int, ...]) -> float:
         # Rounded, so that results do not depend on the machine's linear algebra.
         return round(float(np.exp(_similarity(_places(self._kind, [shape]), self._places)[0] @ self._weights)), 4)
 

@@ -34,6 +34,12 @@ def sum_timings(
     return total_ps
 
 
+def add_where(amount: float, load: Floats1, totals: Floats1) -> None:
+    """To the link groups that have some load."""
+    for group in range(len(load)):
+        totals[group] += amount if load[group] > 0 else 0.0
+
+
 def split_steps(
     start_ps: int, ends_ps: Ints1, parts_ps: Floats2, host_ps: float, network_ps: Floats1, totals_ps: Floats1
 ) -> None:

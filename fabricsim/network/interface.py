@@ -118,8 +118,8 @@ class Occupancy(Protocol):
     def ends_ps(self) -> Ints:
         """Once done: when each draw that was played ended, from the start."""
 
-    def stop(self) -> None:
-        """Make the draw under way the last."""
+    def stop(self, more: int = 0) -> None:
+        """Make the draw under way the last, or so many `more` after it."""
 
 
 class Network(Protocol):

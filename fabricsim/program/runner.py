@@ -46,11 +46,11 @@ class Runner:
         # The latest, which may never finish.
         self.execution: Execution | None = None
 
-    def stop(self) -> None:
-        """Make the draw under way the last."""
+    def stop(self, more: int = 0) -> None:
+        """Make the draw under way the last, or so many `more` after it."""
         if self._occupancy:
-            self._occupancy.stop()
-            self._occupancy = None
+            self._occupancy.stop(more)
+            self._occupancy = self._occupancy if more else None
 
     def run_alone(self, program: Program) -> Run | None:
         """As SimPy's only work, until it has no events left. None if the Program did not finish."""

@@ -34,7 +34,7 @@ class Histogram:
     def bins(self) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """Those that are not empty: each one's mean, and its count."""
         self._sort_in()
-        used = np.flatnonzero(self._counts)
+        used = np.flatnonzero(self._counts != 0)
         return self._sums[used] / self._counts[used], self._counts[used].astype(np.int64)
 
     def summary(self, unit: float = 1.0) -> dict[str, float]:

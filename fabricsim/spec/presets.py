@@ -1,5 +1,6 @@
 """Finding the files that ship with the package by name."""
 
+from functools import cache
 from pathlib import Path
 
 from fabricsim.files.paths import home_expanded, is_file, is_folder
@@ -23,8 +24,13 @@ FOLDERS = {
 _SUFFIXES = {"calibration": ".json"}
 
 
-def preset_names(kind: str) -> list[str]:
+@cache
+def _listed(kind: str) -> list[str]:
     return sorted(path.stem for path in (ROOT / FOLDERS[kind]).glob("*" + _SUFFIXES.get(kind, ".yaml")))
+
+
+def preset_names(kind: str) -> list[str]:
+    return _listed(kind).copy()
 
 
 def preset_path(kind: str, name: str) -> Path:

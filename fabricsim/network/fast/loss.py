@@ -142,8 +142,8 @@ class LossPenalties:
     def add(self, timing: FastTiming, series: Series, epoch: Epoch) -> FastTiming:
         """The timing with the errors that fall into these draws. They hold up every member of their group."""
         shape, found = (series.repeats, len(timing.profiles)), list[_Struck]()
-        for network, hazards in enumerate(epoch.hazards):
-            if compiled(may_be_struck)(timing.loads, hazards, series.chances, *shape, network):
+        for network in range(len(epoch.hazards)):
+            if compiled(may_be_struck)(timing.loads, epoch.hazards[network], series.chances, *shape, network):
                 found += self._strike(timing, series, epoch, network, _uniform(series.chances, shape, network))
         if epoch.loses_lock:
             found += self._unlock(timing, series, epoch, _uniform(series.chances, shape, len(epoch.hazards)))

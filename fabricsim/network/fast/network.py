@@ -10,6 +10,7 @@ import numpy as np
 import simpy
 
 from fabricsim.collectives.operation import Operation
+from fabricsim.loops.steps import add_where
 from fabricsim.network.cost import OPERATION_HOPS
 from fabricsim.network.fast.bare_flows import BareFlows
 from fabricsim.network.fast.call import FastCall
@@ -25,6 +26,7 @@ from fabricsim.network.fast.timing import FastTiming, totals_of
 from fabricsim.network.fast.transients import Transients
 from fabricsim.network.flows import FlowSet, Load
 from fabricsim.network.interface import LengthWith, Series, Timing, Usage
+from fabricsim.packet.native.loops import compiled
 from fabricsim.results.result import Columns, NetworkTotals
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.library import Library
@@ -228,8 +230,8 @@ class FastNetwork:
     ) -> None:
         self._counts += counts
         self._group_bytes[epoch] = self._group_bytes.get(epoch, 0) + loads[0]
-        self._hops += operations * OPERATION_HOPS + loads[1].sum()
-        self.payload_bytes += round(counts[PAYLOAD])
+        self._hops += operations * OPERATION_HOPS + float(np.add.reduce(loads[1]))
+        self.payload_bytes += round(counts.item(PAYLOAD))
         self.doubt(uncertain_ps, loads[0])
         if self._forced.exist and not counted:
             self._forced.count(loads[1], epoch)
@@ -258,7 +260,7 @@ class FastNetwork:
     def doubt(self, uncertain_ps: float, load: Floats) -> None:
         """This much time of the GPUs that carry this load may be wrong."""
         if uncertain_ps:
-            self._uncertain_ps[(load > 0) & self.link_groups.at_gpus] += uncertain_ps
+            compiled(add_where)(float(uncertain_ps), np.ascontiguousarray(load, np.float64), self._uncertain_ps)
 
     def finish(self, time_ps: int, busy_ps: int | Ints) -> tuple[NetworkTotals, dict[str, Columns], list[str]]:
         of_link, warnings = self.link_groups.of_link, list(filter(None, self._limits))
@@ -267,8 +269,9 @@ class FastNetwork:
             link_bytes += group_bytes[of_link] * epoch.link_share
         gpus = np.maximum(self.link_groups.sender, self.link_groups.receiver)
         own_ps = np.broadcast_to(busy_ps, self._schedule.hardware.topology.gpus)[gpus]
+        uncertain_ps = self._uncertain_ps * self.link_groups.at_gpus
         # A GPU that only passes others' packets on is judged by the whole run.
-        self._uncertain_share = min(1.0, float((self._uncertain_ps / np.where(own_ps, own_ps, max(1, time_ps))).max()))
+        self._uncertain_share = min(1.0, float((uncertain_ps / np.where(own_ps, own_ps, max(1, time_ps))).max()))
         if (fatal := sum(each._losses.expected_fatal for each in self._jobs)) > _NOTABLE_GIVE_UPS:
             problem = f"link retry would give up about {fatal:.2g} times, and nothing resends what it drops"
             fix = "raise link_retry.max_replays, or set a transport"

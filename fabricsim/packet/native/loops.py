@@ -20,7 +20,7 @@ LOOPS: tuple[Callable[..., Any], ...] = (
     *(ports.blend, ports.expert_amounts, ports.own_loads, ports.port_times, ports.raise_to_table, ports.row_means),
     protocols.add_protocol,
     *(routing.copies_to, routing.draw_reads, routing.draw_rows),
-    *(steps.sum_rows, steps.sum_timings, steps.split_steps),
+    *(steps.add_where, steps.sum_rows, steps.sum_timings, steps.split_steps),
 )
 
 Loop = TypeVar("Loop", bound=Callable[..., Any])

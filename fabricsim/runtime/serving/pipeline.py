@@ -53,9 +53,9 @@ class Pipeline:
         self.occupied_ps = 0
         self.recent: deque[StageRun] = deque(maxlen=RECENT_RUNS)
 
-    def stop(self) -> None:
-        """End a fast-forward with the step that is under way."""
-        self._runner.stop()
+    def stop(self, more: int) -> None:
+        """End a fast-forward with the step that is under way, or so many `more` after it."""
+        self._runner.stop(more)
 
     def follow(self, earlier: "Pipeline") -> None:
         """After a restart it must not meet the same link errors again."""

@@ -44,7 +44,7 @@ class Replica:
         self.ranks = [Rank(self, number) for number in range(self.pool.dp)]
         # The ranks that have sequences queued, as an ordered set.
         self.pending: dict[Rank, None] = {}
-        self.last_queued_ps = 0
+        self.last_queued_ps = self._started_ps = 0
         self._interludes: list[Interlude] = []
         self._random = np.random.default_rng([seed, 2**32 - 1, number])
         self._none, self._wanted = np.zeros((2, self.pool.dp), np.int64)
@@ -57,8 +57,9 @@ class Replica:
         for _ in range(self.pool.pp):
             self.env.process(self._loop(Decoding()))
 
-    def wake(self) -> None:
-        self.pipeline.stop()
+    def wake(self, for_call: bool = False) -> None:
+        """A new call misses a step that is already planned, so a fast-forward may take that in too."""
+        self.pipeline.stop(for_call and self.engine.schedule_ahead and self.env.now > self._started_ps)
         while self._asleep:
             self._asleep.pop(0).succeed()
 
@@ -139,8 +140,7 @@ class Replica:
             # Another batch may take what this one could not.
             if self.pending and self._asleep and prefills:
                 self.wake()
-            # A sequence ends a fast-forward with the step under way, so its start stands for that step's.
-            ahead_ps = int(self.env.now) if self.engine.schedule_ahead else None
+            start_ps = self._started_ps = int(self.env.now)
             self._tell_senders(prefills, has_ended=False)
             ends_ps = yield from self.pipeline.run_steps(step, steps, drafting, weights)
             if self.stopped:
@@ -149,6 +149,8 @@ class Replica:
                     self._advance(batch, len(ends_ps), speculates)
                 return
             self._tell_senders(prefills, has_ended=True)
+            if self.engine.schedule_ahead:
+                ahead_ps = ends_ps.item(-2) if len(ends_ps) > 1 else start_ps
             if (steps := len(ends_ps)) > 1:
                 self._book(batch, steps, loop.ANYHOW)
             self.least_free = max(0, min(self.least_free, *self.free.tolist()))

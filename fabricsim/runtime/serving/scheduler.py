@@ -37,7 +37,7 @@ class Rank:
     def _enqueue(self, sequence: Sequence, queue: deque[Sequence]) -> None:
         queue.append(sequence)
         self.replica.pending[self] = None
-        self.replica.wake()
+        self.replica.wake(for_call=queue is self.waiting)
 
     def take_chunks(self, budget: int, room: int, planned_ps: int) -> list[tuple[Sequence, int, int]]:
         """Prefill for one step, of at most `room` sequences: each with its tokens already cached and those to add.

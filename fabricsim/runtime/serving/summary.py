@@ -89,7 +89,7 @@ def serving_section(table: Columns, workload: Serving, ledger: Ledger, time_s: f
     latencies = {name: summarise(values[~np.isnan(values)]) for name, values in timed.items()}
     totals = {name: int(table[name][completed].sum()) for name in _COUNTS}
     per_s, tpot_s, met = 1 / time_s if time_s else 0.0, latencies["tpot_s"]["mean"], table["met_targets"]
-    good_tokens = int(table["output_tokens"][met].sum())
+    good_tokens, imbalance = int(table["output_tokens"][met].sum()), ledger.imbalance.summary()
     return {
         "completed": int(completed.sum()),
         "rejected": int((table["status"] == "rejected").sum()),
@@ -102,7 +102,7 @@ def serving_section(table: Columns, workload: Serving, ledger: Ledger, time_s: f
         "output_tokens_per_s_per_user": 1 / tpot_s if tpot_s else 0.0,
         **latencies,
         "itl_s": ledger.gaps.lengths_ps.summary(PS_PER_S),
-        "expert_imbalance": {name: ledger.imbalance.summary()[name] or 1.0 for name in ("mean", "p99")},
+        "expert_imbalance": {name: imbalance[name] or 1.0 for name in ("mean", "p99")},
         "goodput": {
             "share": float(met.mean()),
             "requests_per_s": int(met.sum()) * per_s,

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fabricsim.network.fast.contention.sharing import Sharing
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Demand:
     """What a flow asks of the fabric. Most flows meet no other, so what only a meeting needs is worked out late."""
 
@@ -125,13 +125,13 @@ class Flow:
             self.rate, self._doubt, self._review_ps = rate, doubt, review_ps
             self._set_timer()
 
-    def stop(self) -> None:
-        """Make the period under way the last. A load ends at once."""
+    def stop(self, more: int = 0) -> None:
+        """Make the period under way the last, or so many `more` after it. A load ends at once."""
         if self.done.triggered:
             return
         if self.demand.kind == "load":
             self.ends_ps = np.array([round(self.progress_ps)])
-        elif (period := int(self.ends_ps.searchsorted(round(self.progress_ps)))) + 1 < len(self.ends_ps):
+        elif (period := int(self.ends_ps.searchsorted(round(self.progress_ps))) + more) + 1 < len(self.ends_ps):
             self.ends_ps = self.ends_ps[: period + 1]
         else:
             return

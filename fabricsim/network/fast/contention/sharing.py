@@ -75,7 +75,7 @@ class Sharing:
         self.env, self._tables, self._seed, self._doubt = env, tables, seed, doubt
         self._flows: dict[Flow, _State] = {}
         self._aftermaths, self._brief, self._touched = Aftermaths(), BriefTransfers(doubt), 0
-        # When each link group was last left by a flow.
+        # When each link group was last left by a flow. It matters only where rates are cut.
         self.left_at_ps = np.zeros(tables.benchmark.link_groups.count, np.int64)
         # For each load: the course that it follows, and where it is in that, from each of these times on.
         self.followed: dict[Flow, list[tuple[int, Course | None, int]]] = {}
@@ -144,7 +144,8 @@ class Sharing:
         if not flow.mask:
             return
         del self._flows[flow]
-        self.left_at_ps[flow.demand.busy_ps > BUSY_SHARE * flow.demand.busy_ps.max()] = self.env.now
+        if self._tables.queues.recovery_ps is not None:
+            self.left_at_ps[flow.demand.busy_ps > BUSY_SHARE * flow.demand.busy_ps.max()] = self.env.now
         self._doubt(flow.uncertain_ps, flow.demand.busy_ps)
         if flow.demand.kind == "steps":
             self._steps[flow.demand.job] += len(flow.ends_ps)
