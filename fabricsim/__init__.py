@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fabricsim.api.loading import load
     from fabricsim.api.look import draw, show
     from fabricsim.api.operators import calibrate_operators
+    from fabricsim.api.repeating import repeat
     from fabricsim.api.runs import compare, run
     from fabricsim.api.studies import break_even, explain, frontier, sensitivity, sweep
     from fabricsim.api.traces import export_trace, import_trace
@@ -40,6 +41,7 @@ __all__ = [
     "frontier",
     "import_trace",
     "load",
+    "repeat",
     "run",
     "sensitivity",
     "show",
@@ -57,6 +59,7 @@ _MODULES = {
     "api.loading": ["load"],
     "api.look": ["draw", "show"],
     "api.operators": ["calibrate_operators"],
+    "api.repeating": ["repeat"],
     "api.runs": ["compare", "run"],
     "api.studies": ["break_even", "explain", "frontier", "sensitivity", "sweep"],
     "api.traces": ["export_trace", "import_trace"],

@@ -29,11 +29,12 @@ SMALL = {"set": {"gpus": 2}}
 SERVING_TABLE = "system,model,framework,tp,isl,osl,concurrency,tpot_ms\nhgx-h100,llama-3.1-8b,vllm,1,8,4,1,7\n"
 # What the manual shows of each result, beside `to_dict`, `plot`, `figures` and `save`.
 MEMBERS = {
-    "run traffic": "time_s breakdown_s network warnings table cost",
+    "run traffic": "inputs time_s breakdown_s network warnings table cost",
     "run mix": "jobs",
     "compare": "runs ratios differences to_frame",
     "collective": "to_frame",
     "sweep": "to_frame summary contour",
+    "sensitivity": "inputs run_inputs",
     "frontier": "best skipped to_frame",
     "validate": "to_frame",
     "availability": "availability events fabrics to_frame table",
@@ -42,6 +43,7 @@ MEMBERS = {
 KERNEL_CALLS = ("registry.register", "capture.user.one_of", "capture.user.record")
 # Mappings whose keys are the user's, or follow from the run.
 OPEN_KEYS = ("differences", "frontier", "scores", "set", "shares", "values", "payload_share")
+OPEN_KEYS += ("accelerators", "files")
 
 
 def call_lines(name, function):
@@ -125,7 +127,8 @@ def json_lines(prefix, value):
         for key, item in value.items():
             yield f"{prefix}{key}"
             # A run inside another result is pinned as a run.
-            if key not in (*OPEN_KEYS, "runs", "result"):
+            is_given = prefix.endswith("inputs.") and not prefix.startswith("json availability")
+            if key not in (*OPEN_KEYS, "runs", "result") and not is_given:
                 yield from json_lines(f"{prefix}{key}.", item)
 
 

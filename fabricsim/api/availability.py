@@ -8,10 +8,11 @@ from fabricsim.api.runs import told_apart
 from fabricsim.api.views import View, remembering_inputs
 from fabricsim.cores import using_cores
 from fabricsim.files.held import inputs_held
-from fabricsim.interruption import partial_result
+from fabricsim.interruption import viewed
 from fabricsim.report.availability import availability_figures, availability_tables, span
 from fabricsim.report.tables import Table
 from fabricsim.results import availability as result
+from fabricsim.results.inputs import Inputs
 from fabricsim.results.result import Columns
 from fabricsim.spec.errors import InputError
 from fabricsim.spec.options import RunOptions
@@ -31,6 +32,9 @@ class Availability(result.Availability, View):
 
     def figures(self) -> "list[go.Figure]":
         return availability_figures(self)
+
+    def _completed(self, inputs: Inputs) -> Inputs:
+        return inputs | {"seeds": self.seeds, "topologies": _sources(inputs["topology"]) + _sources(inputs["against"])}
 
     def _title(self) -> str:
         return f"{span(self.over_s)} of {self.workload} on {', '.join(each['topology'] for each in self.fabrics)}"
@@ -57,14 +61,6 @@ def _period_ps(over: object) -> int:
 
 def _sources(given: Any) -> list[Source]:
     return [given] if isinstance(given, str | Path | Mapping) or not isinstance(given, Iterable) else list(given)
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {str(key): _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
-    return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
 @remembering_inputs
@@ -96,9 +92,5 @@ def availability(
     scenarios = [load_scenario(each, workload, set) for each in topologies]
     names = told_apart([each.topology for each in scenarios])
 
-    def view(found: result.Availability) -> Availability:
-        inputs = {"topologies": topologies, "workload": workload, "over": over, "seeds": found.seeds, "set": set or {}}
-        return Availability(**vars(found) | {"inputs": _as_json(inputs | {"fidelity": fidelity, "seed": options.seed})})
-
-    with partial_result(view), using_cores(jobs):
-        return view(study.availability(scenarios, names, over_ps, options, seeds))
+    with using_cores(jobs):
+        return viewed(Availability, study.availability, scenarios, names, over_ps, options, seeds)

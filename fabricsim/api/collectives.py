@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from fabricsim.api.views import View
+from fabricsim.api.views import View, remembering_inputs
 from fabricsim.collectives.experts import PAYLOADS
 from fabricsim.collectives.operation import ExpertRouting
 from fabricsim.cores import using_cores
@@ -97,6 +97,7 @@ def _parse_algorithm(algorithm: Any) -> RequestedAlgorithm:
         raise InputError(f"algorithm.{problem.key}: {problem}") from None
 
 
+@remembering_inputs
 def collective(
     topology: Source,
     *,

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from fabricsim.api.recording import Recorded, remembering_inputs
 from fabricsim.files.ownership import sealed
 from fabricsim.files.paths import home_expanded, is_file
 from fabricsim.files.writing import check_output, write_output
@@ -20,7 +21,7 @@ from fabricsim.topology.wiring import Wiring
 
 
 @dataclass(frozen=True, repr=False)
-class Conversion:
+class Conversion(Recorded):
     """The `topology` as a mapping and as YAML `text`, what was `assumed`, and what of the file was `unused`."""
 
     peer: str
@@ -47,6 +48,7 @@ def _fits_in_a_file(text: str) -> bool:
         return False
 
 
+@remembering_inputs
 def convert(file: str | Path, output: str | Path | None = None) -> Conversion:
     """A topology of SimAI, ASTRA-sim or htsim as one of ours. With `output`, it is also written there."""
     path, target = home_expanded(file), check_output(output, "topology") if output else None

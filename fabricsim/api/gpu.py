@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fabricsim.api.views import View
+from fabricsim.api.views import View, remembering_inputs
 from fabricsim.compute.calibration import Calibration
 from fabricsim.compute.model import load_model
 from fabricsim.compute.ops import KernelSet, Precision
@@ -119,6 +119,7 @@ class Capture(View):
         return [Table(self._title(), ["op", "time (ms)", "share"], rows)], self.trace.source.details.get("notes", [])
 
 
+@remembering_inputs
 def capture(
     model: str | Path,
     output: str | Path | None = None,
@@ -210,6 +211,7 @@ class Calibrated(View):
         return [Table(self._title(), ["held-out step", "measured (ms)", "predicted (ms)", "error"], rows)], []
 
 
+@remembering_inputs
 def calibrate(
     output: str | Path | None = None, *, accelerator: str | Path | None = None, minutes: float = 3
 ) -> Calibrated:

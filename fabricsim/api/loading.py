@@ -72,11 +72,17 @@ def _kind_of(data: dict[str, Any], file: Path) -> str:
     return kind
 
 
+def read_result(path: str | Path) -> tuple[dict[str, Any], Path]:
+    """The JSON in a folder or a file, and its path."""
+    path = home_expanded(path)
+    file = path / "result.json" if is_folder(path) else path
+    return read_stored(file, MAX_FILE_BYTES, FORMAT, _EXPECTED), file
+
+
 def load(path: str | Path) -> Any:
     """The result in a folder that `save` or `--out` wrote. A JSON file alone loads too, without its tables."""
     path = home_expanded(path)
-    file = path / "result.json" if is_folder(path) else path
-    data = read_stored(file, MAX_FILE_BYTES, FORMAT, _EXPECTED)
+    data, file = read_result(path)
     module, _, name = VIEWS[_kind_of(data, file)].partition(".")
     try:
         view = getattr(import_module(f"fabricsim.api.{module}"), name).from_dict(data)
@@ -84,7 +90,7 @@ def load(path: str | Path) -> Any:
             names = read_stored(index, MAX_FILE_BYTES, FORMAT, _EXPECTED)["tables"]
             view._restore_tables({name: _read_table(path, name) for name in names})
         # A value of the wrong type should fail here, and not when the result is first shown.
-        view._summary()
+        view._contents()
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:

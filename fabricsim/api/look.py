@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from fabricsim.api.recording import Recorded, remembering_inputs
+from fabricsim.report.inputs import titled
 from fabricsim.report.inspection import inspection_tables
 from fabricsim.report.terminal import as_text
 from fabricsim.spec.errors import InputError, suggest
@@ -14,18 +16,22 @@ if TYPE_CHECKING:
     import plotly.graph_objects as go
 
 
-class Shown(Inspection):
+class Shown(Inspection, Recorded):
     """Each value with its source, and the figures that follow. `to_dict()` is what `show --json` prints."""
 
+    def _headline(self) -> str:
+        return titled(self.name, self.inputs) if self.inputs.get("set") else ""
+
     def __repr__(self) -> str:
-        return as_text(inspection_tables(self), self.warnings)
+        return as_text(inspection_tables(self), self.warnings, self._headline())
 
     def _repr_html_(self) -> str:
         from fabricsim.report.html import as_html
 
-        return as_html(inspection_tables(self), self.warnings)
+        return as_html(inspection_tables(self), self.warnings, self._headline())
 
 
+@remembering_inputs
 def show(name: Source, *, set: Overrides | None = None) -> Shown:
     """A preset, a file or a mapping of any kind, resolved. Write `KIND:NAME` where two kinds share a name."""
     return Shown(**vars(inspect(name, checked_overrides(set))))

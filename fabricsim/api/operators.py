@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fabricsim.api.views import View
+from fabricsim.api.views import View, remembering_inputs
 from fabricsim.compute.calibration import Calibration, KernelFit, save_calibration
 from fabricsim.compute.operators.calibrate import calibrate
 from fabricsim.compute.operators.fit import Fitted
@@ -79,6 +79,7 @@ class OperatorFit(View):
         ], self.warnings
 
 
+@remembering_inputs
 def calibrate_operators(
     files: str | Path | Sequence[str | Path],
     output: str | Path | None = None,

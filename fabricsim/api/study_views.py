@@ -1,11 +1,13 @@
 """The results of the what-if calls."""
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from fabricsim.api.views import View
 from fabricsim.report import study_tables
 from fabricsim.report.tables import Table
 from fabricsim.results import frontier, sweep, verdicts
+from fabricsim.results.inputs import Inputs, inputs_of_run, python_values
 from fabricsim.results.result import Columns
 
 if TYPE_CHECKING:
@@ -32,6 +34,17 @@ class Sweep(sweep.Sweep, View):
         axes = [{sweep.as_text(point.set.get(key)) for point in self.points} for key in self.keys]
         is_map = len(axes) == 2 and all(len(values) > 1 and sweep.as_numbers(list(values)) for values in axes)
         return [*figures, self.contour()] if is_map else figures
+
+    def _completed(self, inputs: Inputs) -> Inputs:
+        # A point names a function only as a label, so the recorded `vary` says whether it was one.
+        has_code = any(python_values(inputs["vary"]))
+        for place, point in enumerate(() if has_code else self.points):
+            if run := point.result:
+                files, changes = dict(inputs), dict(point.set)
+                files |= {key: changes.pop(key) for key in ("topology", "workload") if key in changes}
+                own = inputs_of_run(inputs, files["topology"], run["topology"], files["workload"], changes, point.seed)
+                self.points[place] = replace(point, result=run | {"inputs": own})
+        return inputs
 
     def _title(self) -> str:
         workloads, topologies = (dict.fromkeys(run[part] for run in self.runs) for part in ("workload", "topology"))
@@ -76,6 +89,10 @@ class BreakEven(verdicts.BreakEven, View):
 
 class Sensitivity(verdicts.Sensitivity, View):
     """The swing of each of the assumed `inputs`, and whether the `verdict` `survives` them."""
+
+    # The first release gave the name `inputs` to the swings, in Python and in the JSON.
+    INPUTS_KEY = "run_inputs"
+    inputs: Any = None
 
     def figures(self) -> "list[go.Figure]":
         from fabricsim.report.study_figures import tornado_figure

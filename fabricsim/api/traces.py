@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
-from fabricsim.api.views import View
+from fabricsim.api.recording import Recorded
+from fabricsim.api.views import View, remembering_inputs
 from fabricsim.files.paths import home_expanded, is_file
 from fabricsim.files.writing import check_output
 from fabricsim.report.tables import Table
@@ -87,6 +88,13 @@ class ImportedTrace(Imported, View):
         return tables + [Table("", ["took"], [[line] for line in self.taken])] * bool(self.taken), self.warnings
 
 
+class ExportedTrace(Exported, Recorded):
+    """The `files` that `export_trace` wrote."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return header("export") | vars(self) | {"files": list(map(str, self.files))}
+
+
 def _paths(files: str | Path | Iterable[str | Path]) -> list[Path]:
     """The files named, with `*` expanded, which neither Python nor a Windows shell does."""
     paths: list[Path] = []
@@ -103,7 +111,8 @@ def _sizes(size: str | Mapping[str, str] | None) -> dict[str | None, int]:
     given: Mapping[Any, Any] = size if isinstance(size, Mapping) else {} if size is None else {None: size}
     sizes_bytes = {}
     for op, text in given.items():
-        if op is not None and (op := str(op).lower().replace("-", "_")) not in _SIZED_OPS:
+        # JSON has no key None, so a result's inputs give the size of all other operations under "".
+        if (op := str(op).lower().replace("-", "_") if op else None) and op not in _SIZED_OPS:
             raise InputError(f"--size: '{op}' is not an operation; {suggest(op, _SIZED_OPS)}")
         try:
             sizes_bytes[op] = parse_bytes(text)
@@ -143,6 +152,7 @@ def _kernels(kernels: Mapping[str, str] | None) -> KernelNames:
     return KernelNames(roles)
 
 
+@remembering_inputs
 def import_trace(
     files: str | Path | Iterable[str | Path],
     output: str | Path,
@@ -176,7 +186,8 @@ def import_trace(
     return ImportedTrace(**vars(import_files(paths, check_output(output, "trace"), supplied, host_gaps)))
 
 
-def export_trace(trace: Source, folder: str | Path, *, encoding: str = "et") -> Exported:
+@remembering_inputs
+def export_trace(trace: Source, folder: str | Path, *, encoding: str = "et") -> ExportedTrace:
     """Write a trace, or a replay workload's, as Chakra files `NAME.RANK.et` (or `.json`). Raises InputError."""
     if isinstance(trace, str | Path) and Path(trace).suffix.lower() in (".json", ".gz"):
         path = home_expanded(trace)
@@ -185,4 +196,4 @@ def export_trace(trace: Source, folder: str | Path, *, encoding: str = "et") -> 
         if not isinstance(workload, Replay):
             raise document.error("kind", f"a {workload.kind} workload has no trace; give a replay or a trace file")
         path = workload.trace
-    return export_chakra(load_trace(path), home_expanded(folder), trace_name(path), encoding)
+    return ExportedTrace(**vars(export_chakra(load_trace(path), home_expanded(folder), trace_name(path), encoding)))

@@ -141,6 +141,7 @@ def validate(
         return Validation(**vars(score.validate(cases, counts, options)))
 
 
+@remembering_inputs
 def calibrate_collectives(
     files: Files,
     output: str | Path,

@@ -4,18 +4,17 @@ Tables, plots and HTML are imported on use, since they cost more than a short ru
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import wraps
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
-from fabricsim.files.held import inputs_noted
+from fabricsim.api.recording import Recorded, remembering_inputs
 from fabricsim.files.paths import home_expanded
-from fabricsim.interruption import partial_result
 from fabricsim.report.files import as_csv, as_json, as_parquet
 from fabricsim.report.folder import PARTIAL, REPORT, RESULT, TIMELINE, holds_whole_result, save_folder
 from fabricsim.results import comparison, result
-from fabricsim.results.header import stored_fields
+from fabricsim.results.header import installed_version, stored_fields
+from fabricsim.results.inputs import Inputs, inputs_of_run
 from fabricsim.results.mix import jobs_of
 from fabricsim.spec.errors import InputError, suggest
 
@@ -24,14 +23,11 @@ if TYPE_CHECKING:
 
     from fabricsim.report.tables import Table
 
-Arguments = ParamSpec("Arguments")
-Shown = TypeVar("Shown", bound="View")
+__all__ = ["Comparison", "Result", "View", "remembering_inputs"]
 
 
-class View(ABC):
-    # The files that it was made from. A slot, since `vars` of a view are the fields of its result.
-    __slots__ = ("_inputs",)
-    _inputs: set[Path]
+class View(Recorded, ABC):
+    __slots__ = ()
 
     @abstractmethod
     def to_dict(self) -> dict[str, Any]:
@@ -54,8 +50,24 @@ class View(ABC):
     def _other_files(self) -> dict[str, str]:
         return {}
 
-    def _restore_tables(self, tables: dict[str, result.Columns]) -> None:  # noqa: B027
+    def _restore_tables(self, tables: dict[str, result.Columns]) -> None:
         """Reattach the saved tables that the JSON does not hold."""
+
+    def _heading(self) -> str:
+        from fabricsim.report.inputs import titled
+
+        return titled(self._title(), self.run_inputs)
+
+    def _contents(self) -> tuple[list["Table"], list[str]]:
+        """The summary, and then what was run."""
+        from fabricsim.report.inputs import inputs_tables
+
+        tables, warnings = self._summary()
+        return [*tables, *inputs_tables(self.run_inputs, getattr(self, "version", installed_version()))], warnings
+
+    def _headline(self) -> str:
+        """Outside a page there is no title, unless keys were changed: the tables name only the preset."""
+        return self._heading() if self.run_inputs.get("set") else ""
 
     def plot(self) -> "go.Figure":
         """The main figure."""
@@ -72,37 +84,22 @@ class View(ABC):
         is_partial = bool(data.get("partial"))
         if is_partial and holds_whole_result(folder):
             folder /= PARTIAL
-        texts = {RESULT: as_json(data) + "\n", REPORT: page(self._title(), *self._summary(), self.figures())}
+        texts = {RESULT: as_json(data) + "\n", REPORT: page(self._heading(), *self._contents(), self.figures())}
         files = {name: text.encode() for name, text in (texts | self._other_files()).items()}
         for name, columns in tables.items():
             files |= {f"{name}.csv": as_csv(columns).encode(), f"{name}.parquet": as_parquet(columns)}
-        save_folder(folder, files, list(tables), is_partial, getattr(self, "_inputs", ()))
+        save_folder(folder, files, list(tables), is_partial, getattr(self, "_read", ()))
         return folder / REPORT
 
     def __repr__(self) -> str:
         from fabricsim.report.terminal import as_text
 
-        return as_text(*self._summary())
+        return as_text(*self._contents(), self._headline())
 
     def _repr_html_(self) -> str:
         from fabricsim.report.html import as_html
 
-        return as_html(*self._summary())
-
-
-def remembering_inputs(call: Callable[Arguments, Shown]) -> Callable[Arguments, Shown]:
-    """So that saving the result never replaces one of them."""
-
-    @wraps(call)
-    def remembering(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Shown:
-        def remember(view: Shown) -> Shown:
-            view._inputs = inputs
-            return view
-
-        with inputs_noted() as inputs, partial_result(remember):
-            return remember(call(*args, **kwargs))
-
-    return remembering
+        return as_html(*self._contents(), self._headline())
 
 
 class _RunsView(View):
@@ -175,6 +172,14 @@ class Comparison(comparison.Comparison, _RunsView):
     def from_dict(cls, data: dict[str, Any]) -> Self:
         runs = [Result.from_dict(run) for run in data["runs"]]
         return cls(**stored_fields(cls, data, runs=runs))
+
+    def _completed(self, inputs: Inputs) -> Inputs:
+        # Which topologies a partial one holds depends on the order in which they finished.
+        for run, topology in () if self.partial else zip(self.runs, inputs["topologies"], strict=True):
+            assert isinstance(run, Result)
+            name = run.topology if run.topology in inputs["accelerators"] else run.topology.rpartition(" #")[0]
+            run._record(inputs_of_run(inputs, topology, name, inputs["workload"], {}, run.seed))
+        return inputs
 
     def _runs(self) -> Sequence[result.Result]:
         return self.runs

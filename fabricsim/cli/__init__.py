@@ -17,6 +17,7 @@ from fabricsim.cli import (
     look,
     measured,
     process,
+    repeating,
     schema,
     simulate,
     studies,
@@ -24,7 +25,7 @@ from fabricsim.cli import (
 )
 from fabricsim.spec.errors import InputError, InstallationError, SimulationError
 
-_MODULES = look, simulate, collectives, studies, availability, gpu, traces, conversion, measured, schema
+_MODULES = look, simulate, collectives, studies, availability, repeating, gpu, traces, conversion, measured, schema
 _COMMANDS: dict[str, Any] = {name: command for module in _MODULES for name, command in module.COMMANDS.items()}
 
 

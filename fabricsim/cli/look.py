@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fabricsim.cli.common import JsonOption, SetOption, deliver, emit, parse_settings
+from fabricsim.release import VERSION
 from fabricsim.spec.errors import InputError, suggest
 
 
@@ -47,12 +48,14 @@ def show(
     found = look.show(name, set=parse_settings(settings))
     if draw:
         from fabricsim.report import drawing, html
+        from fabricsim.report.inputs import inputs_tables, titled
 
         if found.wiring is None:
             raise InputError(f"--draw: '{name}' is a {found.kind}; only a topology can be drawn")
         tables = inspection.inspection_tables(found)
         figures = [drawing.topology_figure(network) for network in found.wiring.networks]
-        write_output(draw, html.page(found.name, tables[1:] + tables[:1], found.warnings, figures), "page")
+        tables = tables[1:] + tables[:1] + inputs_tables(found.inputs, VERSION)
+        write_output(draw, html.page(titled(found.name, found.inputs), tables, found.warnings, figures), "page")
         print(f"drawing: {draw}", file=sys.stderr)
     emit(files.as_json(found.to_dict()) if as_json else repr(found))
 

@@ -56,11 +56,10 @@ def export(
     """Write a trace as Chakra files, one per rank, for ASTRA-sim."""
     from fabricsim.api.traces import export_trace
     from fabricsim.report import files
-    from fabricsim.results.header import header
 
     done = export_trace(trace, output, encoding=encoding)
     if as_json:
-        print(files.as_json(header("export") | vars(done) | {"files": list(map(str, done.files))}))
+        print(files.as_json(done.to_dict()))
     else:
         print(f"{done.files[0]}: the first of {len(done.files)} files")
         for warning in done.warnings:

@@ -15,6 +15,9 @@ from fabricsim.spec.errors import InputError
 # No file that a study reads may be larger, so its reader refuses it without a copy.
 _LARGEST_BYTES = 2**30
 
+# When a file was last written, and its size.
+Stamp = tuple[int, int] | None
+
 
 @dataclass(frozen=True)
 class Copies:
@@ -25,7 +28,15 @@ class Copies:
 
 _COPIES = ContextVar[Copies | None]("copies", default=None)
 _DOOMED = ContextVar[frozenset[Path]]("doomed", default=frozenset())
-_READ = ContextVar[set[Path] | None]("read", default=None)
+_READ = ContextVar[dict[Path, Stamp] | None]("read", default=None)
+
+
+def stamp_of(path: Path) -> Stamp:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size
 
 
 def json_files_in(folder: Path) -> list[Path]:
@@ -55,8 +66,8 @@ def held(path: Path) -> Path:
     """The file to open in place of `path`: itself, unless inputs are being held."""
     if _DOOMED.get() and is_file(path) and path.resolve() in _DOOMED.get():
         raise would_be_replaced(path)
-    if (read := _READ.get()) is not None:
-        read.add(path.absolute())
+    if (read := _READ.get()) is not None and path not in read:
+        read[path] = stamp_of(path)
     if (copies := _COPIES.get()) is None:
         return path
     if (original := path.absolute()) not in copies.paths:
@@ -103,9 +114,9 @@ def never_reading(paths: Iterable[Path]) -> Iterator[None]:
 
 
 @contextmanager
-def inputs_noted() -> Iterator[set[Path]]:
-    """The files that are read inside."""
-    token = _READ.set(read := set[Path]())
+def inputs_noted() -> Iterator[dict[Path, Stamp]]:
+    """The files that are read inside, as they were when first read."""
+    token = _READ.set(read := dict[Path, Stamp]())
     try:
         yield read
     finally:

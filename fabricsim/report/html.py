@@ -13,8 +13,8 @@ _CONFIG = {"displaylogo": False}
 _LEADING_ROWS = 20
 
 
-def as_html(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
-    return _TEMPLATES.get_template("tables.html").render(tables=tables, warnings=warnings)
+def as_html(tables: Sequence[Table], warnings: Sequence[str] = (), headline: str = "") -> str:
+    return _TEMPLATES.get_template("tables.html").render(tables=tables, warnings=warnings, headline=headline)
 
 
 def page(title: str, tables: Sequence[Table], warnings: Sequence[str], figures: Sequence[go.Figure]) -> str:

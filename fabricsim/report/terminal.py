@@ -51,10 +51,12 @@ def _grids(table: Table, width: int) -> list[RichTable]:
     return [_grid(table, block, least) for block in blocks]
 
 
-def as_text(tables: Sequence[Table], warnings: Sequence[str] = ()) -> str:
+def as_text(tables: Sequence[Table], warnings: Sequence[str] = (), headline: str = "") -> str:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 200
     output = io.StringIO()
     console = Console(file=output, width=width, color_system=None, force_jupyter=False)
+    if headline:
+        console.print(Text(headline), end="\n\n")
     for table in tables:
         if table.title:
             console.print(Text(table.title))

@@ -31,7 +31,6 @@ class Availability(Interruptible):
     # The first topology's availability less each other's, seed by seed.
     gaps: list[dict[str, Any]]
     warnings: list[str]
-    inputs: dict[str, Any] = field(default_factory=dict)
     tables: dict[str, Columns] = field(default_factory=dict)
     # What the readers took the fault traces to mean.
     read_as: list[str] = field(default_factory=list, kw_only=True)

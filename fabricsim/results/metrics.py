@@ -15,7 +15,7 @@ _UNCERTAINTY = "fast.uncertain_share"
 
 
 def metrics_of(run: Run) -> dict[str, float]:
-    numbers = {dotted(key): value for key, value in leaves(run) if type(value) in (int, float)}
+    numbers = {dotted(key): value for key, value in leaves(run) if type(value) in (int, float) and key[0] != "inputs"}
     return {key: value for key, value in numbers.items() if key.rpartition(".")[2] not in ("format", "seed")}
 
 

@@ -1,6 +1,8 @@
 """A topology and a workload, validated, with the places that their keys came from."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -29,6 +31,7 @@ Overrides = Mapping[str, Any]
 DEFAULT_FRAMING = "rocev2"
 
 _RARELY_MEANT = ("scale_out.", "libraries.", "faults.", "failures.", "prefill.", "library.", "strategy.inner.", "jobs.")
+_ACCELERATORS = ContextVar[dict[str, list[str]] | None]("accelerators", default=None)
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,20 @@ def load_system(source: Source, overrides: Overrides | None = None) -> System:
         override(document, key, value)
     for network in ("fabric", "scale_out"):
         fill_part(document, (network, "framing"), DEFAULT_FRAMING)
-    return System(validate(Topology, document), document)
+    topology = validate(Topology, document)
+    if (noted := _ACCELERATORS.get()) is not None:
+        noted[topology.name] = sorted({*noted.get(topology.name, ()), topology.accelerator.name})
+    return System(topology, document)
+
+
+@contextmanager
+def accelerators_noted() -> Iterator[dict[str, list[str]]]:
+    """Those of each topology that is loaded inside, by its name."""
+    token = _ACCELERATORS.set(noted := dict[str, list[str]]())
+    try:
+        yield noted
+    finally:
+        _ACCELERATORS.reset(token)
 
 
 def _stand_in(document: Document, system: System | None) -> None:
