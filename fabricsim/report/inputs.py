@@ -42,7 +42,7 @@ def inputs_tables(inputs: Inputs, version: str) -> list[Table]:
             alike = len(set(gpus.values())) == 1
             rows += [["GPU", text] for text in {gpu if alike else f"{gpu} in {n}": 0 for n, gpu in gpus.items()}]
         elif key == "files":
-            files = [f"{name} (SHA-256 {(digest or 'unknown')[:12]})" for name, digest in value.items()]
+            files = list(value)
             more = [f"and {len(files) - _MOST_FILES:,} more"] * (len(files) > _MOST_FILES)
             rows += [["file", text] for text in files[:_MOST_FILES] + more]
         elif (

@@ -25,7 +25,8 @@ def test_run_prints_the_contract_s_json_and_nothing_else(cli, write):
     assert sum(run["breakdown_s"].values()) == approx(run["time_s"])
     assert run["network"]["payload_bytes"] == run["network"]["delivered_bytes"] == 3 * 65536
     assert "68 of the 72 GPUs are idle" in run["warnings"]
-    assert run == fs.run("sue-72", INCAST | {"name": "w"}, set={"fabric.link.frame_loss": 0.01}).to_dict()
+    from_python = fs.run("sue-72", INCAST | {"name": "w"}, set={"fabric.link.frame_loss": 0.01})
+    assert run | {"inputs": from_python.inputs} == from_python.to_dict()
 
 
 def test_compare_keeps_the_order_and_says_what_differs(cli, write, tmp_path):

@@ -3,12 +3,12 @@
 import json
 import os
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from nccl_logs import TIMES_US, log, read
 
 from fabricsim.api.collectives import collective
+from fabricsim.api.serving_score import ServingScore
 from fabricsim.api.validation import Validation, calibrate_collectives, validate
 from fabricsim.files.columns import Account
 from fabricsim.spec.errors import InputError
@@ -170,7 +170,7 @@ def test_every_public_log_reads_or_names_the_option_that_it_needs():
 
 
 def test_python_scores_a_serving_table_as_the_command_does(write, monkeypatch):
-    monkeypatch.setattr("fabricsim.api.serving_score.score_serving", lambda path, **_: SimpleNamespace(file=path))
+    monkeypatch.setattr("fabricsim.api.serving_score.score_serving", lambda path, **_: ServingScore(path, [], []))
     table = write("serving.csv", "system,model,ttft_ms,tpot_ms\n")
     assert str(validate(table).file) == str(table)
     with pytest.raises(InputError, match="scored alone"):

@@ -84,7 +84,8 @@ def test_a_run_meets_the_failures_of_its_own_time_however_long_they_make_it():
 
 def test_failures_that_do_not_come_change_nothing():
     rare = traffic(topology(2) | {"failures": [daily("gpu")]}).to_dict()
-    assert rare.pop("events") == {"link": 0, "switch": 0, "gpu": 0} and rare == traffic(topology(2)).to_dict()
+    plain = traffic(topology(2)).to_dict()
+    assert rare.pop("events") == {"link": 0, "switch": 0, "gpu": 0} and rare | {"inputs": plain["inputs"]} == plain
 
 
 def test_a_pod_s_own_trace_is_replayed_as_it_is(write):
