@@ -8,11 +8,13 @@ if TYPE_CHECKING:
     from fabricsim.api.collectives import collective
     from fabricsim.api.controls import congestion_control
     from fabricsim.api.conversion import convert
+    from fabricsim.api.cost import cost
     from fabricsim.api.gpu import calibrate, capture
     from fabricsim.api.loading import load
     from fabricsim.api.look import draw, show
     from fabricsim.api.operators import calibrate_operators
     from fabricsim.api.repeating import repeat
+    from fabricsim.api.requirements import requirements
     from fabricsim.api.runs import compare, run
     from fabricsim.api.studies import break_even, explain, frontier, sensitivity, sweep
     from fabricsim.api.traces import export_trace, import_trace
@@ -35,6 +37,7 @@ __all__ = [
     "compare",
     "congestion_control",
     "convert",
+    "cost",
     "draw",
     "explain",
     "export_trace",
@@ -42,6 +45,7 @@ __all__ = [
     "import_trace",
     "load",
     "repeat",
+    "requirements",
     "run",
     "sensitivity",
     "show",
@@ -55,11 +59,13 @@ _MODULES = {
     "api.collectives": ["collective"],
     "api.controls": ["congestion_control"],
     "api.conversion": ["convert"],
+    "api.cost": ["cost"],
     "api.gpu": ["calibrate", "capture"],
     "api.loading": ["load"],
     "api.look": ["draw", "show"],
     "api.operators": ["calibrate_operators"],
     "api.repeating": ["repeat"],
+    "api.requirements": ["requirements"],
     "api.runs": ["compare", "run"],
     "api.studies": ["break_even", "explain", "frontier", "sensitivity", "sweep"],
     "api.traces": ["export_trace", "import_trace"],

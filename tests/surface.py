@@ -31,7 +31,9 @@ SERVING_TABLE = "system,model,framework,tp,isl,osl,concurrency,tpot_ms\nhgx-h100
 MEMBERS = {
     "run traffic": "inputs time_s breakdown_s network warnings table cost",
     "run mix": "jobs",
-    "compare": "runs ratios differences to_frame",
+    "compare": "runs ratios differences to_frame gaps",
+    "requirements": "set gap met binds to_frame",
+    "cost": "bills to_frame",
     "collective": "to_frame",
     "sweep": "to_frame summary contour",
     "sensitivity": "inputs run_inputs",
@@ -108,6 +110,9 @@ def results(folder):
         "explain": fs.explain("pair", "sue-72", {"extends": "sue-72", "fabric": {"framing": "uet"}}, **alone),
         "break-even": fs.break_even("pair", "sue-72", "hgx-h100", latency, **SMALL),
         "sensitivity": fs.sensitivity("pair", "sue-72", "hgx-h100", only=["fabric.endpoint"], **alone),
+        "compare drawn": fs.compare("pair", ["sue-72", "hgx-h100"], uncertainty=2, metric="time_s", **alone),
+        "requirements": fs.requirements("pair", "sue-72", "hgx-h100", vary=[latency], **SMALL),
+        "cost": fs.cost("hgx-h100"),
         "frontier": fs.frontier(CHAT, ["hgx-h100"], layouts=[{"tp": 1}], concurrency=[1], jobs=1),
         "run failing": fs.run("hgx-h100", CHAT | {"restart": "1 s"}, set={"faults": FAULTS, "failures": [RARE]}),
         "availability": fs.availability(
@@ -128,7 +133,7 @@ def json_lines(prefix, value):
             yield f"{prefix}{key}"
             # A run inside another result is pinned as a run.
             is_given = prefix.endswith("inputs.") and not prefix.startswith("json availability")
-            if key not in (*OPEN_KEYS, "runs", "result") and not is_given:
+            if key not in (*OPEN_KEYS, "runs", "result", "against_result") and not is_given:
                 yield from json_lines(f"{prefix}{key}.", item)
 
 

@@ -3,7 +3,7 @@ extends: roce-256
 caveat: we know of no public measurement of Scale-Up Ethernet itself, only of RDMA fabrics; its figures come from specifications and vendors
 fabric:
   switch: {latency: 250 ns, buffer: 64 MB, ports: 256, reduction: true, reduction_rate: 3.2 TB/s}
-  endpoint: {latency: 50 ns, access: store, outstanding: 4608 KiB}
+  endpoint: {latency: 50 ns, access: store, store_size: 128 B, outstanding: 4608 KiB}
   framing: sue
   link_retry: {max_replays: 15}
   flow_control: credit
@@ -13,6 +13,7 @@ sources:
   fabric.switch: "published: Broadcom's figures for Tomahawk Ultra"
   fabric.switch.buffer: "assumed: Tomahawk Ultra's is not published"
   fabric.endpoint.latency: "published: the SUE framework's 100 ns of on-chip bridge, both ends together"
+  fabric.endpoint.store_size: "assumed: a warp's coalesced store; it depends on the kernel and the GPU"
   fabric.switch.reduction_rate: "assumed: half of the chip's line rate; none is published"
   fabric.endpoint.outstanding: "assumed: as UALink's tags allow on 18 ports"
   fabric.link_retry.max_replays: "assumed: those that fit in the timeout; SAI's default is 1, and 255 is no limit"
@@ -22,6 +23,7 @@ sources:
 ranges:
   fabric.switch.buffer: [32 MB, 165 MB]
   fabric.switch.reduction_rate: [0.8 TB/s, 6.4 TB/s]
+  fabric.endpoint.store_size: [64 B, 256 B]
   fabric.endpoint.outstanding: [1 MiB, 9 MiB]
   fabric.link_retry.max_replays: [1, 255]
   fabric.transport.timeout: [4 us, 8.4 ms]

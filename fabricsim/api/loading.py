@@ -22,6 +22,8 @@ VIEWS = {
     "break-even": "study_views.BreakEven",
     "sensitivity": "study_views.Sensitivity",
     "frontier": "study_views.Frontier",
+    "requirements": "requirements.Requirements",
+    "cost": "cost.Cost",
     "availability": "availability.Availability",
     "collective": "collectives.Bandwidth",
     "validate": "validation.Validation",
@@ -91,6 +93,7 @@ def load(path: str | Path) -> Any:
             view._restore_tables({name: _read_table(path, name) for name in names})
         # A value of the wrong type should fail here, and not when the result is first shown.
         view._contents()
+        view._answer()
     except InputError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:

@@ -1,6 +1,9 @@
 """Running and comparing."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from fabricsim.api.views import Comparison, Result, remembering_inputs
 from fabricsim.cores import using_cores
@@ -47,21 +50,36 @@ def compare(
     seed: int = 0,
     audit: bool = False,
     jobs: int | None = None,
+    uncertainty: int | None = None,
+    metric: str | None = None,
+    scheduler: Any = None,
+    out: str | Path | None = None,
 ) -> Comparison:
-    """Run one workload on each topology, with the same changes and seed."""
+    """Run one workload on each topology, with the same changes and seed, and judge them by `metric`.
+
+    `uncertainty` is a number of joint draws of the assumed inputs, which give the `gaps` their error bars. Those runs
+    take `scheduler` and `out` as a sweep's do.
+    """
     from fabricsim.study import compare as study
 
     if isinstance(topologies, str | Mapping) or not isinstance(topologies, Iterable):
         raise InputError("compare takes a workload, then a list of topologies, as in ['sue-256', 'nvlink-256']")
-    scenarios = [load_scenario(topology, workload, set) for topology in topologies]
+    sources, options = list(topologies), RunOptions(fidelity, seed, audit)
+    scenarios = [load_scenario(topology, workload, set) for topology in sources]
     names = told_apart([scenario.topology for scenario in scenarios])
 
     def view(found: comparison.Comparison) -> Comparison:
-        runs = [Result(**vars(each)) for each in found.runs]
-        return Comparison([*runs], found.differences, found.warnings, partial=found.partial)
+        return Comparison(**vars(replace(found, runs=[Result(**vars(each)) for each in found.runs])))
 
     with partial_result(view), using_cores(jobs):
-        return view(study.compare(scenarios, names, RunOptions(fidelity, seed, audit)))
+        if uncertainty is None:
+            return view(study.compare(scenarios, names, options, metric))
+        from fabricsim.api.studies import batch_of, loader
+        from fabricsim.study.uncertainty import Draws
+
+        draws = Draws.of(uncertainty, [loader(each, workload, set) for each in sources], names, set or ())
+        batch = batch_of(jobs, scheduler, out)
+        return view(draws.run(study.compare(scenarios, names, options, metric), options, batch))
 
 
 def told_apart(topologies: list[Topology]) -> list[str]:

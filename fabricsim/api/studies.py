@@ -28,11 +28,11 @@ from fabricsim.study.parameters import parse_share
 Folder = str | Path | None
 
 
-def _batch(jobs: int | None, scheduler: Any, out: Folder) -> Batch:
+def batch_of(jobs: int | None, scheduler: Any, out: Folder) -> Batch:
     return Batch(jobs, scheduler, Path(out).expanduser() if out else None)
 
 
-def _loader(topology: Source, workload: Source, fixed: Overrides | None) -> Callable[[Overrides], Scenario]:
+def loader(topology: Source, workload: Source, fixed: Overrides | None) -> Callable[[Overrides], Scenario]:
     return lambda changes: load_scenario(topology, workload, grid.over(fixed or {}, changes))
 
 
@@ -56,7 +56,7 @@ def sweep(
     `vary` maps keys of either file to their values, or lists the points themselves. The keys `topology` and
     `workload` vary the files. A point that fails is recorded with its error, and the rest go on.
     """
-    options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
+    options, batch = RunOptions(fidelity, seed), batch_of(jobs, scheduler, out)
     return viewed(Sweep, grid.sweep, topology, workload, vary, set or {}, options, seeds, batch)
 
 
@@ -77,7 +77,7 @@ def explain(
 ) -> Explanation:
     """Split the gap between two topologies among groups of their differences. The shares sum to the gap."""
     start, end = (load_scenario(topology, workload, set) for topology in (from_topology, to_topology))
-    options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
+    options, batch = RunOptions(fidelity, seed), batch_of(jobs, scheduler, out)
     return viewed(Explanation, attribution.explain, start, end, metric, options, batch)
 
 
@@ -101,7 +101,7 @@ def break_even(
 
     The search starts from the topology's own value, unless `between` gives its two ends.
     """
-    load, reference = _loader(topology, workload, set), load_scenario(against, workload, set)
+    load, reference = loader(topology, workload, set), load_scenario(against, workload, set)
     options, share = RunOptions(fidelity, seed), parse_share(within)
     with using_cores(jobs):
         return viewed(BreakEven, crossing.break_even, load, reference, vary, share, between, metric, options)
@@ -131,9 +131,9 @@ def sensitivity(
     The verdict is whether `topology` is no more than `within` worse than `against`. `only` keeps the inputs
     whose keys start with one of its entries. With `ranges`, an input that has a range goes to its ends instead.
     """
-    loaders = _loader(topology, workload, set), _loader(against, workload, set)
+    loaders = loader(topology, workload, set), loader(against, workload, set)
     prefixes = [only] if isinstance(only, str) else only
-    options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
+    options, batch = RunOptions(fidelity, seed), batch_of(jobs, scheduler, out)
     share = parse_share(within)
     return viewed(
         Sensitivity, assumptions.sensitivity, loaders, share, factor, ranges, prefixes, metric, options, batch
@@ -165,6 +165,6 @@ def frontier(
     from a topology's name. Default loads that cannot be on the frontier are `dropped`, unless `exhaustive`.
     """
     single = isinstance(topologies, str | Path | Mapping)
-    loaders = [_loader(one, workload, set) for one in ([cast(Source, topologies)] if single else topologies)]
-    options, batch = RunOptions(fidelity, seed), _batch(jobs, scheduler, out)
+    loaders = [loader(one, workload, set) for one in ([cast(Source, topologies)] if single else topologies)]
+    options, batch = RunOptions(fidelity, seed), batch_of(jobs, scheduler, out)
     return viewed(Frontier, designs.frontier, loaders, layouts, concurrency, price, watts, options, batch, exhaustive)

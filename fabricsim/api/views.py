@@ -4,7 +4,8 @@ Tables, plots and HTML are imported on use, since they cost more than a short ru
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,6 +17,7 @@ from fabricsim.results import comparison, result
 from fabricsim.results.header import installed_version, stored_fields
 from fabricsim.results.inputs import Inputs, inputs_of_run
 from fabricsim.results.mix import jobs_of
+from fabricsim.results.uncertainty import Uncertainty
 from fabricsim.spec.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -43,6 +45,10 @@ class View(Recorded, ABC):
     @abstractmethod
     def _summary(self) -> tuple[list["Table"], list[str]]:
         """Tables and warnings."""
+
+    def _answer(self) -> list[str]:
+        """Paragraphs that come before all else."""
+        return []
 
     def _csv_files(self) -> dict[str, result.Columns]:
         return {}
@@ -84,7 +90,8 @@ class View(Recorded, ABC):
         is_partial = bool(data.get("partial"))
         if is_partial and holds_whole_result(folder):
             folder /= PARTIAL
-        texts = {RESULT: as_json(data) + "\n", REPORT: page(self._heading(), *self._contents(), self.figures())}
+        report = page(self._heading(), *self._contents(), self.figures(), self._answer())
+        texts = {RESULT: as_json(data) + "\n", REPORT: report}
         files = {name: text.encode() for name, text in (texts | self._other_files()).items()}
         for name, columns in tables.items():
             files |= {f"{name}.csv": as_csv(columns).encode(), f"{name}.parquet": as_parquet(columns)}
@@ -94,31 +101,33 @@ class View(Recorded, ABC):
     def __repr__(self) -> str:
         from fabricsim.report.terminal import as_text
 
-        return as_text(*self._contents(), self._headline())
+        return as_text(*self._contents(), self._headline(), self._answer())
 
     def _repr_html_(self) -> str:
         from fabricsim.report.html import as_html
 
-        return as_html(*self._contents(), self._headline())
+        return as_html(*self._contents(), self._headline(), self._answer())
 
 
 class _RunsView(View):
     @abstractmethod
     def _runs(self) -> Sequence[result.Result]: ...
 
-    def figures(self) -> "list[go.Figure]":
+    def _figures(self) -> "dict[str, Callable[[], go.Figure]]":
         from fabricsim.report.figures import run_figures
 
-        return [draw() for draw in run_figures(self._runs()).values()]
+        return dict(run_figures(self._runs()))
+
+    def figures(self) -> "list[go.Figure]":
+        return [draw() for draw in self._figures().values()]
 
     def plot(self, name: str = "breakdown") -> "go.Figure":
         """breakdown, ttft, tpot, itl, latency, collectives, messages, sizes, goodput, utilisation or links.
 
-        A mix also has slowdown, and each job's figures under names such as `chat.itl`.
+        A mix also has slowdown, and each job's figures under names such as `chat.itl`. A comparison with error
+        bars has gaps.
         """
-        from fabricsim.report.figures import run_figures
-
-        figures = run_figures(self._runs())
+        figures = self._figures()
         if name not in figures:
             raise InputError(f"this result has no figure '{name}'; {suggest(name, figures)}")
         return figures[name]()
@@ -166,12 +175,23 @@ class Result(result.Result, _RunsView):
 
 
 class Comparison(comparison.Comparison, _RunsView):
-    """One workload on several topologies: `runs` in the order given, their `ratios` and `differences`."""
+    """One workload on several topologies: `runs` in the order given, their `gaps`, `ratios` and `differences`."""
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
         runs = [Result.from_dict(run) for run in data["runs"]]
-        return cls(**stored_fields(cls, data, runs=runs))
+        bars = Uncertainty.from_json(data["gaps"], data["uncertainty"]) if "uncertainty" in data else None
+        return cls(**stored_fields(cls, data, runs=runs, metric=data.get("metric"), uncertainty=bars))
+
+    def _figures(self) -> "dict[str, Callable[[], go.Figure]]":
+        from fabricsim.report.uncertainty import gaps_figure
+
+        return ({"gaps": partial(gaps_figure, self.uncertainty)} if self.uncertainty else {}) | super()._figures()
+
+    def _answer(self) -> list[str]:
+        from fabricsim.report.answer import comparison_answer
+
+        return comparison_answer(self)
 
     def _completed(self, inputs: Inputs) -> Inputs:
         # Which topologies a partial one holds depends on the order in which they finished.
@@ -186,14 +206,22 @@ class Comparison(comparison.Comparison, _RunsView):
 
     def _summary(self) -> tuple[list["Table"], list[str]]:
         from fabricsim.report.tables import comparison_tables, comparison_warnings
+        from fabricsim.report.uncertainty import gaps_table, input_tables
 
-        return comparison_tables(self), comparison_warnings(self)
+        tables = comparison_tables(self)
+        if self.uncertainty:
+            tables = [gaps_table(self.uncertainty), *tables, *input_tables(self.uncertainty)]
+        return tables, comparison_warnings(self)
 
     def _csv_files(self) -> dict[str, result.Columns]:
+        from fabricsim.report.uncertainty import draw_columns
+
         runs = enumerate(self.runs, start=1)
-        return {f"run-{number}/{name}": columns for number, run in runs for name, columns in run.tables.items()}
+        tables = {f"run-{number}/{name}": columns for number, run in runs for name, columns in run.tables.items()}
+        return tables | ({"draws": draw_columns(self.uncertainty)} if self.uncertainty else {})
 
     def _restore_tables(self, tables: dict[str, result.Columns]) -> None:
         for path, columns in tables.items():
             number, _, name = path.removeprefix("run-").partition("/")
-            self.runs[int(number) - 1].tables[name] = columns
+            if path != "draws":
+                self.runs[int(number) - 1].tables[name] = columns

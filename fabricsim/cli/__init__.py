@@ -13,6 +13,7 @@ from fabricsim.cli import (
     availability,
     collectives,
     conversion,
+    decisions,
     gpu,
     look,
     measured,
@@ -25,7 +26,8 @@ from fabricsim.cli import (
 )
 from fabricsim.spec.errors import InputError, InstallationError, SimulationError
 
-_MODULES = look, simulate, collectives, studies, availability, repeating, gpu, traces, conversion, measured, schema
+_MODULES = [look, simulate, collectives, studies, decisions, availability, repeating]
+_MODULES += [gpu, traces, conversion, measured, schema]
 _COMMANDS: dict[str, Any] = {name: command for module in _MODULES for name, command in module.COMMANDS.items()}
 
 

@@ -1,6 +1,6 @@
 """`run` and `compare`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,6 +17,7 @@ from fabricsim.cli.common import (
     deliver,
     parse_settings,
 )
+from fabricsim.cli.studies import MetricOption, SchedulerOption
 
 
 def run(
@@ -46,6 +47,11 @@ def run(
 def compare(
     workload: WorkloadArgument,
     topologies: Annotated[list[str], typer.Argument(help="Topology presets or files.")],
+    uncertainty: Annotated[
+        int | None, typer.Option(metavar="N", help="Give the gaps error bars, from N draws of the assumed inputs.")
+    ] = None,
+    metric: MetricOption = None,
+    scheduler: SchedulerOption = None,
     settings: SetOption = None,
     fidelity: FidelityOption = None,
     audit: AuditOption = False,
@@ -54,15 +60,18 @@ def compare(
     out: OutOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run one workload on several topologies, side by side."""
+    """Run one workload on several topologies, and say which wins."""
     from fabricsim.api import runs
     from fabricsim.cli import saving
 
     changes = parse_settings(settings)
+    shared: dict[str, Any] = {"set": changes, "fidelity": fidelity, "seed": seed, "audit": audit, "jobs": jobs}
+    shared |= {"uncertainty": uncertainty, "metric": metric, "scheduler": scheduler, "out": out}
     deliver(
-        lambda: runs.compare(workload, topologies, set=changes, fidelity=fidelity, seed=seed, audit=audit, jobs=jobs),
+        lambda: runs.compare(workload, topologies, **shared),
         out,
         as_json,
+        ["draws"] if uncertainty else [],
         files=lambda: saving.comparison_files(topologies, workload, changes),
     )
 

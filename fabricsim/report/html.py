@@ -13,12 +13,22 @@ _CONFIG = {"displaylogo": False}
 _LEADING_ROWS = 20
 
 
-def as_html(tables: Sequence[Table], warnings: Sequence[str] = (), headline: str = "") -> str:
-    return _TEMPLATES.get_template("tables.html").render(tables=tables, warnings=warnings, headline=headline)
+def as_html(
+    tables: Sequence[Table], warnings: Sequence[str] = (), headline: str = "", answer: Sequence[str] = ()
+) -> str:
+    return _TEMPLATES.get_template("tables.html").render(
+        tables=tables, warnings=warnings, headline=headline, answer=answer
+    )
 
 
-def page(title: str, tables: Sequence[Table], warnings: Sequence[str], figures: Sequence[go.Figure]) -> str:
-    """The first table, unless it is long, and the warnings; then the figures; then the other tables."""
+def page(
+    title: str,
+    tables: Sequence[Table],
+    warnings: Sequence[str],
+    figures: Sequence[go.Figure],
+    answer: Sequence[str] = (),
+) -> str:
+    """The answer, the first table, unless it is long, and the warnings; then the figures; then the other tables."""
     leading = int(len(tables[0].rows) <= _LEADING_ROWS)
     plots = [
         figure.to_html(full_html=False, include_plotlyjs=number == 0, div_id=f"figure-{number}", config=_CONFIG)
@@ -26,8 +36,8 @@ def page(title: str, tables: Sequence[Table], warnings: Sequence[str], figures: 
     ]
     return _TEMPLATES.get_template("page.html").render(
         title=title,
-        subtitle="" if leading else tables[0].title,
-        summary=Markup(as_html(tables[:leading], warnings)),
+        subtitle="" if leading or answer else tables[0].title,
+        summary=Markup(as_html(tables[:leading], warnings, answer=answer)),
         figures=map(Markup, plots),
         details=Markup(as_html(tables[leading:])),
     )

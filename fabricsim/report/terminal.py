@@ -51,10 +51,15 @@ def _grids(table: Table, width: int) -> list[RichTable]:
     return [_grid(table, block, least) for block in blocks]
 
 
-def as_text(tables: Sequence[Table], warnings: Sequence[str] = (), headline: str = "") -> str:
+def as_text(
+    tables: Sequence[Table], warnings: Sequence[str] = (), headline: str = "", answer: Sequence[str] = ()
+) -> str:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 200
     output = io.StringIO()
     console = Console(file=output, width=width, color_system=None, force_jupyter=False)
+    for paragraph in answer:
+        # The terminal wraps it, so that a line of options can be copied whole.
+        console.print(Text(paragraph), end="\n\n", soft_wrap=True)
     if headline:
         console.print(Text(headline), end="\n\n")
     for table in tables:

@@ -1,11 +1,12 @@
 """One workload on several topologies."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fabricsim.results.header import Interruptible, header, installed_version
-from fabricsim.results.metrics import metrics_of
+from fabricsim.results.metrics import default_metric, loss, measure, metrics_of
 from fabricsim.results.result import Result
+from fabricsim.results.uncertainty import Gap, Uncertainty, finite, gap_with_bar
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,6 +19,34 @@ class Comparison(Interruptible):
     differences: dict[str, list[str]]
     warnings: list[str]
     version: str = field(default_factory=installed_version, kw_only=True)
+    # The metric that the user named, if any.
+    metric: str | None = field(default=None, kw_only=True)
+    uncertainty: Uncertainty | None = field(default=None, kw_only=True)
+
+    @property
+    def judged_by(self) -> str:
+        return self.metric or default_metric(self.runs[0].to_dict())
+
+    @property
+    def measured(self) -> list[float]:
+        return [measure(run.to_dict(), self.judged_by) for run in self.runs]
+
+    def loss(self, ours: int, theirs: int) -> float:
+        measured = self.measured
+        return loss(measured[ours], measured[theirs], self.judged_by)
+
+    def gap(self, ours: int, theirs: int) -> Gap:
+        """Between the topologies at two places, with an error bar if there are draws."""
+        names, stated = (self.runs[ours].topology, self.runs[theirs].topology), self.loss(ours, theirs)
+        if self.uncertainty is None:
+            return Gap(*names, self.judged_by, finite(stated))
+        return gap_with_bar(names, self.judged_by, stated, self.uncertainty.drawn_gaps(ours, theirs))
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """Each topology but the last, against the last."""
+        last = len(self.runs) - 1
+        return self.uncertainty.gaps if self.uncertainty else [self.gap(place, last) for place in range(last)]
 
     @property
     def ratios(self) -> list[float]:
@@ -38,4 +67,9 @@ class Comparison(Interruptible):
             "differences": self.differences,
             "warnings": self.warnings,
         }
+        if self.metric:
+            data["metric"] = self.metric
+        if self.uncertainty:
+            about = asdict(self.uncertainty)
+            data |= {"gaps": about.pop("gaps"), "uncertainty": about}
         return self.marked(data)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fabricsim.interruption import Interrupted, interrupted
 from fabricsim.results.comparison import Comparison
+from fabricsim.results.metrics import measure
 from fabricsim.results.result import Result
 from fabricsim.spec.describe import flatten
 from fabricsim.spec.errors import InputError
@@ -13,7 +14,7 @@ from fabricsim.spec.scenario import Scenario
 from fabricsim.spec.units import format_bytes
 from fabricsim.study.abreast import run_abreast
 from fabricsim.study.jobs import RunJob
-from fabricsim.topology.wiring import Wiring
+from fabricsim.study.like_for_like import held_equal
 
 _NOT_SETTINGS = ("name", "caveat", "workload")
 
@@ -27,17 +28,6 @@ def _settings(scenario: Scenario) -> dict[str, str]:
     for network, fabric in topology.fabrics.items():
         values[f"{network}.framing.overhead"] = format_bytes(fabric.framing.packet_overhead_bytes)
     return {key: text for key, text in values.items() if ".framing.fields." not in key}
-
-
-def _held_equal(scenario: Scenario) -> dict[str, object]:
-    """What a like-for-like comparison of fabrics keeps the same."""
-    link = scenario.topology.fabric.link
-    return {
-        "accelerator": scenario.topology.accelerator,
-        "number of GPUs": scenario.topology.gpus,
-        "bandwidth per GPU": round(Wiring(scenario.system).networks[0].gpu_bandwidth_Bps),
-        "error rate": (link.ber, link.fec) if link.ber else link.frame_loss or 0,
-    }
 
 
 def _rows_that_differ(settings: list[dict[str, str]]) -> dict[str, list[str]]:
@@ -54,17 +44,23 @@ def _rows_that_differ(settings: list[dict[str, str]]) -> dict[str, list[str]]:
     return {key: row for key, row in sorted(rows.items()) if key.endswith(kept) or not key.startswith(tuple(told))}
 
 
-def compare(scenarios: Sequence[Scenario], names: Sequence[str], options: RunOptions) -> Comparison:
+def compare(
+    scenarios: Sequence[Scenario], names: Sequence[str], options: RunOptions, metric: str | None = None
+) -> Comparison:
     if not scenarios:
         raise InputError("nothing to compare; name two or more topologies")
-    held = [_held_equal(scenario) for scenario in scenarios]
+    held = [held_equal(scenario) for scenario in scenarios]
     unequal = [name for name in held[0] if any(values[name] != held[0][name] for values in held)]
     warnings = [f"not like for like: the topologies differ in {', '.join(unequal)}"] if unequal else []
     finished: dict[int, Result] = {}
 
     def comparison() -> Comparison:
         runs = [replace(run, topology=names[place]) for place, run in finished.items()]
-        return Comparison(runs, _rows_that_differ([_settings(scenarios[place]) for place in finished]), warnings)
+        for run in runs if metric else ():
+            # A metric that a run lacks is refused here, and not when the result is shown.
+            measure(run.to_dict(), str(metric))
+        differences = _rows_that_differ([_settings(scenarios[place]) for place in finished])
+        return Comparison(runs, differences, warnings, metric=metric)
 
     try:
         run_abreast([RunJob(scenario, options) for scenario in scenarios], finished)

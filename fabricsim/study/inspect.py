@@ -1,7 +1,6 @@
 """What `show` tells about a preset or file: its resolved values with their sources, and what follows from them."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +32,7 @@ from fabricsim.spec.scenario import DEFAULT_FRAMING, Overrides, load_system, loa
 from fabricsim.spec.schema import FILES
 from fabricsim.spec.units import PS_PER_S, format_bytes, format_time
 from fabricsim.spec.workload import Replay
+from fabricsim.topology.parts import count_parts
 from fabricsim.topology.wiring import Network, Wiring
 from fabricsim.traces.files import load_trace
 from fabricsim.traces.format import Collective, Kernel, Trace
@@ -82,17 +82,13 @@ def _payload_shares(framing: Framing, endpoint: Endpoint) -> dict[str, float]:
 
 def _summarise_network(network: Network, sizing: Sizing) -> dict[str, Any]:
     plane, spec, fabric = network.plane, network.fabric, sizing.fabric
-    roles = Counter(plane.roles.tolist())
-    # The way from a GPU to a NIC that it shares is inside the server.
-    uplinks = int(plane.is_uplink.sum()) // 2 * network.planes
-    cables = (plane.links // 2 - (plane.gpus if roles["nic"] else 0)) * network.planes
-    by_kind = zip(spec.links, (cables - uplinks, uplinks), strict=False)
+    parts = count_parts(network)
     return {
         "planes": network.planes,
-        "switches": (plane.nodes - plane.gpus - roles["nic"]) * network.planes,
+        "switches": parts.switches,
         "ports_used": int(plane.degree[plane.gpus :].max(initial=0)),
-        "cables": cables,
-        "optics": sum(2 * count for link, count in by_kind if link.medium == "optical"),
+        "cables": parts.cables,
+        "optics": parts.optics,
         "bandwidth_per_gpu_Bps": network.gpu_bandwidth_Bps,
         "longest_path_links": len(network.longest_path),
         "idle_latency_s": network.idle_latency_ps / PS_PER_S,

@@ -1,0 +1,101 @@
+"""Pricing the parts of topologies. A figure that was not given is never taken as 0."""
+
+from collections.abc import Iterable, Sequence
+
+from fabricsim.results.cost import Bill, Cost, Line
+from fabricsim.spec.errors import InputError, suggest
+from fabricsim.spec.prices import Prices
+from fabricsim.spec.scenario import System
+from fabricsim.topology.parts import count_parts
+from fabricsim.topology.wiring import Wiring
+
+HOURS_PER_YEAR = 8760
+
+
+def _lines(wiring: Wiring, prices: Prices) -> list[Line]:
+    counts = {("", "gpu"): wiring.topology.gpus}
+    for network in wiring.networks:
+        parts = count_parts(network)
+        own = {"switch": parts.switches, "copper_cable": parts.copper_cables, "fibre": parts.fibres}
+        own |= {"optic": parts.optics, "nic": parts.nics}
+        counts |= {(network.name, part): count for part, count in own.items() if count}
+    lines = []
+    for (name, part), count in counts.items():
+        each = prices.of(wiring.topology.name, name, part)
+        # A cable is passive, unless it is given a power.
+        watts = 0.0 if each.watts is None and part in ("copper_cable", "fibre") else each.watts
+        lines.append(Line(name, part, count, each.price, watts))
+    return lines
+
+
+def _total(lines: Iterable[Line], figure: str) -> float | None:
+    terms = [(line.count, getattr(line, figure)) for line in lines]
+    return None if any(each is None for _, each in terms) else float(sum(count * each for count, each in terms))
+
+
+def _bill(name: str, wiring: Wiring, prices: Prices) -> Bill:
+    lines, gpus = _lines(wiring, prices), wiring.topology.gpus
+    networks = [line for line in lines if line.network]
+    price, watts = _total(lines, "price"), _total(lines, "watts")
+    watts_per_gpu = None if watts is None else watts * prices.pue / gpus
+    per_gpu_hour = None
+    has_energy = prices.electricity == 0 or None not in (prices.electricity, watts_per_gpu)
+    if price is not None and prices.years and has_energy:
+        written_off = price / gpus / (prices.years * HOURS_PER_YEAR)
+        per_gpu_hour = written_off + (watts_per_gpu or 0) / 1e3 * (prices.electricity or 0)
+    totals = _total(networks, "price"), _total(networks, "watts"), price, watts
+    return Bill(name, gpus, lines, *totals, per_gpu_hour, watts_per_gpu)
+
+
+def _missing(bills: Sequence[Bill], prices: Prices) -> list[str]:
+    lines = [line for bill in bills for line in bill.parts]
+    if all(line.price is None and not line.watts for line in lines):
+        return []
+    warnings = []
+    for figure in ("price", "watts"):
+        lacking: dict[str, list[str]] = {}
+        for bill in bills:
+            if keys := dict.fromkeys(f"{line.part}.{figure}" for line in bill.parts if getattr(line, figure) is None):
+                lacking.setdefault(", ".join(keys), []).append(bill.topology)
+        warnings += [
+            f"{', '.join(names)}: totals that need {keys} are left out; add each to the prices, as 0 if it is none"
+            for keys, names in lacking.items()
+        ]
+    if keys_left := [key for key in ("years", "electricity") if getattr(prices, key) is None]:
+        warnings.append(f"the cost of a GPU-hour and of tokens needs {' and '.join(keys_left)} in the prices")
+    return warnings
+
+
+def _spare_ports(name: str, wiring: Wiring) -> list[str]:
+    warnings = []
+    for network in wiring.networks:
+        used, ports = int(network.plane.degree[network.plane.gpus :].max(initial=0)), network.fabric.switch.ports
+        if ports and used and 2 * used <= ports and network.planes > 1:
+            warnings.append(
+                f"{name}: its {network.name} switches use {used} of their {ports} ports, and each plane is counted "
+                "with chips of its own; planes that share a chip would need fewer"
+            )
+        elif ports and used > ports:
+            warnings.append(
+                f"{name}: its {network.name} switches need {used} ports and have {ports}, but count as one each"
+            )
+    return warnings
+
+
+def cost(systems: Sequence[System], names: Sequence[str], prices: Prices) -> Cost:
+    if not systems:
+        raise InputError("nothing to price; name one or more topologies")
+    wirings = [Wiring(system) for system in systems]
+    bills = [_bill(name, wiring, prices) for name, wiring in zip(names, wirings, strict=True)]
+    warnings = _missing(bills, prices)
+    known = [system.topology.name for system in systems]
+    # One file may price more topologies than are asked for, but a misspelt name must not pass unseen.
+    if unpriced := [name for name in known if name not in prices.topologies]:
+        warnings += [
+            f"the prices of topologies.{name} are not used; {suggest(name, unpriced)}"
+            for name in prices.topologies
+            if name not in known
+        ]
+    for name, wiring in zip(names, wirings, strict=True):
+        warnings += _spare_ports(name, wiring)
+    return Cost(bills, prices.currency, prices.model_dump(exclude_unset=True), warnings)

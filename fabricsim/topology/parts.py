@@ -1,0 +1,37 @@
+"""The switches, cables and optics that a network is built from."""
+
+from dataclasses import dataclass
+
+from fabricsim.topology.wiring import Network
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Of all planes. Each switch of each plane is one chip, and each link one cable."""
+
+    switches: int
+    copper_cables: int
+    fibres: int
+    # Ports that move a GPU's data by DMA. An endpoint that stores is part of the GPU.
+    nics: int
+
+    @property
+    def cables(self) -> int:
+        return self.copper_cables + self.fibres
+
+    @property
+    def optics(self) -> int:
+        return 2 * self.fibres
+
+
+def count_parts(network: Network) -> Parts:
+    plane, spec = network.plane, network.fabric
+    shared_nics = int((plane.roles == "nic").sum())
+    uplinks = int(plane.is_uplink.sum()) // 2
+    # The way from a GPU to a NIC that it shares is inside the server.
+    cables = plane.links // 2 - (plane.gpus if shared_nics else 0)
+    by_kind = zip(spec.links, (cables - uplinks, uplinks), strict=False)
+    fibres = sum(count for link, count in by_kind if link.medium == "optical")
+    nics = shared_nics or (int(plane.degree[: plane.gpus].sum()) if spec.endpoint.access == "dma" else 0)
+    counts = plane.nodes - plane.gpus - shared_nics, cables - fibres, fibres, nics
+    return Parts(*(count * network.planes for count in counts))
