@@ -23,7 +23,6 @@ def main(topology: str = "sue-gb200-144") -> int:
             print(f"{name}: {run.cpu_s:.0f} CPU s, {run.wall_s:.0f} s; {counts}", flush=True)
             return run
 
-        # Workers are stopped and not waited for, so only a search in one process has a CPU time.
         cold = search("cold, on every core").json
         pruned = search("warm, on one core (target 60 s)", "--jobs=1", f"--out={out}").json
         whole = search("what was dropped, on one core", "--jobs=1", f"--out={out}", "--exhaustive").json

@@ -73,7 +73,9 @@ def thousand() -> None:
 
 def scaling() -> None:
     with tempfile.TemporaryDirectory() as cache:
-        _, few, many = (chat("sue-256", cache, requests) for requests in (10_000, 10_000, 100_000))
+        cold, few, many = (chat("sue-256", cache, requests) for requests in (10_000, 10_000, 100_000))
+    report("10,000 requests, cold", cold, "60 s, 1 GB")
+    report("10,000 requests, warm", few, "15 s, 1 GB")
     report("100,000 requests, warm", many, "2 GB")
     print(f"ten times the requests: {many.cpu_s / few.cpu_s:.1f} times the time (target 12)")
 
