@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fabricsim.api.availability import availability
+    from fabricsim.api.capacity import capacity
     from fabricsim.api.collectives import collective
     from fabricsim.api.controls import congestion_control
     from fabricsim.api.conversion import convert
@@ -32,6 +33,7 @@ __all__ = [
     "calibrate",
     "calibrate_collectives",
     "calibrate_operators",
+    "capacity",
     "capture",
     "collective",
     "compare",
@@ -56,6 +58,7 @@ __all__ = [
 # Names load on first use, so that `fabricsim --help` need not wait for numpy.
 _MODULES = {
     "api.availability": ["availability"],
+    "api.capacity": ["capacity"],
     "api.collectives": ["collective"],
     "api.controls": ["congestion_control"],
     "api.conversion": ["convert"],

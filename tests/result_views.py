@@ -26,6 +26,7 @@ def one_of_each():
         "sweep": fs.sweep(script, pair, {"name": [SCRIPT, FORMULA], LATENCY: ["1 us", "no"]}, seeds=2, jobs=1),
         "explain": fs.explain(pair, script, formula, jobs=1),
         "availability": fs.availability([script, formula], chat, seeds=2, set={"failures": [failure]}),
+        "capacity": fs.capacity(script, chat | {"targets": {"ttft": "1 ns"}}, set={"requests.count": 2}),
         "break-even": fs.break_even(pair, script, formula, LATENCY),
         "requirements": fs.requirements(pair, script, formula, vary=[LATENCY]),
         "cost": fs.cost([script, formula], {"currency": SCRIPT, "switch": {"price": 1}, "copper_cable": {"price": 1}}),

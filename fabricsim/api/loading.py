@@ -24,6 +24,7 @@ VIEWS = {
     "frontier": "study_views.Frontier",
     "requirements": "requirements.Requirements",
     "cost": "cost.Cost",
+    "capacity": "capacity.Capacity",
     "availability": "availability.Availability",
     "collective": "collectives.Bandwidth",
     "validate": "validation.Validation",

@@ -97,11 +97,11 @@ def break_even(
     seed: int = 0,
     jobs: int | None = None,
 ) -> BreakEven:
-    """The worst value of the topology's key `vary` at which it is no more than `within` worse than `against`.
+    """The worst value of the key `vary` at which the topology is no more than `within` worse than `against`.
 
-    The search starts from the topology's own value, unless `between` gives its two ends.
+    A key of the workload moves on both. The search starts from the key's own value, or from the ends in `between`.
     """
-    load, reference = loader(topology, workload, set), load_scenario(against, workload, set)
+    load, reference = loader(topology, workload, set), loader(against, workload, set)
     options, share = RunOptions(fidelity, seed), parse_share(within)
     with using_cores(jobs):
         return viewed(BreakEven, crossing.break_even, load, reference, vary, share, between, metric, options)

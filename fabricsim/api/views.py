@@ -3,6 +3,7 @@
 Tables, plots and HTML are imported on use, since they cost more than a short run.
 """
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from fabricsim.report.tables import Table
 
 __all__ = ["Comparison", "Result", "View", "remembering_inputs"]
+
+log = logging.getLogger(__name__)
 
 
 class View(Recorded, ABC):
@@ -150,14 +153,23 @@ class Result(result.Result, _RunsView):
         return jobs_of(self)
 
     def cost(self, price: float | None = None, watts: float | None = None) -> dict[str, float | None]:
-        """Cost and kWh per million output tokens, from the price of a GPU-hour and the power per GPU in use."""
+        """Cost and kWh per million output tokens, from the price of a GPU-hour and the power per GPU in use.
+
+        They are of the steady state. A run that is too short for one logs a warning, and counts its ramp and drain.
+        """
         from fabricsim.results.frontier import token_costs
 
         if "jobs" in self.sections:
             raise InputError(f"{self.workload} is a mix; ask one of its jobs, as in `.jobs[NAME].cost(...)`")
         if "serving" not in self.sections:
             raise InputError(f"{self.workload} makes no tokens; costs need a workload of `kind: serving`")
-        return token_costs(self.sections["serving"]["output_tokens_per_s"] / self.sections["ranks"], price, watts)
+        serving = self.sections["serving"]
+        steady = serving.get("steady", {"note": "this result is older than the steady state; run it again"})
+        tokens_per_s = steady.get("output_tokens_per_s")
+        if steady["note"]:
+            whose = "is the whole run's, and too high: it has no steady state" if tokens_per_s is None else "is rough"
+            log.warning("the cost %s (%s)", whose, steady["note"])
+        return token_costs((tokens_per_s or serving["output_tokens_per_s"]) / self.sections["ranks"], price, watts)
 
     def _runs(self) -> Sequence[result.Result]:
         return [self]

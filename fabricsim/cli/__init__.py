@@ -11,6 +11,7 @@ import typer
 import fabricsim
 from fabricsim.cli import (
     availability,
+    capacity,
     collectives,
     conversion,
     decisions,
@@ -26,7 +27,7 @@ from fabricsim.cli import (
 )
 from fabricsim.spec.errors import InputError, InstallationError, SimulationError
 
-_MODULES = [look, simulate, collectives, studies, decisions, availability, repeating]
+_MODULES = [look, simulate, collectives, studies, decisions, capacity, availability, repeating]
 _MODULES += [gpu, traces, conversion, measured, schema]
 _COMMANDS: dict[str, Any] = {name: command for module in _MODULES for name, command in module.COMMANDS.items()}
 

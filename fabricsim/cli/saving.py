@@ -33,8 +33,12 @@ def table_files(*tables: str) -> list[str]:
     return [f"{name}.{suffix}" for name in tables for suffix in ("csv", "parquet")]
 
 
+def run_table_files(topology: str, workload: str | None, changes: Overrides) -> list[str]:
+    return table_files(*_run_tables(load_scenario(topology, workload, changes)))
+
+
 def run_files(topology: str, workload: str | None, changes: Overrides) -> list[str]:
-    return [TIMELINE, *table_files(*_run_tables(load_scenario(topology, workload, changes)))]
+    return [TIMELINE, *run_table_files(topology, workload, changes)]
 
 
 def comparison_files(topologies: Sequence[str], workload: str, changes: Overrides) -> list[str]:

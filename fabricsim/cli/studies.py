@@ -101,7 +101,7 @@ def break_even(
     workload: WorkloadArgument,
     topology: TopologyArgument,
     against: AgainstOption,
-    vary: Annotated[str, typer.Option(metavar="KEY", help="The topology's key to search over.")],
+    vary: Annotated[str, typer.Option(metavar="KEY", help="The key of either file to search over.")],
     within: WithinOption = "5%",
     between: Annotated[str | None, typer.Option(metavar="LOW,HIGH", help="The ends of the search.")] = None,
     metric: MetricOption = None,

@@ -135,7 +135,7 @@ def break_even_figure(found: BreakEven) -> go.Figure:
     figure = new_figure(f"Break-even: {found.workload}", found.key, f"{title}, worse than {found.against} (%)")
     figure.add_scatter(
         x=[places[point.value] for point in probes],
-        y=[100 * loss(point.measured or 0, found.reference, found.metric) for point in probes],
+        y=[100 * loss(point.measured or 0, point.reference or 0, found.metric) for point in probes],
         text=[label(point.value) for point in probes],
         hovertemplate="%{text}: %{y:+.1f}%",
         name=label(found.topology),

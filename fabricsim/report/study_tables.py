@@ -62,12 +62,18 @@ def _loss_text(measured: float | None, reference: float | None, metric: str) -> 
 
 def break_even_tables(found: BreakEven) -> list[Table]:
     unit = unit_of(found.metric, found.reference)
+    moves = any(point.reference != found.reference for point in found.probes)
     rows = [
-        [point.value, unit.text(point.measured), _loss_text(point.measured, found.reference, found.metric)]
+        [
+            *(point.value, unit.text(point.measured), *[unit.text(point.reference)] * moves),
+            _loss_text(point.measured, point.reference, found.metric),
+        ]
         for point in found.probes
     ]
-    header = [found.key, unit.title, f"worse than {found.against}'s {unit.text(found.reference)}"]
-    return [Table(f"{found.workload}: {found.verdict}", header, rows)]
+    theirs = (
+        [f"on {found.against}", "worse by"] if moves else [f"worse than {found.against}'s {unit.text(found.reference)}"]
+    )
+    return [Table(f"{found.workload}: {found.verdict}", [found.key, unit.title, *theirs], rows)]
 
 
 def sensitivity_tables(found: Sensitivity) -> list[Table]:

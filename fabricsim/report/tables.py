@@ -78,6 +78,27 @@ def network_table(runs: Sequence[Result]) -> Table:
     return Table("Network", ["", *(run.topology for run in runs)], rows)
 
 
+def _steady_rows(states: Sequence[Any]) -> list[list[str]]:
+    """Older results have no steady state."""
+    if not all(states):
+        return []
+    verdicts = [
+        "settled" if each["settled"] else "none: too short" if each["end_s"] is None else "rough: too short"
+        for each in states
+    ]
+    rows = [] if set(verdicts) == {"settled"} else [["steady state", *verdicts]]
+    if known := [each["output_tokens_per_s_per_gpu"] for each in states if each["end_s"] is not None]:
+        unit = unit_of("steady.output_tokens_per_s_per_gpu", min(known))
+        cells = [
+            "-"
+            if each["end_s"] is None
+            else f"{unit.text(each['output_tokens_per_s_per_gpu'])} ± {each['ci95_share']:.1%}"
+            for each in states
+        ]
+        rows.insert(0, [unit.title, *cells])
+    return rows
+
+
 def serving_table(runs: Sequence[Result]) -> Table:
     metrics = [metrics_of(run.sections["serving"]) for run in runs]
     # Older results have no gaps between tokens, and nor have runs whose answers are one token long.
@@ -86,7 +107,7 @@ def serving_table(runs: Sequence[Result]) -> Table:
         *(name for name in _SERVING_ROWS if has_gaps or not name.startswith("itl_s")),
         *(name for name, usual in _RARE_ROWS.items() if any(m.get(name, usual) != usual for m in metrics)),
     ]
-    rows = []
+    rows = _steady_rows([run.sections["serving"].get("steady") for run in runs])
     for name in names:
         unit = unit_of(name, min(values[name] for values in metrics))
         rows.append([unit.title, *(unit.text(values[name]) for values in metrics)])

@@ -40,6 +40,8 @@ def measure(run: Run, metric: str) -> float:
         )
     values = {key: value for key, value in metrics_of(run).items() if key != _UNCERTAINTY}
     if metric not in values:
+        if ".steady." in metric and (note := dict(leaves(run)).get((*metric.split(".")[:-1], "note"))):
+            raise InputError(f"--metric: '{metric}' needs a steady state, but {note}")
         inside = [key for key in values if metric in key]
         raise InputError(f"--metric: this run has no number '{metric}'; {suggest(metric, inside or values)}")
     return values[metric]

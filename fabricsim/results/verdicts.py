@@ -37,6 +37,8 @@ class SearchPoint:
     value: str
     measured: float | None
     error: str | None = None
+    # The other topology's metric, which moves too where the key is the workload's.
+    reference: float | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,7 +69,7 @@ class BreakEven(_Match):
     @property
     def verdict(self) -> str:
         margin = f"within {self.within * 100:g}% of {self.against}"
-        matching = [self.matches(point.measured, self.reference) for point in self.probes]
+        matching = [self.matches(point.measured, point.reference) for point in self.probes]
         if self.value is not None:
             bound = "up to" if matching[0] else "down to"
             return f"{self.topology} stays {margin} for {self.key} {bound} {self.value}"
@@ -81,7 +83,8 @@ class BreakEven(_Match):
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Self:
-        return cls(**stored_fields(cls, data, probes=[SearchPoint(**point) for point in data["probes"]]))
+        probes = [SearchPoint(**{"reference": data["reference"]} | point) for point in data["probes"]]
+        return cls(**stored_fields(cls, data, probes=probes))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from fabricsim.interruption import interrupted
 from fabricsim.neighbours import Neighbours
 from fabricsim.results.metrics import default_metric, loss, measure
 from fabricsim.results.verdicts import BreakEven, SearchPoint
-from fabricsim.spec.errors import InputError, suggest
+from fabricsim.spec.errors import InputError, SimulationError, suggest
 from fabricsim.spec.options import RunOptions
 from fabricsim.spec.scenario import Overrides, Scenario
 from fabricsim.study.batch import run_warnings, succeeded
@@ -82,26 +82,35 @@ def _narrow(good: float, bad: float, parameter: Parameter, excess: Callable[[flo
     return good
 
 
+def _parameters(scenario: Scenario) -> dict[str, Parameter]:
+    return {key: each for prefix, spec, _ in scenario.parts for key, each in parameters_of(spec, prefix).items()}
+
+
 def break_even(
     load: Callable[[Overrides], Scenario],
-    against: Scenario,
+    load_against: Callable[[Overrides], Scenario],
     key: str,
     within: float,
     between: Sequence[Any] | None,
     metric: str | None,
     options: RunOptions,
 ) -> BreakEven:
-    """`load` gives the scenario under study with further keys set. A value whose run fails does not match."""
-    scenario = load({})
-    parameters = parameters_of(scenario.topology)
+    """`load` gives the scenario under study with further keys set. A value whose run fails does not match.
+
+    A key of the workload moves on both topologies.
+    """
+    scenario, against = load({}), load_against({})
+    parameters = _parameters(scenario)
+    # A length stands for its mean.
+    key += ".mean" * (f"{key}.mean" in parameters)
     if key not in parameters:
-        raise InputError(f"--vary: '{key}' is not a number in {scenario.topology.name}; {suggest(key, parameters)}")
+        where = f"{scenario.topology.name} or {scenario.workload.name}"
+        raise InputError(f"--vary: '{key}' is not a number in {where}; {suggest(key, parameters)}")
+    of_workload = key not in parameters_of(scenario.topology)
     if between is not None and (isinstance(between, str) or len(between) != 2):
         raise InputError("--between: give the two ends of the search, as in 100ns,10us")
     parameter = parameters[key]
-    values = [parameters_of(load({key: end}).topology)[key].value or 0 for end in between or ()] or _coarse_values(
-        parameter, key
-    )
+    values = [_parameters(load({key: end}))[key].value or 0 for end in between or ()] or _coarse_values(parameter, key)
     neighbours = Neighbours()
 
     def run(scenario: Scenario) -> Outcome:
@@ -118,18 +127,20 @@ def break_even(
         """How much worse it is than allowed."""
         if value not in points:
             log.info("trying %s = %s", key, text := parameter.text(value))
+            theirs = None
             try:
+                theirs = measure(succeeded(run(load_against({key: text}))), name) if of_workload else reference
                 outcome = run(load({key: text}))
-            except InputError as error:
+            except (InputError, SimulationError) as error:
                 outcome = error
             if isinstance(outcome, Exception):
                 errors.append(outcome)
-                points[value] = SearchPoint(text, None, str(outcome))
+                points[value] = SearchPoint(text, None, str(outcome), theirs)
             else:
                 runs[1:] = runs[1:] or [outcome]
-                points[value] = SearchPoint(text, measure(outcome, name))
-        measured = points[value].measured
-        return math.inf if measured is None else loss(measured, reference, name) - within
+                points[value] = SearchPoint(text, measure(outcome, name), None, theirs)
+        point = points[value]
+        return math.inf if point.measured is None else loss(point.measured, point.reference or 0, name) - within
 
     def matches(value: float) -> bool:
         return excess(value) <= 0
@@ -137,6 +148,8 @@ def break_even(
     def found(value: float | None) -> BreakEven:
         in_order = [points[tried] for tried in sorted(points)]
         failures = [f"{key} = {point.value} fails: {point.error}" for point in in_order if point.error]
+        # A workload that the other topology cannot run either says nothing of this one.
+        in_order = [point for point in in_order if point.reference is not None]
         names = scenario.workload.name, scenario.topology.name, against.topology.name
         text = None if value is None else parameter.text(value)
         return BreakEven(*names, name, within, reference, run_warnings(runs) + failures[:1], key, in_order, text)
@@ -146,7 +159,10 @@ def break_even(
             values.sort(key=matches, reverse=True)
         elif not (parameter.attribute.endswith("_ps") or parameter.attribute in _COSTS):
             values.reverse()
-        bracket = _bracket(values, parameter.value or 0, matches)
+        # Nothing says which way a workload's key widens the gap.
+        orders = [values, values[::-1]] if of_workload and not between else [values]
+        brackets = (_bracket(order, parameter.value or 0, matches) for order in orders)
+        bracket = next((each for each in brackets if each and points[each[1]].reference is not None), None)
         if len(errors) == len(points):
             raise errors[0]
         return found(_narrow(*bracket, parameter, excess) if bracket else None)

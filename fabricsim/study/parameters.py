@@ -25,6 +25,8 @@ class Parameter:
 
     def text(self, value: float) -> str:
         """`value` as a file would spell it, with its unit."""
+        if self.attribute == "rate":
+            return f"{value:g}/s"
         return format_value(self.attribute, round(value) if self.whole else float(value))
 
 

@@ -6,7 +6,7 @@ from study_cases import LATENCY, PAIR, pair_s, plain
 
 import fabricsim as fs
 from fabricsim.results.metrics import loss
-from fabricsim.spec.units import parse_rate_Bps, parse_time_ps
+from fabricsim.spec.units import parse_bytes, parse_rate_Bps, parse_time_ps
 
 REFERENCE = plain("reference")
 
@@ -38,6 +38,19 @@ def test_the_dirtiest_link_lies_near_the_loss_that_the_margin_can_pay_for():
     topology = plain(link={"rate": "100 Gb/s"}, link_retry=True)
     found = fs.break_even(PAIR, topology, topology, "fabric.link.frame_loss", "10%", set={"size": "16 MiB"})
     assert 0.01 < float(found.value) < 0.1
+
+
+def test_a_key_of_the_workload_moves_on_both_topologies():
+    """A microsecond more is within 10% once the reference takes ten, at 100 Gb/s and 64 B for each 4,096."""
+    for own in ("16 KiB", "1 MiB"):
+        found = fs.break_even(PAIR, plain(switch={"latency": "1250 ns"}), REFERENCE, "size", "10%", set={"size": own})
+        assert parse_bytes(found.value) == approx((10e-6 - 550e-9) * 12.5e9 * 4096 / 4160, rel=0.025)
+        assert "down to" in found.verdict and "on reference" in repr(found)
+
+
+def test_a_workload_that_neither_topology_can_run_is_no_crossing():
+    found = fs.break_even(PAIR | {"ranks": 2}, plain(), REFERENCE, "ranks")
+    assert found.value is None and "always" in found.verdict and "fails" in found.warnings[-1]
 
 
 def test_no_crossing_is_said():

@@ -94,11 +94,7 @@ def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iter
             raise service.tenants.scenario.workload_document.error("parallel", f"{problem}: {shortfall}; add GPUs")
         yield f"{problem}, and were rejected; the longest needs {shortfall}"
     if figures["overloaded"]:
-        offered = f"{(requests - 1) / np.ptp(table['arrival_s']):.3g} requests arrive a second"
-        yield (
-            f"the load is beyond capacity: {offered} and {figures['requests_per_s']:.3g} are served, "
-            "so the queue and TTFT grow as long as the run lasts"
-        )
+        yield summary.overload_warning(table, figures)
     if service.offloading and not service.offloading.figures["written_bytes"]:
         yield "`offload` wrote nothing: it keeps contexts that wait, as an agent's do unless they are recomputed"
     if service.offloading and (lost_bytes := service.offloading.figures["lost_bytes"]):
@@ -243,6 +239,7 @@ class ServingRun:
         if workload.timeline_ranks:
             tables["ops"] = op_table(ledger.ops)
         figures = summary.serving_section(table, workload, ledger, time_ps / PS_PER_S, job.ranks)
+        figures |= summary.steady_section(table, load, workload, job.ranks, self._cut_ps is not None)
         figures["itl_max_cause"] = next(iter(tables["worst_gaps"]["cause"]), None)
         figures["memory"] = summary.memory_section(pools[0])
         if offloading := self._service.offloading:

@@ -10,11 +10,22 @@ from fabricsim.results.percentiles import summarise
 from fabricsim.results.result import Columns
 from fabricsim.runtime.serving.ledger import Ledger, Span
 from fabricsim.runtime.serving.pool import ReplicaPool
-from fabricsim.runtime.serving.requests import Outage, Request
-from fabricsim.spec.serving import Serving
+from fabricsim.runtime.serving.requests import Outage, Request, RequestLoad
+from fabricsim.runtime.serving.steady import no_steady_state, steady_state
+from fabricsim.spec.serving import Serving, Targets
 from fabricsim.spec.units import PS_PER_S
 
 _COUNTS = ("prompt_tokens", "output_tokens", "calls", "prefill_tokens", "cached_tokens", "moved_tokens", "preemptions")
+
+
+def target_times_s(table: Columns, target: str) -> np.ndarray:
+    return table["itl_max_s" if target == "itl" else f"{target}_s"]
+
+
+def missed_targets(table: Columns, targets: Targets) -> Columns:
+    """For each target that is given, the requests that took longer."""
+    given = {name.removesuffix("_ps"): time_ps for name, time_ps in targets if time_ps is not None}
+    return {name: target_times_s(table, name) > time_ps / PS_PER_S for name, time_ps in given.items()}
 
 
 def request_table(requests: Sequence[Request], workload: Serving) -> Columns:
@@ -36,9 +47,8 @@ def request_table(requests: Sequence[Request], workload: Serving) -> Columns:
     }
     failed = np.array([request.failed is not None for request in requests])
     met = ~(rejected | failed)
-    for name, target_ps in workload.targets:
-        if target_ps is not None:
-            met &= ~(times_s["itl_max_s" if name == "itl_ps" else name.removesuffix("ps") + "s"] > target_ps / PS_PER_S)
+    for missed in missed_targets(times_s, workload.targets).values():
+        met &= ~missed
     return {
         "request": counts("index"),
         "status": np.select([failed, rejected], ["failed", "rejected"], "completed").astype(object),
@@ -111,7 +121,6 @@ def serving_section(table: Columns, workload: Serving, ledger: Ledger, time_s: f
         },
         "steps": ledger.steps,
         "tokens_per_verify_step": 1 + ledger.accepted / ledger.verified if ledger.verified else 1.0,
-        "overloaded": is_overloaded(table, workload),
     }
 
 
@@ -124,21 +133,21 @@ def memory_section(pool: ReplicaPool) -> dict[str, Any]:
     }
 
 
-def is_overloaded(table: Columns, workload: Serving) -> bool:
-    """Whether requests arrive faster than they are served: each quarter of them queues longer than the one before.
+def steady_section(table: Columns, load: RequestLoad, workload: Serving, gpus: int, is_cut: bool) -> dict[str, Any]:
+    if is_cut:
+        return {"overloaded": False, "steady": no_steady_state("the run was interrupted")}
+    steady, overloaded = steady_state(table, load, workload.requests, gpus)
+    return {"overloaded": overloaded, "steady": steady}
 
-    A wait that grows by a tenth of a second every second means arrivals about 10% above capacity.
-    """
-    served = table["status"] == "completed"
-    arrival_s, latency_s = table["arrival_s"][served], table["latency_s"][served]
-    if workload.requests.concurrency or len(arrival_s) < 16 or arrival_s[0] == arrival_s[-1]:
-        return False
-    arrivals_s, queues_s, latencies_s = (
-        np.array([np.median(quarter) for quarter in np.array_split(values, 4)])
-        for values in (arrival_s, np.nan_to_num(table["queue_s"][served]), latency_s)
+
+def overload_warning(table: Columns, figures: dict[str, Any]) -> str:
+    steady = figures["steady"]
+    offered_per_s = steady["offered_requests_per_s"] or (len(table["request"]) - 1) / np.ptp(table["arrival_s"])
+    served_per_s = steady["requests_per_s"] or figures["requests_per_s"]
+    return (
+        f"the load is beyond capacity: {offered_per_s:.3g} requests arrive a second and {served_per_s:.3g} are served, "
+        "so the backlog and latency grow as long as the run lasts"
     )
-    queue_grows = queues_s[3] > queues_s[2] >= queues_s[1] and queues_s[3] > 0.1 * latencies_s[3]
-    return bool(queue_grows and queues_s[3] - queues_s[1] > 0.1 * (arrivals_s[3] - arrivals_s[1]))
 
 
 def breakdown_s(ledger: Ledger, time_ps: int, occupied_ps: int, gpus: int) -> dict[str, float]:
