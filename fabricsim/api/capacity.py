@@ -56,6 +56,9 @@ class Capacity(results.Capacity, View):
     def _title(self) -> str:
         return f"Capacity of {self.workload} on {self.topology}"
 
+    def _answer(self) -> list[str]:
+        return [f"For {self.workload}, {self.verdict}."]
+
     def _summary(self) -> tuple[list[Table], list[str]]:
         return capacity_tables(self), self.warnings
 

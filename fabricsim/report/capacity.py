@@ -30,7 +30,7 @@ def capacity_tables(found: Capacity) -> list[Table]:
     header = ["requests/s", "meet the targets", *(unit.title for unit in units.values()), "outcome"]
     at = f"At {found.requests_per_s or found.trials[0].requests_per_s:,.4g} requests/s"
     own = [Table(f"{at}: {each.title}", each.header, each.rows, each.numeric) for each in run_tables([found.result])]
-    return [Table(f"{found.workload}: {found.verdict}", header, rows), *own]
+    return [Table(f"Rates tried, in runs of {found.trials[0].requests:,} requests", header, rows), *own]
 
 
 def capacity_figure(found: Capacity) -> "go.Figure":

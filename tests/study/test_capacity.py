@@ -34,7 +34,7 @@ def test_the_capacity_is_one_over_the_service_time(queue, cli, write, tmp_path):
         run = fs.run("sue-72", path, set=KEPT | {"requests.rate": f"{factor * data['requests_per_s']}/s"})
         assert (run.sections["serving"]["goodput"]["share"] >= 0.99) == meets
     found = fs.load(tmp_path / "out")
-    assert found.to_dict() == data and len(found.result.table("requests")) == 60 and found.verdict in repr(found)
+    assert found.to_dict() == data and len(found.result.table("requests")) == 60 and "serves up to" in repr(found)
     assert fs.repeat(found.result).to_dict() == data["result"]
     assert found.cost(price=3.6)["cost_per_million_tokens"] == approx(1000 * service_s, rel=0.011)
 
