@@ -44,9 +44,8 @@ def capacity():
         for seed in seeds:
             loads = (keys | found.set | {"requests.rate": f"{found.requests_per_s * each}/s"} for each in (0.97, 1.1))
             under, over = (fs.run(topology, workload, set=load, seed=seed).sections["serving"] for load in loads)
-            print(
-                f"  seed {seed}: {under['goodput']['share']:.1%} at 3% under, {over['goodput']['share']:.1%} at 10% over"
-            )
+            shares = under["goodput"]["share"], over["goodput"]["share"]
+            print(f"  seed {seed}: {shares[0]:.1%} at 3% under, {shares[1]:.1%} at 10% over")
 
 
 if __name__ == "__main__":
