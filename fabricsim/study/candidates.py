@@ -41,6 +41,7 @@ class Candidates:
     # The places in about one doubling.
     stride: int
     is_upper_bound: bool
+    is_error_rate: bool
 
     @property
     def last(self) -> int:
@@ -113,5 +114,6 @@ def candidates_of(scenario: Scenario, keys: Sequence[str]) -> list[Candidates]:
         by_text = {text: value for text, value in by_text.items() if value != own} | {parameter.text(own): own}
         texts = sorted(by_text, key=by_text.__getitem__, reverse=not is_upper_bound)
         place, values = texts.index(parameter.text(own)), [by_text[text] for text in texts]
-        found.append(Candidates(key, texts, values, place, words.format(texts[place]), stride, is_upper_bound))
+        own_text, is_error_rate = words.format(texts[place]), parameter.attribute in _ERROR_RATES
+        found.append(Candidates(key, texts, values, place, own_text, stride, is_upper_bound, is_error_rate))
     return found

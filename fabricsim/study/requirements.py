@@ -3,6 +3,8 @@
 Each key's own break-even spends the whole margin, so those values fail when they are set together. Here every run has
 all the values so far, and the keys take turns: first each with an equal share of what is left of the margin, and then
 with all of it, until none can move. So the answer is a point that was run, and one step worse in any key misses.
+Error rates come last. Dirty links make every run many times slower, and their cost rises so steeply that more of the
+margin would buy them little.
 
 A specification also promises that better values do no harm. Where one does, as fuller frames do in a small buffer, it
 becomes a guard: the search goes back, and takes only points that meet the margin with that better value too.
@@ -130,7 +132,10 @@ class _Runs:
     def better_that_miss(self, point: Point, key: int, within: float) -> list[int]:
         """Of a few places from the key's own up to the point's, or else of one beyond it."""
         each, place = self.keys[key], point[key]
-        better = [each.own + (place - each.own) * quarter // 4 for quarter in range(4)] if place > each.own else []
+        # The other keys had all their checks while the links were clean.
+        is_dirty = any(other.is_error_rate and at > other.own for other, at in zip(self.keys, point, strict=True))
+        quarters = range(1 if is_dirty and not each.is_error_rate else 4)
+        better = [each.own + (place - each.own) * quarter // 4 for quarter in quarters] if place > each.own else []
         better += [max(0, place - each.stride)] if place < each.own else []
         gaps = {other: self.gap(_moved(point, key, other)) for other in better}
         return [other for other, gap in gaps.items() if gap is None or gap > within]
@@ -206,6 +211,15 @@ class _Search:
         runs.guards |= {guard: runs.attempts[_moved(point, *guard)] for guard in missed}
         return bool(missed)
 
+    def _tightened(self, point: Point, ends: Sequence[int]) -> Point:
+        for _ in range(MOST_RETURNS):
+            if not self._add_guards(point):
+                break
+            while not self._runs.meets(self._path[-1], self._within):
+                self._path.pop()
+            point = self._relax(self._path[-1], ends, False)
+        return point
+
     def run(self) -> None:
         if (point := self._start()) is None:
             return
@@ -216,13 +230,12 @@ class _Search:
                 point = restored
         self._path.append(point)
         ends = [each.last for each in self._keys]
-        point = self._relax(self._relax(point, self._own, True), ends, True)
-        for _ in range(MOST_RETURNS):
-            if not self._add_guards(point):
-                break
-            while not self._runs.meets(self._path[-1], self._within):
-                self._path.pop()
-            point = self._relax(self._path[-1], ends, False)
+        clean_ends = [each.own if each.is_error_rate else each.last for each in self._keys]
+        point = self._relax(self._relax(point, self._own, True), clean_ends, True)
+        point = self._tightened(point, clean_ends)
+        if clean_ends != ends:
+            error_ends = [each.last if each.is_error_rate else at for each, at in zip(self._keys, point, strict=True)]
+            self._tightened(self._relax(self._round(point, error_ends, True, True), ends, False), ends)
 
 
 def _limit(runs: _Runs, point: Point, key: int, within: float) -> tuple[Limit, list[str]]:
