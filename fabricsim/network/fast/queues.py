@@ -39,6 +39,10 @@ class Queues:
         self.shallow_bytes = self._shallow_ps * [sizing.fabric.line_Bps / PS_PER_S for sizing in hardware.sizings]
         # Members that drift out of step build such a queue, which a sample point, started in step, does not.
         self.hair_trigger = bool((self.shallow_bytes < _SMALL_QUEUE_BYTES).any())
+        # What a port has received holds up its next packets, which may be those of the next operation.
+        self.slow_to_receive = any(
+            each.fabric.receive_ps > each.time_ps(each.fabric.format.wire_bytes) for each in hardware.sizings
+        )
         # How long a rate stays cut at least. None without congestion control.
         paths = [sizing.path for sizing in hardware.sizings if sizing.control]
         self.recovery_ps: int | None = max((getattr(path, "increase_period_ps", 0) for path in paths), default=None)

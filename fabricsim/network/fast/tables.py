@@ -111,6 +111,8 @@ class SamplePoint:
         elif share and self.plan.chunks > 1:
             # Other paths change the order in which a pipeline's chunks take a port.
             share += idle_share * _SEED_SHARE
+        if tables.queues.slow_to_receive:
+            share += _SEED_SHARE * idle_share
         if tables.queues.hair_trigger and self.fan > 1:
             share += _SEED_SHARE * (1 - idle_share)
         if sample.counts[RETRANSMITS]:

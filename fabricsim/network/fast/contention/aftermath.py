@@ -7,6 +7,9 @@ from fabricsim.network.fast.contention.courses import Courses, Scene
 from fabricsim.network.fast.contention.flow import Flow
 
 _MOST_AFTERMATHS = 8
+# A transfer that took this share longer than alone has had its rates cut, and DCQCN takes about so many of its periods
+# of increase to win back half a link.
+_CUT_SHARE, _RECOVERY_PERIODS = 0.1, 256
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,15 @@ class Aftermaths:
     def __init__(self) -> None:
         self._coming: dict[Flow, dict[tuple[int, int], Aftermath]] = {}
         self._begun: list[Aftermath] = []
+        # By job and links: when a transfer whose rates were cut last ended.
+        self._cut_ps: dict[tuple[int, int], int] = {}
+
+    def started_cut(self, ended: Flow, now_ps: int, increase_period_ps: int) -> bool:
+        """Whether a transfer took over connections that an earlier one had left slow, which no episode knows."""
+        cut_ps = self._cut_ps.get(key := (ended.demand.job, ended.mask))
+        if ended.delay_ps > _CUT_SHARE * ended.period_ps:
+            self._cut_ps[key] = now_ps
+        return cut_ps is not None and ended.start_ps - cut_ps < _RECOVERY_PERIODS * increase_period_ps
 
     def expect(self, transfer: Flow, aftermath: Aftermath) -> None:
         """A transfer leaves that of the largest scene that it was in."""

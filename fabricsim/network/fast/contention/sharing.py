@@ -150,7 +150,10 @@ class Sharing:
         if flow.demand.kind == "steps":
             self._steps[flow.demand.job] += len(flow.ends_ps)
             self._doubtful_steps[flow.demand.job] += flow.doubtful_periods(_TAIL_DOUBT)
-        self._aftermaths.begin(flow, int(self.env.now))
+        now_ps, period_ps = int(self.env.now), self._tables.queues.recovery_ps
+        if period_ps and flow.demand.kind == "bulk" and self._aftermaths.started_cut(flow, now_ps, period_ps):
+            self._doubt(_RATE_CUT_DOUBT * (now_ps - flow.start_ps), flow.demand.busy_ps)
+        self._aftermaths.begin(flow, now_ps)
         if any(other.mask & flow.mask for other in self._flows):
             self.touch(flow.mask)
 
