@@ -239,7 +239,10 @@ class LossPenalties:
         )
         sizing = self._schedule.hardware.sizings[network]
         loss = worst_frame_loss(sizing.network, sizing.spec.framing.max_payload_bytes, epoch.faults)
-        gives_up = loss ** (sizing.fabric.max_replays if sizing.fabric.link_retry else sizing.fabric.max_retries)
+        fabric = sizing.fabric
+        # While a replay waits for its port, the timer may run out and count further ones.
+        replays = fabric.max_replays / (1 + fabric.packet_ps // max(1, fabric.replay_timer_ps))
+        gives_up = loss ** (replays if fabric.link_retry else fabric.max_retries)
         system = system.variant(_patient) if loss < _HOPELESS_LOSS else system
 
         def chain(wanted_errors: float) -> tuple[_Chain, float]:
