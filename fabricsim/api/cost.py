@@ -58,6 +58,8 @@ def _with_tokens(found: result.Cost, scenarios: list[Scenario], options: RunOpti
         costs = Result(**vars(run)).cost(bill.price_per_gpu_hour, bill.watts_per_gpu)
         per_million: dict[str, Any] = {key: costs[key] for key in ("cost_per_million_tokens", "kwh_per_million_tokens")}
         bills.append(replace(bill, **per_million, result=run.to_dict()))
+        if note := run.sections["serving"]["steady"]["note"]:
+            warnings.append(f"{bill.topology}: the cost of its tokens is rough: {note}")
         if (used := run.sections["ranks"]) < bill.gpus:
             warnings.append(
                 f"{bill.topology}: the workload uses {used} of {bill.gpus} GPUs, and pays only for their share"

@@ -4,6 +4,8 @@ There are often more inputs than draws, so a fit of them all would explain anyth
 explains more than the luckiest of so many idle ones would. Ranks keep a stall or one wild draw from deciding.
 """
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,6 +39,8 @@ def variance_shares(inputs: Sequence[Floats], outcomes: Sequence[float]) -> dict
     ranks, model = _ranks(outcomes), np.ones((len(outcomes), 1))
     left, used = _fit(model, ranks)
     total, shares = left, dict[int, tuple[float, bool]]()
+    # Few draws fall into the same order as an idle input often, however well it then fits.
+    log_orders = math.lgamma(len(ranks) + 1) - sum(math.lgamma(count + 1) for count in Counter(outcomes).values())
     while left > LEAST_SHARE * total:
         trials = []
         for place in sorted(set(range(len(inputs))) - shares.keys()):
@@ -44,7 +48,8 @@ def variance_shares(inputs: Sequence[Floats], outcomes: Sequence[float]) -> dict
             added, free = now_used - used, len(ranks) - now_used
             if added > 0 and free > 0 and left - now_left >= LEAST_SHARE * total:
                 ratio = (left - now_left) / added / (max(now_left, 1e-12 * total) / free)
-                trials.append((fdtrc(added, free, ratio), place, now_left, now_used))
+                least_chance = 2 * math.exp(-min(log_orders, math.lgamma(free + added + 2)))
+                trials.append((max(fdtrc(added, free, ratio), least_chance), place, now_left, now_used))
         if not trials:
             break
         chance, place, now_left, used = min(trials)

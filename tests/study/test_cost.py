@@ -61,6 +61,7 @@ def test_tokens_cost_what_a_run_does_at_the_bills_rates():
     assert found.bills[0].cost_per_million_tokens == approx(expected["cost_per_million_tokens"])
     assert found.bills[0].kwh_per_million_tokens == approx(expected["kwh_per_million_tokens"])
     assert repr(found).startswith("At your prices, a million output tokens cost") and "uses 1 of 8" in repr(found)
+    assert any("cost of its tokens is rough" in each for each in found.warnings)
 
 
 @pytest.mark.parametrize(

@@ -179,6 +179,8 @@ def test_idle_inputs_are_seldom_called_sure_drivers():
         inputs = list(random.random((30, 30, 1)))
         false_alarms += any(sure for _, sure in variance_shares(inputs, list(random.random(30))).values())
     assert false_alarms <= 3
+    # Of 30 inputs, some are in the same order as any three draws.
+    assert variance_shares([np.argsort(each[:3], axis=0) * 1.0 for each in inputs], [1, 2, 3]) == {}
     outcomes = [math.inf if x > 0.9 else x for x in inputs[7][:, 0]]
     assert variance_shares(inputs, outcomes) == {7: (approx(1, abs=0.05), True)}
 
