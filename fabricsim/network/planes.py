@@ -124,7 +124,7 @@ class _Planes:
         return rows, share._replace(size_bytes=(rounds + 1) * stripe_bytes - unused_bytes)
 
     def run(self, plane: int) -> None:
-        engine, submitted = Engine(self._single, self._seed * self._fabric.planes + plane, is_quiet=True), []
+        engine, submitted = Engine(self._single, self._seed * self._fabric.planes + plane, self._progress_limiter), []
         engine.core.stops_at_limit = 1
         for flows, deal, finish_ps in zip(self._sets, self._deals, self.finish_ps, strict=True):
             rows, share = self._share(flows, deal, plane)

@@ -48,8 +48,9 @@ class Flight:
 class Engine:
     """One run of one system. Its times are integer picoseconds."""
 
-    def __init__(self, hardware: Hardware, seed: int = 0, is_quiet: bool = False) -> None:
-        self.hardware, self._is_quiet = hardware, is_quiet
+    def __init__(self, hardware: Hardware, seed: int = 0, part_of: RateLimiter | None = None) -> None:
+        """Planes that are `part_of` one run share the limiter of its progress, and leave its forecast to it."""
+        self.hardware, self._is_part = hardware, part_of is not None
         self.memory = hardware.new_memory(seed)
         self.core = self.memory.core
         self._hooks = BoundHooks(self.core)
@@ -63,7 +64,7 @@ class Engine:
         self._flights: list[Flight] = []
         # Deals with data that is lost for good, and says whether `advance` should return.
         self.on_loss: Callable[[], bool] | None = None
-        self._progress_limiter = RateLimiter(PROGRESS_PERIOD_S)
+        self._progress_limiter = part_of or RateLimiter(PROGRESS_PERIOD_S)
 
     @property
     def now_ps(self) -> int:
@@ -102,7 +103,7 @@ class Engine:
         flight = Flight(gates, rows, followers, entries + gates.start, exits + gates.start)
         self._flights.append(flight)
         load_messages(self.hardware, self.memory, messages, rows, gates.start, traffic_class, job)
-        if not self._is_quiet:
+        if not self._is_part:
             warn_if_long(self.hardware, messages.size_bytes.sum(dtype=float))
         most_followers = load_gates(self.memory, graph, messages, gates, rows, followers, entries, exits)
         self.memory.make_room(per_event=most_followers, **expected_records(self.hardware, self.memory, messages))
@@ -159,9 +160,10 @@ class Engine:
                 return
             self.memory.make_room()
             stop_if_abandoned()
-            if not self._is_quiet and self._progress_limiter.due():
+            if self._progress_limiter.due():
                 done, started = (format_decimal_bytes(size, 3) for size in (core.delivered_bytes, core.payload_bytes))
-                log.info("simulated %s: %s delivered of %s started", format_time(core.now_ps, 3), done, started)
+                reached = format_time(core.now_ps, 3) + (" of one plane" if self._is_part else "")
+                log.info("simulated %s: %s delivered of %s started", reached, done, started)
 
     def settle(self) -> None:
         """After the last exit, let the remaining ACKs and credits land, so that the counters are whole.

@@ -138,3 +138,11 @@ def test_a_lost_last_packet_costs_the_timeout_and_a_probe_s_round_trip(kind):
     result = traffic(topology(2, [lost], transport={"kind": kind, "timeout": "20 us", "probe": True}))
     assert result.time_s * 1e9 == approx(20_000 + 2 * (800 + 2 * 0.64) + 800 + 2 * 41.6)
     assert result.network.timeouts == 1
+
+
+def test_the_default_replay_timer_waits_for_a_slow_port():
+    """Each replay waits 5 us for its port, in which a timer of three round trips would run out three times."""
+    link, retry = {"frame_loss": 0.02}, {"max_replays": 3}
+    result = traffic(topology(link=link, link_retry=retry, endpoint={"packet_time": "5 us"}), size_bytes=2**21)
+    assert result.network.link_retries > 0
+    assert not any("retry limit" in warning for warning in result.warnings)

@@ -230,13 +230,18 @@ class LossPenalties:
         self, point: SamplePoint, gpus: tuple[int, ...], epoch: Epoch, network: int, silence_ps: int | None
     ) -> _Penalty:
         system, clean = epoch.with_errors, epoch.profiles.tables.benchmark
+        whole_loads = self._schedule.link_groups.moved(np.array(point.sample[2:4]), point.operation.gpus, gpus)
+        whole_errors = float(np.vdot(whole_loads, epoch.hazards[network]))
         redrawn = dict.fromkeys(point.redrawn(seed) for seed in range(_ROUTINGS))
-        jobs = [each.shortened(system, gpus, _RUN_HOPS, all_planes=True).job for each in redrawn]
-        short, link_groups = clean.run(jobs[0]), self._schedule.link_groups
-        whole_loads = link_groups.moved(np.array(point.sample[2:4]), point.operation.gpus, gpus)
-        errors, whole_errors = (
-            max(1e-300, float(np.vdot(loads, epoch.hazards[network]))) for loads in (short[2:4], whole_loads)
-        )
+        cuts = [each.shortened(system, gpus, _RUN_HOPS, all_planes=True) for each in redrawn]
+        # A lone error that its link resends touches no other plane, so a large operation is sampled on one.
+        is_local = self._timeout_ps(network) is None and whole_errors < _SAMPLED_ERRORS and not epoch.faults
+        if is_local and CostEstimator(system.hardware).hops(cuts[0].job.graph) * _FEWEST_REPEATS > _CHAIN_HOPS:
+            thin = [each.shortened(system, gpus, _RUN_HOPS, all_planes=False) for each in redrawn]
+            if all(each.is_single_plane for each in thin):
+                cuts, system, clean = thin, system.one_plane, clean.one_plane
+        jobs = [each.job for each in cuts]
+        errors = max(1e-300, float(np.vdot(clean.run(jobs[0])[2:4], epoch.hazards[network])))
         sizing = self._schedule.hardware.sizings[network]
         loss = worst_frame_loss(sizing.network, sizing.spec.framing.max_payload_bytes, epoch.faults)
         fabric = sizing.fabric

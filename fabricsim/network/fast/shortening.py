@@ -90,6 +90,10 @@ class Shortened:
     def is_whole(self) -> bool:
         return self._cut == Cut(False, self._longest)
 
+    @property
+    def is_single_plane(self) -> bool:
+        return self._cut.single_plane
+
     def measure(self) -> Sample:
         cut = self._cut
         if cut.scale == 1:

@@ -96,7 +96,10 @@ class Sizing(SizingBase):
         # The default does not shrink with trains, which are the simulation's business and not the link's.
         usual_bytes = DEFAULT_TRAIN_BYTES // fabric.format.payload_bytes * fabric.format.wire_bytes
         usual_ps = 2 * self.latency_ps + self.time_ps(usual_bytes + fabric.signal_bytes)
-        fabric.replay_timer_ps = self.given_or("link_retry.timer", retry.timer_ps, 3 * max(answer_ps, usual_ps))
+        # A replay waits for its port like any other packet.
+        paced_ps = 2 * self.latency_ps + self.spec.endpoint.packet_time_ps
+        default_ps = 3 * max(answer_ps, usual_ps, paced_ps)
+        fabric.replay_timer_ps = self.given_or("link_retry.timer", retry.timer_ps, default_ps)
         if fabric.replay_timer_ps < answer_ps:
             raise self.error(
                 "link_retry.timer", f"runs out before an ACK can return; give {format_time(answer_ps)} or more"
