@@ -124,8 +124,8 @@ class Frontier(frontier.Frontier, View):
     def _summary(self) -> tuple[list[Table], list[str]]:
         skipped = f"{len(self.skipped)} layouts do not run (see `skipped`), such as {''.join(self.skipped[:1])}"
         dropped = (
-            f"{len(self.dropped)} loads were not run, as lighter ones put them behind the frontier (see `dropped`; "
-            f"--exhaustive runs them), such as {''.join(self.dropped[:1])}"
+            f"{len(self.dropped)} loads were not run, as lighter ones suggest that they lie behind the frontier "
+            f"(see `dropped`; --exhaustive runs them), such as {''.join(self.dropped[:1])}"
         )
         notes = [note for note, which in ((skipped, self.skipped), (dropped, self.dropped)) if which]
         return study_tables.frontier_tables(self), [*self.warnings, *notes]

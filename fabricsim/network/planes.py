@@ -23,7 +23,7 @@ from fabricsim.packet.memory import Memory
 from fabricsim.rate_limiter import RateLimiter
 from fabricsim.spec.errors import SimulationError
 from fabricsim.spec.fabric import Fabric
-from fabricsim.spec.units import PS_PER_S, ceil_div
+from fabricsim.spec.units import ceil_div
 from fabricsim.topology.plane import Ints
 
 # With fewer packets on each plane, setting up its run would cost more than it saves.
@@ -54,6 +54,14 @@ def one_plane_of(fabric: Fabric) -> dict[str, Any]:
     return {"layout": fabric.layout.model_copy(update={"planes": 1}), "endpoint": endpoint.model_copy(update=shares)}
 
 
+def _start_together(sets: list[FlowSet], gpus: int) -> bool:
+    """Whether each GPU starts all its flows at once. Where a later one goes depends on which planes are still busy."""
+    dealers, starts_ps = [each.dst if each.pulled else each.src for each in sets], np.zeros(gpus, np.int64)
+    for dealer, each in zip(dealers, sets, strict=True):
+        starts_ps[dealer] = each.start_ps
+    return all((starts_ps[dealer] == each.start_ps).all() for dealer, each in zip(dealers, sets, strict=True))
+
+
 def _may_run_apart(sets: list[FlowSet], hardware: Hardware) -> bool:
     sizing, span = hardware.sizings[0], hardware.topology.domain_gpus
     fabric = sizing.fabric
@@ -70,35 +78,21 @@ def _may_run_apart(sets: list[FlowSet], hardware: Hardware) -> bool:
     for each in sets:
         pieces = np.minimum(fabric.planes, each.size_bytes // fabric.stripe_bytes + 1)
         packets += np.maximum(pieces, each.size_bytes / train_bytes).sum()
-    return packets >= LEAST_PLANE_PACKETS * fabric.planes
-
-
-def _is_idle(dealer: Ints, start_ps: Ints, sending_ps: np.ndarray) -> np.ndarray:
-    """Whether each flow finds its GPU done with all earlier ones, if those left at line rate. They are in order."""
-    idle = np.ones(len(dealer), bool)
-    edges = np.flatnonzero(np.diff(dealer, prepend=-1, append=-1))
-    for first, stop in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True):
-        sent_ps, starts_ps = np.cumsum(sending_ps[first:stop]), start_ps[first:stop]
-        done_ps = sent_ps + np.maximum.accumulate(starts_ps - sent_ps + sending_ps[first:stop])
-        idle[first + 1 : stop] = (starts_ps[1:] > done_ps[:-1]) & (starts_ps[1:] > starts_ps[:-1])
-    return idle
+    return packets >= LEAST_PLANE_PACKETS * fabric.planes and _start_together(sets, hardware.topology.gpus)
 
 
 def _deal(sets: list[FlowSet], hardware: Hardware) -> list[_Deal]:
-    """As `core/striping.py` does: a busy GPU goes on round its planes, and an idle one starts by the distance."""
+    """As `core/striping.py` does: a GPU starts by the distance to its first peer, and goes on round its planes."""
     fabric, gpus, flows = hardware.sizings[0].fabric, hardware.topology.gpus, FlowSet.joined(sets)
     dealer, peer = (flows.dst, flows.src) if flows.pulled else (flows.src, flows.dst)
     distance, counts = (peer - dealer) % gpus, [len(each.src) for each in sets]
-    order = np.lexsort((np.repeat(np.arange(len(sets)) * gpus, counts) + distance, flows.start_ps, dealer))
+    order = np.lexsort((np.repeat(np.arange(len(sets)) * gpus, counts) + distance, dealer))
     stripes = np.maximum(1, ceil_div(flows.size_bytes, fabric.stripe_bytes))
-    ps_per_byte = PS_PER_S / hardware.wiring.networks[0].gpu_bandwidth_Bps
-    format = fabric.request if flows.pulled else fabric.format
-    sending_ps = flows.size_bytes[order] * (ps_per_byte * format.wire_bytes / format.payload_bytes)
-    idle = _is_idle(dealer[order], flows.start_ps[order], sending_ps)
+    is_first = np.diff(dealer[order], prepend=-1) != 0
     dealt = np.cumsum(stripes[order]) - stripes[order]
-    offsets = (distance * stripes)[order][idle] - dealt[idle]
+    offsets = (distance * stripes)[order][is_first] - dealt[is_first]
     first_plane = np.empty_like(stripes)
-    first_plane[order] = (offsets[np.cumsum(idle) - 1] + dealt) % fabric.planes
+    first_plane[order] = (offsets[np.cumsum(is_first) - 1] + dealt) % fabric.planes
     edges = np.cumsum(counts)[:-1]
     return list(map(_Deal, np.split(first_plane, edges), np.split(stripes, edges)))
 

@@ -19,7 +19,7 @@ from fabricsim.packet.graph import MessageGraph
 from fabricsim.packet.hardware import Hardware
 from fabricsim.packet.loading import expected_records, load_gates, load_messages
 from fabricsim.packet.memory import Arena
-from fabricsim.packet.native.loader import load_advance
+from fabricsim.packet.native.loader import is_interpreted, load_advance
 from fabricsim.packet.stalls import describe_stall
 from fabricsim.packet.trees import add_tree
 from fabricsim.rate_limiter import RateLimiter
@@ -28,7 +28,7 @@ from fabricsim.spec.units import format_decimal_bytes, format_time
 from fabricsim.topology.plane import Ints
 
 # Python gets control back this often, for Ctrl-C and progress.
-EVENTS_PER_CALL = 2_000_000
+EVENTS_PER_CALL, INTERPRETED_EVENTS_PER_CALL = 2_000_000, 5_000
 PROGRESS_PERIOD_S = 5.0
 
 log = logging.getLogger(__name__)
@@ -59,6 +59,7 @@ class Engine:
                 self._hooks.bind(sizing.control, self.core.fabrics[number].hooks)
         self.faults = Faults(hardware, self.memory)
         self._advance = load_advance()
+        self._event_budget = INTERPRETED_EVENTS_PER_CALL if is_interpreted() else EVENTS_PER_CALL
         self._arenas = {name: Arena(self.memory, name) for name in ("gates", "messages", "followers")}
         self._events = 0
         self._flights: list[Flight] = []
@@ -151,15 +152,15 @@ class Engine:
     def _run(self, most_events: float = math.inf) -> None:
         core = self.core
         while True:
-            core.event_budget = EVENTS_PER_CALL
+            stop_if_abandoned()
+            core.event_budget = self._event_budget
             self._advance(core)
-            self._events += EVENTS_PER_CALL - core.event_budget
+            self._events += self._event_budget - core.event_budget
             if self._hooks.failure:
                 raise self._hooks.failure
             if core.status != state.PAUSED or self._events > most_events:
                 return
             self.memory.make_room()
-            stop_if_abandoned()
             if self._progress_limiter.due():
                 done, started = (format_decimal_bytes(size, 3) for size in (core.delivered_bytes, core.payload_bytes))
                 reached = format_time(core.now_ps, 3) + (" of one plane" if self._is_part else "")

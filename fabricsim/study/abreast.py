@@ -44,7 +44,9 @@ class _Abreast:
         # The user's own code may keep notes in this process.
         self.width = 1 if any(job.has_user_code for job in jobs) else min(self._cores, len(jobs))
         self._waiting, self._lock = deque(range(len(jobs))), threading.Lock()
-        self._over, self._workers, self._busy = threading.Event(), list[Any](), list[threading.Thread]()
+        self._over, self._workers = threading.Event(), list[Any]()
+        # Each is set once the process that took its run is done with it.
+        self._ended = [threading.Event() for _ in jobs]
 
     def _arguments(self, place: int) -> tuple[RunJob, int]:
         """Those that run together share the cores, and the last few may be fewer."""
@@ -68,17 +70,22 @@ class _Abreast:
                 self._workers.append(worker := new_worker())
                 started = worker.submit(_warm_up)
             started.result()
-            self._busy.append(threading.current_thread())
             while (place := self._take()) is not None:
-                outcome = worker.submit(_run_from, self._copies[place], *self._arguments(place))
-                self._outcomes[place] = outcome.result()
+                try:
+                    outcome = worker.submit(_run_from, self._copies[place], *self._arguments(place))
+                    self._outcomes[place] = outcome.result()
+                finally:
+                    self._ended[place].set()
 
     def work(self) -> None:
         while (place := self._take()) is not None:
             self._outcomes[place] = _run(*self._arguments(place))
-        for thread in list(self._busy):
-            thread.join()
-        for place in range(len(self._jobs)):
+            self._ended[place].set()
+        # Runs are taken in order, so all up to the first that failed have been.
+        for place, ended in enumerate(self._ended):
+            # Windows does not let Ctrl-C end a wait that has no limit.
+            while not ended.wait(0.2):
+                pass
             if place not in self._outcomes:
                 self._outcomes[place] = _run(*self._arguments(place))
             if isinstance(outcome := self._outcomes[place], Exception):

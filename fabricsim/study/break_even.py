@@ -70,6 +70,9 @@ def _narrow(good: float, bad: float, parameter: Parameter, excess: Callable[[flo
     def readable(value: float | None) -> float | None:
         """To three digits; None unless that is a new value between the two."""
         short = float(f"{value or 0:.3g}")
+        if parameter.whole and value:
+            # A whole number that lies between the two must not be passed over by rounding to one of them.
+            short = min(max(round(short), min(round(good), round(bad)) + 1), max(round(good), round(bad)) - 1)
         is_new = parameter.text(short) not in (parameter.text(good), parameter.text(bad))
         return short if is_new and min(good, bad) < short < max(good, bad) else None
 

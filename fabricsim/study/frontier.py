@@ -14,7 +14,7 @@ from fabricsim.spec.scenario import Overrides, Scenario
 from fabricsim.spec.serving import Pool, Serving
 from fabricsim.study.batch import Batch, shortened
 from fabricsim.study.jobs import Outcome, RunJob
-from fabricsim.study.pruning import Found, why_dropped
+from fabricsim.study.pruning import Found, breaks_a_bound, why_dropped
 
 CONCURRENCY = (1, 4, 16, 64, 256, 1024, 4096)
 # Loads run in waves of up to so many users a GPU. The heavy ones take longest, and the lighter tell which are needed.
@@ -101,12 +101,24 @@ class _Search:
             number = sum(point.users > most * point.pool.gpus for most in WAVES) if in_waves else 0
             waves.setdefault(number, []).append(place)
         for _, wave in sorted(waves.items()):
-            places = [place for place in wave if not self._drops(place)]
-            ran = batch.run_until_ctrl_c([self._points[place].job for place in places]) if places else {}
-            for number, outcome in ran.items():
-                self._note(places[number], outcome)
-            if len(ran) < len(places):
-                raise KeyboardInterrupt
+            self._run_all(batch, [place for place in wave if not self._drops(place)])
+        if self.dropped and self._breaks_a_bound():
+            # The bounds do not hold for this workload, so they say nothing of the loads that were dropped.
+            places, self.dropped = list(self.dropped), {}
+            self._run_all(batch, places)
+
+    def _breaks_a_bound(self) -> bool:
+        layouts: dict[tuple[str, str], list[Found]] = {}
+        for _, found in sorted(self.found.items()):
+            layouts.setdefault((found.design.topology, found.design.layout), []).append(found)
+        return any(map(breaks_a_bound, layouts.values()))
+
+    def _run_all(self, batch: Batch, places: Sequence[int]) -> None:
+        ran = batch.run_until_ctrl_c([self._points[place].job for place in places]) if places else {}
+        for number, outcome in ran.items():
+            self._note(places[number], outcome)
+        if len(ran) < len(places):
+            raise KeyboardInterrupt
 
     def result(self, workload: str) -> Frontier:
         found, owners = [each for _, each in sorted(self.found.items())], dict[str, dict[str, None]]()

@@ -7,8 +7,9 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,21 @@ def _serve(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+@contextlib.contextmanager
+def _ctrl_c_blocked() -> Iterator[None]:
+    """A process that starts inside inherits this, or Ctrl-C during its imports would print a traceback."""
+    if sys.platform == "win32":
+        yield
+        return
+    # Starting the tracker later would lift the block.
+    resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def new_worker() -> Any:
     """A pool of one process, so that a crash costs only the job that caused it."""
     import loky
@@ -52,7 +68,11 @@ def new_worker() -> Any:
     load_advance()
     # OpenBLAS would start a thread for every core in each worker.
     environment = {"OPENBLAS_NUM_THREADS": "1"}
-    return loky.ProcessPoolExecutor(1, initializer=_serve, initargs=(os.getpid(),), env=environment)
+    pool = loky.ProcessPoolExecutor(1, initializer=_serve, initargs=(os.getpid(),), env=environment)
+    with _ctrl_c_blocked():
+        # The first task starts the process.
+        pool.submit(os.getpid)
+    return pool
 
 
 def _run_from(job: RunJob, copies: Copies | None, threads: int) -> Outcome:
@@ -71,15 +91,20 @@ def run_locally(jobs: dict[str, RunJob], processes: int | None) -> Finished:
                 outcome = job.run()
             yield key, outcome
         return
-    waiting, pools = list(jobs)[::-1], [new_worker() for _ in range(count)]
-    idle = list(range(count))
+    waiting, pools, idle = list(jobs)[::-1], list[Any](), list(range(count))
     running: dict[Future[Outcome], tuple[str, int]] = {}
     try:
+        pools += (new_worker() for _ in range(count))
         while waiting or running:
             while waiting and idle:
                 key, slot = waiting.pop(), idle.pop()
-                copies = copies_of(jobs[key].files)
-                running[pools[slot].submit(_run_from, jobs[key], copies, total // count)] = key, slot
+                task = _run_from, jobs[key], copies_of(jobs[key].files), total // count
+                try:
+                    running[pools[slot].submit(*task)] = key, slot
+                except BrokenExecutor:
+                    # It died while idle, through no fault of this job.
+                    pools[slot] = new_worker()
+                    running[pools[slot].submit(*task)] = key, slot
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 key, slot = running.pop(future)
                 idle.append(slot)

@@ -11,13 +11,22 @@ from typing import NamedTuple
 from fabricsim.results.frontier import Design
 from fabricsim.results.metrics import Run
 
-# Both bounds are raised by this factor, since another load draws other requests.
-MARGIN = 1.05
+# Another load draws other requests, so both bounds are raised by this factor and by so many standard errors.
+MARGIN, STANDARD_ERRORS = 1.05, 3
+# From the median to the 99th percentile of a normal distribution, in standard deviations.
+_P99_DEVIATIONS = 2.33
 
 
 class Found(NamedTuple):
     design: Design
     run: Run
+
+    @property
+    def _margin(self) -> float:
+        figures = self.run["serving"]
+        tpot_s = figures["tpot_s"]
+        deviation = (tpot_s["p99"] - tpot_s["p50"]) / _P99_DEVIATIONS / tpot_s["mean"]
+        return float(MARGIN + STANDARD_ERRORS * deviation / figures["completed"] ** 0.5)
 
     def most_per_gpu(self, users: int) -> float:
         """Of tokens/s/GPU, with these users or fewer."""
@@ -27,23 +36,25 @@ class Found(NamedTuple):
         # It is full if the median request waited longer than it was served.
         if 2 * queue_s > figures["latency_s"]["p50"] and drain_s < time_s:
             gain = min(gain, time_s / (time_s - drain_s))
-        return float(self.design.tokens_per_s_per_gpu * gain * MARGIN)
+        return float(self.design.tokens_per_s_per_gpu * gain * self._margin)
 
     @property
     def most_per_user(self) -> float:
-        return self.design.tokens_per_s_per_user * MARGIN
+        return self.design.tokens_per_s_per_user * self._margin
+
+
+def breaks_a_bound(layout: Sequence[Found]) -> bool:
+    """Of one layout's runs, by rising load."""
+    return any(
+        after.design.tokens_per_s_per_user > before.most_per_user
+        or after.design.tokens_per_s_per_gpu > before.most_per_gpu(after.design.concurrency)
+        for before, after in pairwise(layout)
+    )
 
 
 def why_dropped(users: int, lighter: Sequence[Found], rivals: Sequence[Design]) -> str | None:
-    """None if it may be on the frontier. `lighter` are its layout's runs, by rising load.
-
-    A layout that has already broken a bound loses no load.
-    """
-    if not lighter or any(
-        after.design.tokens_per_s_per_user > before.most_per_user
-        or after.design.tokens_per_s_per_gpu > before.most_per_gpu(after.design.concurrency)
-        for before, after in pairwise(lighter)
-    ):
+    """None if it may be on the frontier. `lighter` are its layout's runs, by rising load."""
+    if not lighter or breaks_a_bound(lighter):
         return None
     per_user, per_gpu = lighter[-1].most_per_user, lighter[-1].most_per_gpu(users)
     for rival in rivals:

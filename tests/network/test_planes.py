@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from pytest import approx
 
 import fabricsim as fs
 from fabricsim.network import planes
@@ -47,12 +46,11 @@ def test_apart_they_give_the_same_times_and_counts(run, preset, size_bytes, dire
     assert_same(apart, together)
 
 
-def test_classes_and_later_starts_are_dealt_as_in_one_core(run, write):
+def test_classes_and_late_gpus_are_dealt_as_in_one_core(run, write):
     rows = [
-        f"{src},{(src + step) % 12},{3000 * step + src} B,{start_us} us,{'bulk' if step % 2 else 'default'}"
+        f"{src},{(src + step) % 12},{3000 * step + src} B,{src % 3} us,{'bulk' if step % 2 else 'default'}"
         for src in range(12)
         for step in range(1, 6)
-        for start_us in (0, 500)
     ]
     workload = {"file": write("flows.csv", "\n".join(["src,dst,size,start,class", *rows]))}
     (apart, were_apart), (together, _) = (run("nvlink-256", workload, CLEAN | CLASSES, least) for least in (1, 2**60))
@@ -60,12 +58,8 @@ def test_classes_and_later_starts_are_dealt_as_in_one_core(run, write):
     assert_same(apart, together)
 
 
-def test_a_load_keeps_its_completion_times(run):
-    workload = {"pattern": "all-to-all", "size": "10 kB", "load": 0.6, "duration": "30 us"}
-    (apart, were_apart), (together, _) = (run("sue-256", workload, CLEAN, least) for least in (1, 2**60))
-    assert were_apart
-    times_s = [each.to_dict()["messages"]["completion_s"] for each in (apart, together)]
-    assert times_s[0]["mean"] == approx(times_s[1]["mean"], rel=0.02)
+def test_flows_that_may_find_their_gpu_busy_run_together(run):
+    assert not run("roce-256", {"pattern": "permutation", "size": "20 kB", "load": 0.8, "duration": "10 us"}, CLEAN)[1]
 
 
 def test_chance_gives_the_same_bytes_on_any_number_of_threads(run):

@@ -45,9 +45,10 @@ def test_designs_match_single_runs_and_layouts_that_do_not_fit_are_skipped(cli, 
     assert found.front("roce-256")[0].cost_per_million_tokens is None
 
 
-def found_at(users, per_user, per_gpu, queue_s=0):
+def found_at(users, per_user, per_gpu, queue_s=0, tpot_p99_s=1):
     """A run of 100 s, whose requests are served for 10 s, and for 20 s at most."""
     figures = {"queue_s": {"p50": queue_s}, "latency_s": {"p50": queue_s + 10, "max": queue_s + 20}}
+    figures |= {"completed": 100, "tpot_s": {"mean": 1, "p50": 1, "p99": tpot_p99_s}}
     return Found(Design("a", "tp1", 1, users, per_user, per_gpu, 0, None, None), {"time_s": 100, "serving": figures})
 
 
@@ -56,6 +57,9 @@ def found_at(users, per_user, per_gpu, queue_s=0):
     [
         ([found_at(16, 20, 100)], (21, 420), True),
         ([found_at(16, 20, 100)], (20.9, 420), False),
+        # A standard error of 10% raises both bounds by 35%.
+        ([found_at(16, 20, 100, tpot_p99_s=3.33)], (26.9, 600), False),
+        ([found_at(16, 20, 100, tpot_p99_s=3.33)], (27.1, 541), True),
         ([found_at(16, 20, 100)], (21, 419), False),
         # Full: at best it wins back a fifth of its time.
         ([found_at(16, 20, 100, queue_s=11)], (21, 132), True),
@@ -84,6 +88,8 @@ def test_dropping_loads_keeps_the_frontier_and_names_them(monkeypatch, tmp_path)
     (reason,) = pruned.dropped
     assert reason.startswith(f"hgx-h100, {missing.layout}, 32 users: its run of 8 users bounds it")
     assert "1 loads were not run" in repr(pruned)
+    monkeypatch.setattr(frontier, "breaks_a_bound", lambda layout: len(layout) > 1)
+    assert fs.frontier(chat, ["hgx-h100"], **keys).designs == whole.designs
 
 
 @pytest.mark.parametrize(

@@ -8,12 +8,14 @@ import ctypes
 import functools
 import hashlib
 import os
+import signal
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fabricsim.cores import stop_if_abandoned
 from fabricsim.files.writing import cache_folder, write_atomically
 from fabricsim.packet.core import loop
 from fabricsim.packet.core.state import Core
@@ -21,6 +23,8 @@ from fabricsim.spec.errors import InputError, InstallationError
 
 _HERE = Path(__file__).resolve().parent
 _LOADING = threading.Lock()
+# How a Python process ends after Ctrl-C, on POSIX and on Windows.
+_INTERRUPTED = -signal.SIGINT, 0xC000013A
 
 
 def _failure(what: str, reason: object) -> InstallationError:
@@ -52,6 +56,9 @@ def _compile() -> bytes:
         output = Path(folder) / "core.o"
         command = [sys.executable, "-P", "-X", "utf8", "-m", "fabricsim.packet.native.compiler", str(output)]
         done = subprocess.run(command, env=os.environ | settings, capture_output=True, check=False)
+        if done.returncode in _INTERRUPTED:
+            # Ctrl-C reaches the compiler but not the thread that waits for it, and must not be kept as a failure.
+            raise KeyboardInterrupt
         if done.returncode:
             said = done.stderr.decode(errors="replace").strip()
             raise _failure("did not compile", said or f"the compiler ended with status {done.returncode}")
@@ -89,6 +96,7 @@ def symbol_of(name: str) -> str:
 
 def address_of(name: str) -> int:
     with _LOADING:
+        stop_if_abandoned()
         engine = _engine()
     if isinstance(engine, InstallationError):
         raise InstallationError(*engine.args)
