@@ -18,6 +18,7 @@ from fabricsim.results.result import Columns, NetworkTotals, Result
 from fabricsim.runtime.audit import Sampled, audited
 from fabricsim.spec.library import Library
 from fabricsim.spec.options import RunOptions
+from fabricsim.spec.scenario import Scenario
 from fabricsim.topology.plane import Ints
 
 
@@ -60,6 +61,9 @@ class Stoppable(Protocol):
 
 class Job(Protocol):
     """A workload that is ready to start, any number of times."""
+
+    @property
+    def scenario(self) -> Scenario: ...
 
     @property
     def library(self) -> Library: ...

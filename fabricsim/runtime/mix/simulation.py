@@ -9,7 +9,7 @@ from fabricsim.results.result import Result
 from fabricsim.runtime.audit import audited
 from fabricsim.runtime.mix.group import GroupCut, GroupRun, run_group
 from fabricsim.runtime.mix.summary import job_result, mix_result
-from fabricsim.runtime.mix.tenants import Tenant, groups_of, tenants_of
+from fabricsim.runtime.mix.tenants import Tenant, groups_of, tenants_of, with_own_arrivals
 from fabricsim.runtime.traffic.job import TrafficJob
 from fabricsim.spec.mix import Mix
 from fabricsim.spec.options import RunOptions
@@ -37,8 +37,11 @@ def _run_sharing(
 
 
 def run(scenario: Scenario, workload: Mix, hardware: Hardware, options: RunOptions) -> Result:
-    tenants = tenants_of(scenario, workload, hardware, options.seed)
-    groups, computing = groups_of(tenants, hardware), min(tenants, key=lambda each: isinstance(each.job, TrafficJob))
+    placed = tenants_of(scenario, workload, hardware, options.seed)
+    groups = [with_own_arrivals(group, options.seed) for group in groups_of(placed, hardware)]
+    by_name = {tenant.spec.name: tenant for group in groups for tenant in group}
+    tenants = [by_name[each.spec.name] for each in placed]
+    computing = min(tenants, key=lambda each: isinstance(each.job, TrafficJob))
     schedule = FaultSchedule(hardware, computing.job.library)
     # Background traffic that meets no other job lasts as long as the mix.
     groups.sort(key=lambda group: all(each.spec.is_background for each in group))

@@ -1,6 +1,8 @@
 """The jobs of a mix on their GPUs, and which of them can meet on a link."""
 
+from collections import Counter
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
 import networkx as nx
@@ -88,3 +90,25 @@ def groups_of(tenants: Sequence[Tenant], hardware: Hardware) -> list[list[Tenant
         graph.add_edges_from((number, other) for other in np.unique(users[links]).tolist() if other >= 0)
         users[links] = number
     return [[tenants[number] for number in group] for group in sorted(map(sorted, nx.connected_components(graph)))]
+
+
+def with_own_arrivals(group: Sequence[Tenant], seed: int) -> list[Tenant]:
+    """Under one seed, like jobs would send every request or flow in the same instant. The first of a kind keeps it."""
+    found, earlier = [], Counter[str]()
+    for tenant in group:
+        job, workload = tenant.job, tenant.spec.workload
+        if isinstance(workload, Serving) or (isinstance(workload, Traffic) and workload.load):
+            if count := earlier[workload.kind]:
+                job = _reseeded(job, (seed + count * 2**32) % 2**63)
+            earlier[workload.kind] += 1
+        found.append(replace(tenant, job=job))
+    return found
+
+
+def _reseeded(job: Job | TrafficJob, seed: int) -> Job | TrafficJob:
+    """Traffic keeps its pattern, and so its links."""
+    if not isinstance(job, TrafficJob):
+        return _computing_job(job.scenario, seed) or job
+    own = copy(job)
+    own.seed = seed
+    return own

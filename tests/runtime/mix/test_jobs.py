@@ -188,3 +188,17 @@ def test_failures_strike_a_mix(model):
     result, sound = fs.run(topology, workload), fs.run(topology | {"failures": []}, workload)
     assert result.sections["events"]["link"] > 0 and result.time_s > sound.time_s
     assert np.isfinite([each["slowdown"] for each in result.sections["jobs"].values()]).all()
+
+
+def test_like_loads_do_not_start_their_flows_together():
+    """Flows that all met a twin would take 1.5 times as long or more. At 2% each, few meet."""
+    load = traffic("pair", "20 kB", load=0.02, duration="40 ms")
+    found = jobs(PLAIN, mix(job("a", load, "1,0"), job("b", load, "2,0")), "packet")
+    assert max(each["slowdown"] for each in found.values()) < 1.1
+
+
+def test_a_brief_incast_beside_steps_keeps_its_rate_cuts():
+    serving = chat("llama-3.1-8b", requests={"output_tokens": 4})
+    both = mix(job("chat", serving, "0-1"), job("incast", traffic("incast", "16 MB"), "0,2,3", start="4 ms"))
+    fast, packet = (jobs("roce-256", both, each, set={"gpus": 4})["incast"] for each in ("tables", "packet"))
+    assert fast["time_s"] == pytest.approx(packet["time_s"], rel=0.1)

@@ -116,7 +116,8 @@ class Sharing:
         self._flows[flow] = _State()
         if flow.demand.kind == "steps":
             self._brief.note(flow)
-        elif flow.demand.kind != "load" and all(self._flows[each].is_brief for each in others if each.is_long):
+        elif not flow.demand.is_bare and all(self._flows[each].is_brief for each in others if each.is_long):
+            # A bare flow's time is its job's result, so however brief, it has an episode, if only without the steps.
             steps = [other for other in others if other.demand.kind == "steps"]
             verdicts = [self._is_brief_beside(flow, each) for each in steps]
             self._flows[flow].is_brief = bool(verdicts) and all(verdicts)
@@ -187,7 +188,10 @@ class Sharing:
                 self._flows[flow].shots, self._flows[flow].may_overlap = (), len(group) == 1
             for view, paced in meetings.views(bits):
                 self._follow(view, paced, paces, reviews_ps)
-        for sharers, felt in [(flows, brief), *(([steps, *met], [steps]) for steps, met in passing.items())]:
+        shares = [(flows, brief)]
+        for steps, met in passing.items():
+            shares.append(([steps, *met], [steps, *(each for each in met if each.demand.is_bare)]))
+        for sharers, felt in shares:
             for flow, speed in zip(sharers, self._fair(sharers, felt), strict=True) if felt else ():
                 paces.slow(flow, speed, 0.0)
         for flow in flows:
