@@ -54,17 +54,21 @@ class Damage:
     parts: dict[int, Ints]
     domain_gpus: int
 
-    def cut_off(self, gpus: Collection[int]) -> set[int]:
+    def _apart(self, rows: Ints, others: Ints, scale_out: bool) -> Mask:
+        """Which pairs have no path. With `scale_out` they take that network even inside a domain."""
+        apart = np.zeros((len(rows), len(others)), dtype=bool)
+        crosses = (rows[:, None] // self.domain_gpus != others // self.domain_gpus) | scale_out
+        for network, parts in self.parts.items():
+            apart |= (crosses == bool(network)) & (parts[:, rows, None] != parts[:, None, others]).all(axis=0)
+        return apart
+
+    def cut_off(self, gpus: Collection[int], scale_out: bool = False) -> set[int]:
         """Few of these GPUs without which the others can all reach each other."""
         suspects = sorted(self.suspects.intersection(gpus))
         if not suspects:
             return set()
-        rows, others = np.array(suspects), np.array(sorted(set(gpus) - self.crashed))
-        apart = np.zeros((len(rows), len(others)), dtype=bool)
-        crosses = rows[:, None] // self.domain_gpus != others // self.domain_gpus
-        for network, parts in self.parts.items():
-            apart |= (crosses == bool(network)) & (parts[:, rows, None] != parts[:, None, others]).all(axis=0)
-        found = set()
+        others = np.array(sorted(set(gpus) - self.crashed))
+        apart, found = self._apart(np.array(suspects), others, scale_out), set()
         while apart.any():
             worst = int(apart.sum(axis=1).argmax())
             found.add(suspects[worst])
@@ -90,11 +94,12 @@ class Reach:
         alive = plane.tail < plane.head
         alive[[link for links in dead for link in links]] = False
         edges = np.ones(int(alive.sum())), (plane.tail[alive], plane.head[alive])
-        parts = csgraph.connected_components(coo_array(edges, (plane.nodes,) * 2), directed=False)[1][: plane.gpus]
-        span = plane.gpus if number else self._domain_gpus
+        of_nodes = csgraph.connected_components(coo_array(edges, (plane.nodes,) * 2), directed=False)[1]
+        parts, span = of_nodes[: plane.gpus], plane.gpus if number else self._domain_gpus
         firsts = np.arange(0, plane.gpus, span)
-        # Of parts that are equally large, the first.
-        standing = np.bincount(parts)[parts] * plane.nodes - parts
+        # Of parts with as many GPUs, one that still has a switch, and else the first.
+        has_switch = np.bincount(of_nodes[plane.gpus :], minlength=plane.nodes)[parts] > 0
+        standing = (2 * np.bincount(parts)[parts] + has_switch) * plane.nodes - parts
         return parts, standing < np.repeat(np.maximum.reduceat(standing, firsts), span)[: plane.gpus]
 
     def under(self, strikes: Iterable[Strike]) -> Damage:
@@ -114,7 +119,7 @@ class Reach:
         return Damage(frozenset(crashed), frozenset(suspects - crashed), parts, self._domain_gpus)
 
     def _links_used(self, gpus: tuple[int, ...]) -> list[Mask]:
-        """For each network, the links of a plane that lie on a route between two of these GPUs."""
+        """For each network, the links of a plane that lie on a route of the collectives among these GPUs."""
         members = np.array(gpus)
         crosses = members[:, None] // self._domain_gpus != members // self._domain_gpus
         return [_on_routes(each, members, crosses == bool(number)) for number, each in enumerate(self.wiring.networks)]

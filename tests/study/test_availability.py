@@ -46,6 +46,9 @@ PAIR, FOUR = {"parallel": {"tp": 2}}, {"parallel": {"tp": 4}}
 # Each replica serves one request at a time, so goodput follows their number.
 SATURATED = {"engine": {"extends": "ideal", "sequences": 1}, "set": {"requests.concurrency": 16}}
 LIGHT = {"set": {"requests.rate": "10/s"}}
+NIC = LINK | {"network": "scale_out"}
+SCALE_OUT = {"scale_out": pod(2)["fabric"] | {"layout": {"kind": "single-tier", "planes": 1}}}
+SPLIT = {"prefill": {}, "cache_network": "scale-out"}
 BY_HAND = {
     "one GPU": (pod(2, GPU), {"spares": False}, UP),
     "repairs of any length": (pod(2, GPU | {"cv": 1.5}), {"spares": False}, UP),
@@ -57,6 +60,8 @@ BY_HAND = {
     "two links and their switch": (pod(2, LINK, SWITCH), PAIR | {"set": RESENDS}, UP**3),
     "links that are waited for": (pod(2, LINK), PAIR | {"set": RESENDS, "restart": "2 h"}, UP**2),
     "links that nothing uses": (pod(2, LINK, GPU), {"spares": False}, UP),
+    "caches on the scale-out network": (pod(2, NIC) | SCALE_OUT, SPLIT, UP**2),
+    "links that caches leave alone": (pod(2, LINK | {"network": "fabric"}) | SCALE_OUT, SPLIT, 1),
     "busy replicas": (pod(8, GPU), SATURATED | {"parallel": {"tp": 2, "replicas": 4}}, UP**2),
     "either of two will do": (pod(2, GPU), LIGHT | {"parallel": {"replicas": 2}}, 1 - (1 - UP) ** 2),
     "both pools are needed": (pod(3, GPU), LIGHT | {"parallel": {"replicas": 2}, "prefill": {}}, UP * (1 - 0.1**2)),

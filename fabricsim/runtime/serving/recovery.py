@@ -109,8 +109,7 @@ class Recovery:
             if crash := next((each.fault for each in downs if each.strike.gpus & gpus), None):
                 self._stop(number, "gpu", crash.title, crash.title)
             else:
-                fault = max((each.fault for each in downs if each.strike.links), key=lambda each: each.at_ps)
-                cause = f"GPU {min(gpus)} (gpu{min(gpus)}) is cut off: {fault.title}"
+                cause = f"GPU {min(gpus)} (gpu{min(gpus)}) is cut off: {self._cutter(number, min(gpus), downs).title}"
                 self._stop(number, "cut off", cause, cause)
         for number, back_ps in roster.back_ps.items():
             if back_ps < math.inf and back_ps != due_ps.get(number):
@@ -119,6 +118,17 @@ class Recovery:
             left = {pool for n, (pool, _) in enumerate(self._places) if roster.back_ps.get(n, 0) < math.inf}
             if len(left) < len(self._pools):
                 self.hopeless.succeed()
+
+    def _cutter(self, number: int, gpu: int, downs: list[_Down]) -> Fault:
+        """The fault that took the last path from this GPU of a replica."""
+        pool, place = self._places[number]
+        gpus, roster = gpus_of(pool.replicas[place].stages), self._roster
+        lasting = [each for each in downs if roster.lasts(each.strike, each.end_ps, self._env.now)]
+        lasting.sort(key=lambda each: each.fault.at_ps)
+        for count, down in enumerate(lasting, 1):
+            if down.strike.links and gpu in roster.lost(gpus, self._reach.under(d.strike for d in lasting[:count])):
+                return down.fault
+        return lasting[-1].fault
 
     def _review_store(self, damage: Damage) -> None:
         if self._offloading and (ports := self.guard.store_ports):

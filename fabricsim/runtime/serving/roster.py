@@ -29,11 +29,12 @@ def gpus_of(stages: Stages) -> tuple[int, ...]:
     return sum(stages, ())
 
 
-def _sends_between_replicas(workload: Serving) -> bool:
-    strategies = [strategy for _, strategy in nested(workload.strategy)]
-    return bool(workload.prefill) or any(
-        each.context == "move" or getattr(each, "replicas", 1) > 1 for each in strategies
-    )
+def _sends_between_replicas(workload: Serving) -> tuple[bool, bool]:
+    """Whether they do on the network that their domains choose, and on the scale-out one whatever their domains."""
+    strategies, pool = [strategy for _, strategy in nested(workload.strategy)], workload.parallel
+    moves = pool.replicas * pool.dp > 1 and any(each.context == "move" for each in strategies)
+    caches, teams = bool(workload.prefill) or moves, any(getattr(each, "replicas", 1) > 1 for each in strategies)
+    return (teams, caches) if workload.cache_network == "scale-out" else (teams or caches, False)
 
 
 class Roster:
@@ -42,7 +43,8 @@ class Roster:
     def __init__(self, reach: Reach, placed: Sequence[Stages], gpus: Sequence[int], workload: Serving) -> None:
         topology = reach.wiring.topology
         self.stages, self.restart_ps = list(placed), math.inf if workload.restart_ps is None else workload.restart_ps
-        self._reach, self._domain_gpus, self._linked = reach, topology.domain_gpus, _sends_between_replicas(workload)
+        self._reach, self._domain_gpus = reach, topology.domain_gpus
+        self._linked, self._linked_by_scale_out = _sends_between_replicas(workload)
         self.owner = {gpu: number for number, stages in enumerate(placed) for gpu in gpus_of(stages)}
         self._idle = {gpu for gpu in gpus if gpu not in self.owner} if workload.spares else set()
         # For each replica that is out, when it will be back: never, while it lacks a GPU.
@@ -54,6 +56,8 @@ class Roster:
         found = set(damage.crashed.intersection(gpus))
         if not damage.suspects.isdisjoint(gpus):
             found |= damage.cut_off({*self.owner, *gpus} if self._linked else gpus).intersection(gpus)
+            if self._linked_by_scale_out:
+                found |= damage.cut_off({*self.owner, *gpus}, scale_out=True).intersection(gpus)
         return found
 
     def hit(self, damage: Damage) -> dict[int, set[int]]:
@@ -65,6 +69,10 @@ class Roster:
         """Call `review` next."""
         self.back_ps[number], self._tried = math.inf, None
 
+    def lasts(self, strike: Strike, end_ps: float, now_ps: float) -> bool:
+        """Whether it is not worth waiting for."""
+        return bool(strike.gpus) or end_ps > now_ps + self.restart_ps or end_ps == math.inf
+
     def review(self, now_ps: float, in_force: InForce) -> tuple[dict[int, set[int]], Damage]:
         """Returns the replicas that stop now, with the GPUs that they have lost; and the state of the fabric.
 
@@ -74,9 +82,7 @@ class Roster:
         if not damage.suspects and damage.crashed == self._tried:
             return {}, damage
         if damage.suspects:
-            patience_ps = now_ps + self.restart_ps
-            lasts = (each for each, end_ps in in_force if each.gpus or end_ps > patience_ps or end_ps == math.inf)
-            lasting = self._reach.under(lasts)
+            lasting = self._reach.under(each for each, end_ps in in_force if self.lasts(each, end_ps, now_ps))
         hit = self.hit(lasting)
         stopped = {number: gpus for number, gpus in hit.items() if number not in self.back_ps}
         self.back_ps |= dict.fromkeys(hit, math.inf)

@@ -106,6 +106,30 @@ def test_a_gpu_that_is_cut_off_is_waited_for_unless_a_restart_is_quicker(serve, 
     assert counts(result)[1] == 2 * len(outages)
 
 
+@pytest.mark.parametrize(
+    ("fault", "outages"),
+    [
+        ({"network": "scale_out"}, [("decode 0", "cut off", 0.002, 0.005, [4])]),
+        ({"network": "scale_out", "duration": "1 h"}, [("decode 0", "cut off", 0.002, 0.005, [4])]),
+        ({"network": "fabric"}, []),
+    ],
+)
+def test_a_replica_needs_the_network_that_carries_its_caches(serve, fault, outages):
+    changes = {"scale_out": "roce-400", "faults": [fault | {"node": "gpu0", "at": "2 ms"}]}
+    keys = TWO_REPLICAS | {"parallel": {"replicas": 2}, "prefill": {"replicas": 2}, "cache_network": "scale-out"}
+    result = serve(set=changes, restart="3 ms", retries=1, **keys)
+    names = ("replica", "kind", "start_s", "end_s", "spares")
+    assert [tuple(each[name] for name in names) for each in result.sections["outages"]] == outages
+    assert counts(result) == [24, 0, 0] and result.time_s < 1
+
+
+def test_each_cut_off_is_blamed_on_its_own_fault(serve):
+    faults = [{"node": f"gpu{gpu}", "at": "2 ms", "name": f"cable {gpu}"} for gpu in (7, 2, 1)]
+    result = serve(set=RESENDS | {"faults": faults}, restart="1 ms", **TWO_REPLICAS)
+    first, second = (each["cause"] for each in result.sections["outages"])
+    assert "(gpu1) is cut off: cable 1" in first and "(gpu2) is cut off: cable 2" in second
+
+
 @BOTH
 def test_a_dead_switch_stops_only_replicas_whose_fabric_resends_nothing(serve, fidelity):
     fault = {"faults": [{"node": "switch0", "plane": 1, "at": "2 ms", "detection": "0.2 ms"}]}
