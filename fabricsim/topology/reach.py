@@ -62,6 +62,10 @@ class Damage:
             apart |= (crosses == bool(network)) & (parts[:, rows, None] != parts[:, None, others]).all(axis=0)
         return apart
 
+    def joins(self, gpus: Sequence[int], others: Sequence[int], scale_out: bool) -> bool:
+        """Whether each of these has a path to each of the others."""
+        return not (self.suspects and self._apart(np.array(gpus), np.array(others), scale_out).any())
+
     def cut_off(self, gpus: Collection[int], scale_out: bool = False) -> set[int]:
         """Few of these GPUs without which the others can all reach each other."""
         suspects = sorted(self.suspects.intersection(gpus))

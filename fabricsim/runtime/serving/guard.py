@@ -3,7 +3,7 @@
 A void operation ends at once, so that whatever waited for it runs on and frees what it holds. Its events give VOID.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import simpy
@@ -14,6 +14,8 @@ from fabricsim.results.result import Columns, NetworkTotals
 from fabricsim.topology.plane import Ints
 
 VOID = "void"
+# Whether some GPUs have paths to some others.
+Joins = Callable[[Sequence[int], Sequence[int]], bool]
 
 
 class _GuardedCall:
@@ -64,6 +66,7 @@ class Guard:
         self._stopped: set[int] = set()
         # A copy to or from these that loses data is void, and stops no replica.
         self.store_ports = frozenset[int]()
+        self._joins: Joins = lambda senders, receivers: True
         # Of the Program that is being timed: the draws in which it would lose data, with the GPUs and the time.
         self._fatal: list[tuple[FatalDraw, tuple[int, ...], float]] = []
 
@@ -75,6 +78,16 @@ class Guard:
     def resume(self, gpus: Iterable[int]) -> None:
         self._stopped.difference_update(gpus)
 
+    def sever(self, joins: Joins) -> None:
+        """Copies to or from the store that have no path are void, now and until the next call."""
+        self._joins = joins
+        for call in [each for each in self.calls if self._is_severed(each.gpus)]:
+            call.cancel()
+
+    def _is_severed(self, gpus: tuple[int, ...]) -> bool:
+        half = len(gpus) // 2
+        return not (self.store_ports.isdisjoint(gpus) or self._joins(gpus[:half], gpus[half:]))
+
     def _lose(self, gpus: tuple[int, ...], reason: str) -> None:
         if not self.store_ports.isdisjoint(gpus):
             for call in [each for each in self.calls if each.gpus == gpus]:
@@ -83,7 +96,7 @@ class Guard:
             self._on_loss(gpus, reason)
 
     def open(self, operation: Operation, usage: Usage) -> Call:
-        if not self._stopped.isdisjoint(operation.gpus):
+        if not self._stopped.isdisjoint(operation.gpus) or self._is_severed(operation.gpus):
             return _GuardedCall(self, operation.gpus, None)
         call = self._network.open(operation, usage)
         call.watch(self._lose)

@@ -1,17 +1,19 @@
 """Contexts that wait are copied to host memory or a store, and read back if their GPUs have dropped them by then.
 
-A store's port that crashes or is cut off loses the contexts that are striped over it, and new ones go to the others.
+A store's port that crashes loses the contexts that are striped over it. One that is cut off keeps them, but they cannot
+be read until it is back. New ones go to the other ports.
 Left out: the GPU's time for the copies, and reading ahead of the call that needs a context.
 """
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Generator, Sequence, Set
+from collections.abc import Callable, Generator, Iterable, Sequence, Set
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import simpy
 
 from fabricsim.runtime.serving.cache import Context
+from fabricsim.runtime.serving.guard import Joins
 from fabricsim.runtime.serving.transfers import Copying, Outside, context_bytes, send_between
 from fabricsim.spec.offload import Offload
 from fabricsim.spec.units import PS_PER_S, ceil_div
@@ -21,10 +23,14 @@ if TYPE_CHECKING:
 
 # Both assumed: what copies get of PCIe 5 x16's 63 GB/s, and a GPU's share of the 2 TB in a DGX H100.
 HOST_BPS, HOST_BYTES = 50e9, 256 * 10**9
-_FIGURES = ("written_bytes", "read_bytes", "evicted_bytes", "lost_bytes", "peak_bytes")
+_FIGURES = ("written_bytes", "read_bytes", "evicted_bytes", "lost_bytes", "unreachable_bytes", "peak_bytes")
 
 _Process = Generator[simpy.Event, Any, None]
 _Ports = tuple[int, ...]
+
+
+def _tokens(chain: list[Context]) -> int:
+    return chain[-1].tokens if chain else 0
 
 
 class _Tier:
@@ -39,9 +45,12 @@ class _Tier:
         self._with_state: set[Context] = set()
         self.coming: set[Context] = set()
 
-    def prefix(self, chain: list[Context], needs_state: bool = False) -> list[Context]:
-        """As much of the chain as is here."""
-        count = next((number for number, each in enumerate(chain) if each not in self._held), len(chain))
+    def prefix(
+        self, chain: list[Context], needs_state: bool = False, reaches: Callable[[_Ports], bool] = lambda ports: True
+    ) -> list[Context]:
+        """As much of the chain as is here, on ports that can be reached."""
+        is_here = (each in self._held and reaches(self.ports_of[each]) for each in chain)
+        count = next((number for number, found in enumerate(is_here) if not found), len(chain))
         while needs_state and count and chain[count - 1] not in self._with_state:
             count -= 1
         return chain[:count]
@@ -79,7 +88,11 @@ class _Tier:
 class Offloading:
     def __init__(self, env: simpy.Environment, spec: Offload, ports: Sequence[int]) -> None:
         """`ports` are the store's places on the fabric."""
-        self._env, self._spec, self.ports, self._living = env, spec, tuple(ports), tuple(ports)
+        self._env, self._spec, self.ports = env, spec, tuple(ports)
+        self._crashed: Set[int] = frozenset()
+        self._joins: Joins = lambda gpus, ports: True
+        # In all tiers.
+        self._used_bytes = 0
         self._store, self._hosts = _Tier(spec.capacity_bytes or float("inf")), dict["Rank", _Tier]()
         # One copy at a time in each direction, on a rank's host links or behind some ports of the store.
         self._turns = defaultdict[object, simpy.Resource](partial(simpy.Resource, env))
@@ -89,15 +102,28 @@ class Offloading:
     def figures(self) -> dict[str, int]:
         return dict(self._figures)
 
-    def lose_ports(self, dead: Set[int]) -> None:
-        """These are all that are dead now."""
-        if not dead.isdisjoint(self._living):
-            self._figures["lost_bytes"] += self._store.lose(dead)
-        self._living = tuple(port for port in self.ports if port not in dead)
+    def review_ports(self, crashed: Set[int], joins: Joins) -> None:
+        """All the ports that are crashed now, and who has a path to which."""
+        if crashed - self._crashed:
+            self._lose(self._store.lose(crashed))
+        self._crashed, self._joins = crashed, joins
+
+    def lose_hosts(self, ranks: Iterable["Rank"]) -> None:
+        """Of a replica that stops. It restarts without its copies."""
+        self._lose(sum(self._hosts.pop(rank).used_bytes for rank in ranks if rank in self._hosts))
+
+    def _lose(self, size_bytes: int) -> None:
+        self._figures["lost_bytes"] += size_bytes
+        self._used_bytes -= size_bytes
+
+    def _reaches(self, rank: "Rank", ports: _Ports) -> bool:
+        return self._crashed.isdisjoint(ports) and self._joins(rank.gpus, ports)
 
     def _ports_for(self, rank: "Rank", request: int) -> _Ports:
         """A request's contexts are striped over as many of the store's ports as the rank has GPUs."""
-        ports = self._living or self.ports
+        ports = self.ports
+        if not self._reaches(rank, ports):
+            ports = tuple(port for port in ports if self._reaches(rank, (port,))) or ports
         width = min(len(rank.gpus), len(ports))
         return tuple(ports[(request * width + at) % len(ports)] for at in range(width))
 
@@ -124,15 +150,17 @@ class Offloading:
         ends = (ports, rank.gpus) if reads else (rank.gpus, ports)
         if has_come := (yield from send_between(rank.replica, *ends, size_bytes)):
             yield self._env.all_of(behind)
-        if has_come and set(ports).issubset(self._living):
+        if has_come and self._crashed.isdisjoint(ports):
             return True
-        self._figures["lost_bytes"] += 0 if rank.replica.stopped else size_bytes
+        if not rank.replica.stopped:
+            self._figures["unreachable_bytes" if reads else "lost_bytes"] += size_bytes
         return False
 
     def _write(self, rank: "Rank", request: int, context: Context) -> _Process:
         """Its blocks stay on the GPUs until they have been copied."""
         tier, chain = self._tier(rank), rank.lend(context.chain())
-        new = [each for each in chain[len(tier.prefix(chain)) :] if each not in tier.coming]
+        held = tier.prefix(chain, reaches=partial(self._reaches, rank))
+        new = [each for each in chain[len(held) :] if each not in tier.coming]
         if new:
             tier.coming.update(new)
             size_bytes = context_bytes(rank.replica.footprint, chain[-1].tokens, new[0].start)
@@ -140,23 +168,45 @@ class Offloading:
             has_come = yield from self._copy(rank, ports, False, size_bytes)
             tier.coming.difference_update(new)
             if has_come and not rank.replica.stopped:
+                before_bytes = tier.used_bytes
                 self._figures["evicted_bytes"] += tier.add(chain, new, size_bytes, ports)
-                self._figures["peak_bytes"] = max(self._figures["peak_bytes"], tier.used_bytes)
+                self._used_bytes += tier.used_bytes - before_bytes
+                self._figures["peak_bytes"] = max(self._figures["peak_bytes"], self._used_bytes)
         rank.release_lent(chain)
 
     def save(self, rank: "Rank", request: int, context: Context) -> None:
         """In the background."""
         self._env.process(self._write(rank, request, context))
 
+    def _readable(self, rank: "Rank", chain: list[Context]) -> list[Context]:
+        return self._tier(rank).prefix(chain, bool(rank.paging.state_blocks), partial(self._reaches, rank))
+
+    def _has_more(self, rank: "Rank", chain: list[Context], tokens: int) -> bool:
+        readable = max(tokens, _tokens(self._readable(rank, chain)))
+        if (held := _tokens(self._tier(rank).prefix(chain, bool(rank.paging.state_blocks)))) > readable:
+            self._figures["unreachable_bytes"] += context_bytes(rank.replica.footprint, held, readable)
+        return readable > tokens
+
+    def _read(self, rank: "Rank", chain: list[Context], size_bytes: int) -> Copying:
+        """The last `size_bytes` of what it has, each context from its own ports, and all at once."""
+        tier, held, shares_bytes = self._tier(rank), self._readable(rank, chain), Counter[_Ports]()
+        for context in reversed(held):
+            from_here_bytes = min(size_bytes, context_bytes(rank.replica.footprint, held[-1].tokens, context.start))
+            shares_bytes[tier.ports_of[context]] += from_here_bytes - shares_bytes.total()
+            if from_here_bytes == size_bytes:
+                break
+        copies = [self._copy(rank, ports, True, share_bytes) for ports, share_bytes in shares_bytes.items()]
+        if len(copies) == 1:
+            return (yield from copies[0])
+        return all((yield self._env.all_of([self._env.process(each) for each in copies])).values())
+
     def source_for(self, rank: "Rank", context: Context, other: "Rank | None") -> "Outside | Rank | None":
         """Whichever has more of the context: the `other` rank that it would else come from, or the tier."""
-        tier, chain, needs_state = self._tier(rank), context.chain(), bool(rank.paging.state_blocks)
-        held = tier.prefix(chain, needs_state)
-        if not held or (other and other.cache.resumable(chain, other.cache.find(chain)[0]) >= held[-1].tokens):
+        tier, chain = self._tier(rank), context.chain()
+        if not (held := tier.prefix(chain, bool(rank.paging.state_blocks))):
+            return other
+        if other and other.cache.resumable(chain, other.cache.find(chain)[0]) >= _tokens(self._readable(rank, chain)):
             return other
         tier.touch(held)
-
-        def read(size_bytes: int) -> Copying:
-            return self._copy(rank, tier.ports_of[tier.prefix(chain, needs_state)[-1]], True, size_bytes)
-
-        return Outside(rank.replica, partial(tier.prefix, needs_state=needs_state), read)
+        lend, has_more = partial(self._readable, rank), partial(self._has_more, rank)
+        return Outside(rank.replica, lend, partial(self._read, rank, chain), has_more)

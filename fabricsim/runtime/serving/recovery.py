@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Generator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from fabricsim.spec.serving import Serving
 from fabricsim.spec.topology import Fault, Topology
 from fabricsim.spec.units import PS_PER_S, format_time
 from fabricsim.topology.plane import Ints
-from fabricsim.topology.reach import Damage, Reach, Strike
+from fabricsim.topology.reach import Reach, Strike
 
 # A chance this near to 0 or 1 draws no warning.
 _CERTAIN = 0.005
@@ -36,6 +37,10 @@ class _Down(NamedTuple):
     links: Ints
     strike: Strike
     end_ps: float
+
+    @property
+    def is_noticed(self) -> bool:
+        return self.fault.crash or self.end_ps - self.fault.at_ps > self.fault.detection_ps
 
 
 class _Risk(NamedTuple):
@@ -103,8 +108,8 @@ class Recovery:
             each for each in self._downs if each.fault.at_ps <= min(now_ps, self._over_ps) and now_ps < each.end_ps
         ]
         due_ps = dict(roster.back_ps)
-        stopped, damage = roster.review(now_ps, [(each.strike, each.end_ps) for each in downs])
-        self._review_store(damage)
+        stopped, _ = roster.review(now_ps, [(each.strike, each.end_ps) for each in downs])
+        self._review_store(downs)
         for number, gpus in stopped.items():
             if crash := next((each.fault for each in downs if each.strike.gpus & gpus), None):
                 self._stop(number, "gpu", crash.title, crash.title)
@@ -130,12 +135,14 @@ class Recovery:
                 return down.fault
         return lasting[-1].fault
 
-    def _review_store(self, damage: Damage) -> None:
+    def _review_store(self, downs: list[_Down]) -> None:
         if self._offloading and (ports := self.guard.store_ports):
-            dead = ports & (damage.crashed | damage.cut_off({*self._roster.owner, *ports}))
-            self.guard.resume(ports - dead)
-            self.guard.stop(dead)
-            self._offloading.lose_ports(dead)
+            damage = self._reach.under(each.strike for each in downs if each.is_noticed)
+            joins = partial(damage.joins, scale_out=self._workload.cache_network == "scale-out")
+            self._offloading.review_ports(ports & damage.crashed, joins)
+            self.guard.resume(ports - damage.crashed)
+            self.guard.stop(ports & damage.crashed)
+            self.guard.sever(joins)
 
     def _lose_data(self, gpus: tuple[int, ...], reason: str) -> None:
         found = re.search(r"stalled [^:]*: ([^;\n]*)", reason)
@@ -151,6 +158,8 @@ class Recovery:
         self.outages.append(Outage(replica.pipeline.name, int(self._env.now), kind, cause, details))
         pool.stop(place, self.outages[-1])
         self.guard.stop(gpus_of(replica.stages))
+        if self._offloading:
+            self._offloading.lose_hosts(replica.ranks)
 
     def _come_back(self, _: simpy.Event) -> None:
         for number in self._roster.come_back(self._env.now):

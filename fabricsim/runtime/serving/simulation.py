@@ -98,7 +98,10 @@ def _warnings(service: Service, table: Columns, figures: dict[str, Any]) -> Iter
     if service.offloading and not service.offloading.figures["written_bytes"]:
         yield "`offload` wrote nothing: it keeps contexts that wait, as an agent's do unless they are recomputed"
     if service.offloading and (lost_bytes := service.offloading.figures["lost_bytes"]):
-        yield f"faults cost the store {lost_bytes:,} bytes of copies; calls that needed them prefilled again"
+        tier = "the store" if workload.store_ports else "host memory"
+        yield f"faults cost {tier} {lost_bytes:,} bytes of copies; calls that needed them prefilled again"
+    if service.offloading and (missed_bytes := service.offloading.figures["unreachable_bytes"]):
+        yield f"faults kept calls from reading {missed_bytes:,} bytes of the store, so they prefilled again"
     if figures["preemptions"]:
         yield f"the KV cache ran out {figures['preemptions']:,} times, and a request had to be prefilled again"
     ledger = service.decode.replicas[0].ledger

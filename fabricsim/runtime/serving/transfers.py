@@ -31,9 +31,8 @@ class Outside(NamedTuple):
     replica: "Replica"
     lend: Callable[[list[Context]], list[Context]]
     read: Callable[[int], Copying]
-
-    def has_more(self, chain: list[Context], tokens: int) -> bool:
-        return any(each.tokens > tokens for each in self.lend(chain)[-1:])
+    # Whether it can give more than so many of a chain's tokens. Asked once, when the sequence is admitted.
+    has_more: Callable[[list[Context], int], bool]
 
     def release_lent(self, chain: list[Context]) -> None:
         pass

@@ -105,9 +105,54 @@ def test_a_dead_port_costs_its_copies_and_no_replica(serve, fidelity, fault):
     figures = result.sections["serving"]
     assert figures["completed"] == 4 and not result.sections["outages"]
     # Only the first has lost its copy, since the third takes the port that is left.
-    assert figures["offload"]["lost_bytes"] == 1024 * TOKEN_BYTES
+    found = [figures["offload"][name] / TOKEN_BYTES for name in ("lost_bytes", "unreachable_bytes")]
+    assert found == ([1024, 0] if fault else [0, 1024])
     assert result.table("requests").prefill_tokens.tolist() == [1008 + 1024 + 16, 1024, 1024, 1024]
-    assert any("faults cost the store" in warning for warning in result.warnings)
+    assert ("faults cost the store" if fault else "faults kept calls from reading") in " ".join(result.warnings)
+
+
+@pytest.mark.parametrize(
+    ("network", "fault", "missed"),
+    [
+        ("auto", {"node": "gpu7", "at": "0.9 s", "duration": "1 us"}, 0),
+        ("auto", {"plane": 0, "at": "0.9 s", "duration": "1 us"}, 0),
+        ("auto", {"node": "gpu7", "at": "0.9 s", "duration": "0.2 s"}, 1),
+        ("auto", {"node": "gpu0", "at": "0.9 s"}, 4),
+        ("scale-out", {"node": "gpu7", "at": "0.9 s"}, 0),
+        ("scale-out", {"node": "gpu7", "network": "scale_out", "at": "0.9 s", "duration": "0.4 s"}, 2),
+    ],
+)
+def test_a_store_that_is_cut_off_keeps_its_contexts_for_when_it_is_back(serve, network, fault, missed):
+    """The four come back at 1, 1.2, 1.4 and 1.6 s."""
+    changes = SCALE_OUT | {"fabric.transport": "selective", "faults": [fault], "cache_network": network}
+    result = agents(serve, set=changes, offload="store")
+    figures = result.sections["serving"]["offload"]
+    assert (figures["lost_bytes"], figures["unreachable_bytes"]) == (0, missed * 1024 * TOKEN_BYTES)
+    assert result.table("requests").prefill_tokens.tolist() == [2 * 1024] * missed + [1024] * (4 - missed)
+
+
+def test_host_figures_are_totals_and_count_the_copies_of_a_replica_that_stops(serve):
+    """Each of two replicas has written two contexts by then."""
+    keys = {"parallel": {"replicas": 2}, "router": "round-robin", "restart": "10 ms", "offload": "host"}
+    result = agents(serve, set={"faults": [{"node": "gpu0", "crash": True, "at": "0.9 s"}]}, **keys)
+    figures = result.sections["serving"]["offload"]
+    assert (figures["peak_bytes"], figures["lost_bytes"]) == (4 * 1024 * TOKEN_BYTES, 2 * 1024 * TOKEN_BYTES)
+
+
+def test_each_context_of_a_chain_is_read_from_its_own_port(serve):
+    """1,024 tokens go to gpu7 while gpu6 is away, and 32 more to gpu6. Another prompt then pushes all off the GPU."""
+
+    def strategy(task, context, tokens):
+        context = yield from waits_between_two_calls(task, context, tokens)
+        yield task.wait(1)
+        yield task.generate(type(context)(1120), tokens)
+        return (yield task.generate(context.extend(16), tokens))
+
+    keys = {"strategy": strategy, "requests": {"count": 1, "prompt_tokens": 1008, "output_tokens": 16}}
+    faults = {"faults": [{"node": "gpu6", "duration": "0.5 s"}]}
+    result = agents(serve, set=faults, offload={"to": "store", "ports": 2}, **keys)
+    sent_bytes = result.table("links").groupby("from").wire_bytes.sum()
+    assert sent_bytes["gpu6"] / sent_bytes["gpu7"] == pytest.approx(32 / 1024, rel=0.05)
 
 
 @pytest.mark.parametrize(("fidelity", "at"), [("packet", "0.1 s"), (None, "1.1 s")])
