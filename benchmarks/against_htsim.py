@@ -26,13 +26,15 @@ class Row(NamedTuple):
     radix: int
     # Whether it runs long enough to count for speed.
     timed: bool
+    # A run of a second is at the mercy of a shared machine, so the pair with the median ratio is shown.
+    repeats: int = 1
 
 
 ROWS = {
     "flow-4k": Row("pair", 2**12, 16, False),
     "flow-16m": Row("pair", 2**24, 16, False),
     "incast": Row("incast", 2**20, 16, False),
-    "permutation": Row("permutation", 2**24, 16, True),
+    "permutation": Row("permutation", 2**24, 16, True, 3),
     "all-to-all-64k": Row("all-to-all", 2**16, 16, True),
     "all-to-all-256k": Row("all-to-all", 2**18, 16, True),
     "permutation-1024": Row("permutation", 2**24, 32, True),
@@ -100,8 +102,10 @@ def main() -> None:
         for transport, program in programs.items():
             with tempfile.TemporaryDirectory() as folder:
                 write_inputs(ROWS[name], Path(folder))
-                theirs, their_us = run_htsim(program, transport, ROWS[name], Path(folder))
-                ours, our_us = run_ours(transport, ROWS[name], Path(folder))
+                arguments = transport, ROWS[name], Path(folder)
+                pairs = [(*run_htsim(program, *arguments), *run_ours(*arguments)) for _ in range(ROWS[name].repeats)]
+            pairs.sort(key=lambda pair: pair[0].cpu_s / pair[2].cpu_s)
+            theirs, their_us, ours, our_us = pairs[len(pairs) // 2]
             ratio = theirs.cpu_s / ours.cpu_s
             ratios += [ratio] if ROWS[name].timed else []
             cells = f"{their_us:.3f} | {our_us:.3f} | {theirs.cpu_s:.2f} | {ours.cpu_s:.2f} | {ratio:.1f}x"

@@ -53,7 +53,7 @@ def scale() -> None:
 
 def cores() -> None:
     """Wall time with an empty cache, which needs two idle cores."""
-    start_up_s()
+    idle_s = start_up_s()
     fabrics = ["roce-256", "sue-256", "nvlink-256"]
     for name, repeats, command in (
         ("64 KiB all-to-all on sue-256", 7, ["run", "sue-256", "all-to-all"]),
@@ -72,7 +72,8 @@ def cores() -> None:
                 raise SystemExit(f"{name}: the results on one core and on two differ")
             pairs.append((one.wall_s, two.wall_s, one.wall_s / two.wall_s))
         one_s, two_s, ratio = map(statistics.median, zip(*pairs, strict=True))
-        print(f"{name}: {one_s:.2f} s on one core, {two_s:.2f} s on two, {ratio:.2f}x", flush=True)
+        print(f"{name}: {one_s:.2f} s on one core, {two_s:.2f} s on two, {ratio:.2f}x", end="")
+        print(f"; {(one_s - idle_s) / (two_s - idle_s):.2f}x without {idle_s:.2f} s of start-up", flush=True)
 
 
 def demo() -> None:
