@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The two test workers fill the cores, so a run takes one unless its test asks for more. Many start the command anew.
+TEST_ENV := LOKY_MAX_CPU_COUNT=1 OPENBLAS_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
 
 .PHONY: demo replay test lint
 
@@ -11,7 +13,7 @@ replay: .venv/.installed
 	$(BIN)/fabricsim compare deepseek-v3-decode roce-256 sue-256 nvlink-256 --out out/replay
 
 test: lint
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -rfEs $(PYTEST_FLAGS)
+	$(TEST_ENV) $(BIN)/pytest -q -n 2 -rfEs $(PYTEST_FLAGS)
 
 lint: .venv/.test-installed
 	$(BIN)/ruff check .

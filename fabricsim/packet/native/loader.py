@@ -49,7 +49,7 @@ def _compile() -> bytes:
     import subprocess
     import tempfile
 
-    print("Compiling the packet core for this processor. This happens once and takes under a minute.", file=sys.stderr)
+    print("Compiling the packet core for this processor. This happens once and takes about a minute.", file=sys.stderr)
     # The whole program is optimised once at the end, not function by function.
     settings = {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join([str(_HERE.parents[2]), *sys.path])}
     with tempfile.TemporaryDirectory(prefix="fabricsim-") as folder:
