@@ -13,7 +13,7 @@ replay: .venv/.installed
 	$(BIN)/fabricsim compare deepseek-v3-decode roce-256 sue-256 nvlink-256 --out out/replay
 
 test: lint
-	$(TEST_ENV) $(BIN)/pytest -q -n 2 -rfEs $(PYTEST_FLAGS)
+	$(TEST_ENV) $(BIN)/pytest -q -n 2 --dist worksteal -rfEs $(PYTEST_FLAGS)
 
 lint: .venv/.test-installed
 	$(BIN)/ruff check .
@@ -28,6 +28,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -q -e .
 	touch $@
 
+# Compiling all of PyTorch to bytecode would take most of the install, and the tests import little of it.
 .venv/.test-installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[test]'
+	$(BIN)/python -m pip install -q --no-compile -e '.[test]'
 	touch $@ .venv/.installed

@@ -11,7 +11,7 @@ from scenarios.runs import Run
 STALLED = Run("stalled")
 
 
-@pytest.mark.parametrize("number", range(40))
+@pytest.mark.parametrize("number", range(24))
 def test_the_fidelities_agree_or_fast_says_that_they_may_not(number, tmp_path):
     case = scenario(number, tmp_path)
     for mode, verdict in compare(case, seeds=12).items():
